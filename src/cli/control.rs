@@ -1,0 +1,28 @@
+//! `sampler control`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::reading::DEFAULT_RECORDING;
+use super::sink;
+use crate::sampler::{self, Request};
+
+/// Pause, resume or stop a running recorder
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  sampler record --paused -- ./server &\n  sampler control resume; ./load-test; sampler control stop"
+)]
+pub struct Flags {
+    /// What to ask of it
+    #[arg(value_enum, ignore_case = true)]
+    action: Request,
+    /// The file that the recorder is writing
+    #[arg(short, long, value_name = "FILE", default_value = DEFAULT_RECORDING)]
+    input: PathBuf,
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let answer = sampler::send(&flags.input, flags.action)?;
+    sink::to_stdout(|output| writeln!(output, "{answer}"))
+}

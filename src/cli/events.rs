@@ -1,0 +1,40 @@
+//! `sampler events`
+
+use std::io;
+
+use anyhow::Result;
+
+use super::{console, sink};
+use crate::sampler::{self, Catalog};
+use crate::views::render::{self, Builder, Format, Style};
+use crate::views::{Report, Shape};
+
+/// List the events, and whether this machine can sample each
+#[derive(clap::Args)]
+pub struct Flags {
+    /// How to write the result
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    format: Format,
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let catalog = Catalog::of_this_machine();
+    let is_supported = |name: &String| {
+        catalog.parse(std::slice::from_ref(name)).is_ok_and(|events| sampler::is_supported(&events[0]).is_ok())
+    };
+    let mut rows: Vec<_> =
+        catalog.listing().into_iter().map(|(name, kind)| (is_supported(&name), name, kind)).collect();
+    rows.sort_by_key(|(is_supported, ..)| !is_supported);
+    let table = Builder::new("Events", &rows, &Shape { for_people: flags.format == Format::Table, ..Shape::default() })
+        .both("event", "Event", Style::Name, |(_, name, _)| name.as_str())
+        .both("supported", "Supported", Style::Plain, |(is_supported, ..)| *is_supported)
+        .both("kind", "Kind", Style::Aside, |(.., kind)| *kind)
+        .finish();
+    sink::to_stdout(|output| {
+        render::write(&Report::plain("events", table), flags.format, console::screen_of(&io::stdout()), output)
+    })?;
+    if !rows.iter().any(|(is_supported, ..)| *is_supported) {
+        console::warn("nothing can be sampled here; `sampler doctor` says why");
+    }
+    Ok(())
+}

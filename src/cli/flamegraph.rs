@@ -1,0 +1,55 @@
+//! `sampler flamegraph`
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+
+use super::recorder::Plan;
+use super::{console, reading, sink};
+use crate::text::os_text;
+use crate::views::{self, Selection};
+
+/// Draw a flame graph, as an SVG that a browser can search and zoom
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sampler flamegraph                 Draw sampler.data
+  sampler flamegraph -- ./app        Record and draw in one step")]
+pub struct Flags {
+    /// The file to write; - is stdout
+    #[arg(short, long, value_name = "FILE", default_value = "flamegraph.svg")]
+    output: PathBuf,
+    /// Start from each hotspot, with its callers below it
+    #[arg(long)]
+    reverse: bool,
+    #[command(flatten)]
+    reading: reading::Flags,
+    /// Record this command first; the recording isn't kept
+    #[arg(last = true, conflicts_with = "input")]
+    command: Vec<OsString>,
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let filters = flags.reading.filters();
+    let profile = if flags.command.is_empty() {
+        flags.reading.open()?
+    } else {
+        sink::check(&flags.output)?;
+        let outcome = Plan::of_command(flags.command, filters.event.as_slice())?.record()?;
+        if outcome.status != 0 {
+            console::warn(&format!("the command ended with status {}", outcome.status));
+        }
+        flags.reading.complete(outcome.profile.context("the recording can't be read back")?)?
+    };
+    let selection = Selection::new(&profile, &filters, false)?;
+    sink::to_path(&flags.output, |output| views::flamegraph(&selection, flags.reverse, output))?;
+    console::advise(&views::advise(&selection, false));
+    if flags.output != Path::new("-") {
+        console::say(&format!(
+            "Wrote {}. Open it in a browser: click to zoom, Ctrl-F to search.",
+            os_text(&flags.output)
+        ));
+    }
+    Ok(())
+}

@@ -1,0 +1,111 @@
+//! The flags that every reading command shares.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+
+use super::console;
+use crate::pattern::Pattern;
+use crate::profile::Profile;
+use crate::symbolize::{self, Search};
+use crate::text::os_text;
+use crate::units::{NumberList, parse_list};
+use crate::views::annotate::SourceMap;
+use crate::views::{Filters, Inline, TimeRange};
+
+pub const DEFAULT_RECORDING: &str = "sampler.data";
+
+#[derive(clap::Args)]
+#[group(id = "reading")]
+pub struct Flags {
+    /// The recording to read; several are read as one profile [default: sampler.data]
+    #[arg(short, long, value_name = "FILE")]
+    pub input: Vec<PathBuf>,
+    /// The event to show [default: the first that has samples]
+    #[arg(short, long, value_name = "NAME")]
+    event: Option<String>,
+    /// Which inlined functions get frames of their own
+    #[arg(long, value_enum, ignore_case = true, default_value_t, value_name = "WHICH")]
+    inline: Inline,
+    /// Show recovered stacks as cut
+    #[arg(long)]
+    no_recover: bool,
+    /// Also look for binaries and debug files here
+    #[arg(long, value_name = "DIR")]
+    symbols: Vec<PathBuf>,
+    /// Also look for source files under DIR, or with the start OLD of their path replaced by NEW
+    #[arg(long, value_name = "DIR|OLD=NEW")]
+    pub source: Vec<SourceMap>,
+
+    /// Keep these processes
+    #[arg(short, long, value_name = "LIST", value_parser = parse_list, help_heading = "Filters")]
+    pid: Vec<NumberList>,
+    /// Keep the processes of this name or glob
+    #[arg(long, value_name = "NAME", help_heading = "Filters")]
+    process: Vec<Pattern>,
+    /// Keep these threads
+    #[arg(long, value_name = "LIST", value_parser = parse_list, help_heading = "Filters")]
+    tid: Vec<NumberList>,
+    /// Keep the threads of this name or glob
+    #[arg(long, value_name = "NAME", help_heading = "Filters")]
+    thread: Vec<Pattern>,
+    /// Keep these CPUs, as in 0,2-5
+    #[arg(short = 'C', long, value_name = "LIST", value_parser = parse_list, help_heading = "Filters")]
+    cpu: Vec<NumberList>,
+    /// Keep the samples taken in this module, by base name or path
+    #[arg(long, value_name = "NAME", help_heading = "Filters")]
+    module: Vec<Pattern>,
+    /// Keep this stretch: since the start (2s..5s) or by the clock (14:32..14:35)
+    #[arg(long, value_name = "FROM..TO", help_heading = "Filters")]
+    time: Vec<TimeRange>,
+    /// Keep the stacks that pass through this function
+    #[arg(long, value_name = "FUNCTION", help_heading = "Filters")]
+    focus: Vec<Pattern>,
+    /// Fold this function into its caller
+    #[arg(long, value_name = "FUNCTION", help_heading = "Filters")]
+    hide: Vec<Pattern>,
+}
+
+pub fn numbers(lists: &[NumberList]) -> Vec<u32> {
+    lists.iter().flat_map(|list| list.0.iter().copied()).collect()
+}
+
+impl Flags {
+    pub fn search(&self) -> Search {
+        Search::new(self.symbols.clone(), console::announce)
+    }
+
+    pub fn open(&self) -> Result<Profile> {
+        let default = [PathBuf::from(DEFAULT_RECORDING)];
+        self.complete(Profile::open(if self.input.is_empty() { &default } else { &self.input })?)
+    }
+
+    /// Adds the names that the recording lacks and that can be found now.
+    pub fn complete(&self, mut profile: Profile) -> Result<Profile> {
+        if let Some(missing) = self.symbols.iter().find(|folder| !folder.exists()) {
+            bail!(
+                "--symbols {} doesn't exist\nhint: name the folder that holds the unstripped binaries or debug files",
+                os_text(missing)
+            );
+        }
+        profile.add_names(symbolize::fill_in(&profile, self.search()));
+        Ok(profile)
+    }
+
+    pub fn filters(&self) -> Filters {
+        Filters {
+            event: self.event.clone(),
+            pids: numbers(&self.pid),
+            processes: self.process.clone(),
+            tids: numbers(&self.tid),
+            threads: self.thread.clone(),
+            cpus: numbers(&self.cpu),
+            modules: self.module.clone(),
+            times: self.time.clone(),
+            focus: self.focus.clone(),
+            hide: self.hide.clone(),
+            inline: self.inline,
+            no_recover: self.no_recover,
+        }
+    }
+}

@@ -1,0 +1,249 @@
+//! Makes a recording from start to finish, and tells the user how it went.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, anyhow};
+
+use super::reading::DEFAULT_RECORDING;
+use super::status_line::{self, StatusLine};
+use super::{WrongCall, console};
+use crate::collect::{Gauges, Pipeline, Settings};
+use crate::machine;
+use crate::profile::{Chunk, Destination, Profile, Run, Writer};
+use crate::sampler::{self, Catalog, Child, Command, Ended, Limits, Options, Server, Session, Signals, Target};
+use crate::symbolize::{self, Search};
+use crate::text::{Text, os_text};
+use crate::units::{counted, show_nanoseconds, show_size};
+use crate::views::render::{self, Screen};
+use crate::views::{self, Filters, Selection, Shape, View};
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Java {
+    /// When the command is java, or a JVM tool like mvn or gradle
+    #[default]
+    Auto,
+    /// Whatever the command, for a JVM that a script starts
+    Always,
+    /// Leave the environment alone
+    Never,
+}
+
+#[derive(Default)]
+pub struct Plan {
+    command: Vec<OsString>,
+    /// What to sample instead of the command.
+    pub running: Option<Target>,
+    /// `None` for a recording that isn't kept.
+    pub path: Option<PathBuf>,
+    pub user: Option<String>,
+    pub java: Java,
+    pub kill: bool,
+    pub is_quiet: bool,
+    pub options: Options,
+    pub limits: Limits,
+    pub settings: Settings,
+}
+
+pub struct Outcome {
+    /// The command's.
+    pub status: u8,
+    /// `None` if it wasn't needed, or the output was a device or pipe.
+    pub profile: Option<Profile>,
+}
+
+impl Plan {
+    pub fn of_command(command: Vec<OsString>, events: &[String]) -> Result<Self> {
+        let events =
+            if events.is_empty() { Vec::new() } else { Catalog::of_this_machine().parse(events).map_err(WrongCall)? };
+        let settings = Settings { buffer_size: 1 << 20, ..Settings::default() };
+        Ok(Self { command, options: Options { events, ..Options::default() }, settings, ..Self::default() })
+    }
+
+    pub fn record(mut self) -> Result<Outcome> {
+        let signals = Signals::block(status_line::clear)?;
+        let mut child = self.hold_command(&signals)?;
+        let mut destination = self.path.as_deref().map_or_else(Destination::scratch, Destination::claim)?;
+        let name = self.path.as_ref().map_or("the recording".into(), os_text);
+        let target = self.running.take().unwrap_or_else(|| Target::Launched(child.as_ref().map_or(0, Child::pid)));
+        self.options.from_exec = self.limits.delay.is_none_or(|delay| delay.is_zero()) && !self.limits.starts_paused;
+        let session = Session::open(&target, &self.options)?;
+        self.introduce(&session, &name, child.is_some());
+        if let Target::Processes(pids) = &target {
+            self.limits.attached.clone_from(pids);
+        }
+
+        (self.settings.origin, self.settings.stacks) =
+            ((machine::monotonic_now(), machine::calendar_now()), self.options.stacks);
+        let mut writer =
+            Writer::new(destination.file().try_clone()?).map_err(|error| cannot_write(&name, &error, false))?;
+        writer
+            .write(&Chunk::Run(self.describe(&target, &session)?))
+            .map_err(|error| cannot_write(&name, &error, false))?;
+        let gauges = Arc::new(Gauges::default());
+        let mut pipeline = Pipeline::start(writer, self.settings.clone(), gauges.clone())?;
+        let control = Server::start(destination.file());
+        if let (Err(error), true) = (&control, self.limits.starts_paused) {
+            return Err(anyhow!("can't listen for `sampler control`: {error}\nhint: use --delay instead of --paused"));
+        }
+        child.as_mut().map(Child::release).transpose()?;
+        let sampled = destination.commit().and_then(|()| {
+            let _status_line = (!self.is_quiet).then(|| StatusLine::start(gauges));
+            sampler::run(session, child.as_mut(), &self.limits, &signals, control.ok(), &mut pipeline)
+        });
+        let is_killed = self.kill && sampled.as_ref().is_ok_and(|(ended, _)| *ended == Ended::Early);
+        let finished = sampled.and_then(|(_, counts)| {
+            let finishing = std::thread::spawn(move || pipeline.finish(counts));
+            child.iter_mut().filter(|_| is_killed).for_each(Child::terminate);
+            finishing
+                .join()
+                .map_err(|_| anyhow!("the recorder crashed"))?
+                .map_err(|error| cannot_write(&name, &error, true))
+        });
+        // Whatever went wrong with the file, the command is left to run its course.
+        let mut running = child.as_mut().and_then(|child| child.poll().is_none().then_some(child));
+        if running.is_none() {
+            signals.unblock();
+        }
+        let profile = finished.and_then(|writer| self.conclude(writer, &destination, &name));
+        drop(destination);
+        if let Some(child) = &mut running {
+            match &profile {
+                Err(_) => console::warn(&format!(
+                    "recording has stopped, because {name} can't be written; the command runs on"
+                )),
+                Ok(_) if !self.is_quiet => console::note("the recording is finished; waiting for the command to end"),
+                Ok(_) => {}
+            }
+            child.wait(&signals);
+        }
+        let status = child.and_then(|mut child| child.poll()).filter(|_| !is_killed).unwrap_or(0);
+        Ok(Outcome { status, profile: profile? })
+    }
+
+    fn hold_command(&self, signals: &Signals) -> Result<Option<Child>> {
+        let Some(program) = self.command.first() else { return Ok(None) };
+        let is_java = self.java == Java::Always || (self.java == Java::Auto && sampler::is_java_launcher(program));
+        if is_java {
+            console::note(&format!(
+                "adding {} to JAVA_TOOL_OPTIONS; `record --java-options never` doesn't",
+                sampler::JAVA_OPTIONS
+            ));
+        }
+        let environment = Vec::from_iter(is_java.then(sampler::java_environment));
+        Child::hold(&Command { arguments: self.command.clone(), environment, user: self.user.clone() }, signals)
+            .map(Some)
+    }
+
+    fn introduce(&self, session: &Session, name: &Text, has_command: bool) {
+        session.notes.iter().for_each(|note| console::note(note));
+        if self.is_quiet {
+            return;
+        }
+        if self.options.events.is_empty() && session.events[0].precision.is_none() {
+            console::note("no hardware counters here, so sampling cpu-clock");
+        }
+        if self.limits.starts_paused {
+            console::note(&format!("paused until `sampler control resume{}`", self.input_flag()));
+        } else if !has_command && self.limits.duration.is_none() {
+            console::note(&format!("recording to {name} until Ctrl-C or `sampler control stop{}`", self.input_flag()));
+        }
+    }
+
+    fn describe(&self, target: &Target, session: &Session) -> Result<Run> {
+        let list = |numbers: Vec<String>| numbers.join(",");
+        let target = match target {
+            Target::Launched(_) => self.command.iter().map(|word| quoted(&os_text(word))).collect::<Vec<_>>().join(" "),
+            Target::Processes(pids) => format!("pid {}", list(pids.iter().map(i32::to_string).collect())),
+            Target::Machine(None) => "the whole machine".to_owned(),
+            Target::Machine(Some(cpus)) => format!("CPU {}", list(cpus.iter().map(u32::to_string).collect())),
+            Target::Cgroup(path) => format!("cgroup {}", os_text(path)),
+        };
+        let system = nix::sys::utsname::uname()?;
+        Ok(Run {
+            recorder: env!("CARGO_PKG_VERSION").to_owned(),
+            target: target.into(),
+            host: os_text(system.nodename()),
+            kernel: format!("{} {}", os_text(system.release()), os_text(system.machine())).into(),
+            started: self.settings.origin.1,
+            stacks: self.options.stacks,
+            kernel_refused: session.kernel_refused,
+            events: session.events.clone(),
+        })
+    }
+
+    /// Adds the names that only debuginfod has, now that waiting for them costs no samples, and prints the summary.
+    fn conclude(
+        &self,
+        mut writer: Writer<std::fs::File>,
+        destination: &Destination,
+        name: &Text,
+    ) -> Result<Option<Profile>> {
+        let search = Search::new(Vec::new(), console::announce);
+        if !destination.file().metadata()?.is_file() || (self.is_quiet && self.path.is_some() && search.is_empty()) {
+            return Ok(None);
+        }
+        let mut profile = Profile::from_file(name.as_path(), destination.file().try_clone()?)?;
+        let names = symbolize::fill_in(&profile, search);
+        if !names.is_empty() {
+            writer.write(&Chunk::Names(names.clone())).map_err(|error| cannot_write(name, &error, true))?;
+            profile.add_names(names);
+        }
+        if !self.is_quiet && self.path.is_some() {
+            self.summarize(&profile, name, writer.written())?;
+        }
+        Ok(Some(profile))
+    }
+
+    fn summarize(&self, profile: &Profile, name: &Text, size: u64) -> Result<()> {
+        let (selection, screen) =
+            (Selection::new(profile, &Filters::default(), false)?, console::screen_of(&io::stderr()));
+        let (samples, elapsed) = (selection.total().samples, show_nanoseconds(profile.elapsed()));
+        let title = format!(
+            "Recorded {} of {} in {elapsed} to {name} ({})",
+            counted(samples, "sample"),
+            selection.chosen().name,
+            show_size(size)
+        );
+        console::say(&format!("\n{}", screen.paint(Screen::BOLD, &title)));
+        if samples > 0 {
+            let report =
+                View::Hotspot.build(&selection, &Shape { for_people: true, limit: Some(5), ..Shape::default() });
+            let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
+            console::say(&views::verdict(&selection));
+        } else if !self.settings.processes.is_empty() {
+            console::warn(
+                "no process that matches --process was sampled; record without it, and see `sampler report --view process`",
+            );
+        }
+        console::advise(&views::advise(&selection, false));
+        if samples > 0 {
+            let input = self.input_flag();
+            console::say(&format!(
+                "{} sampler report --view hotspot{input}   or   sampler flamegraph{input}",
+                screen.paint(Screen::BOLD, "Next:")
+            ));
+        }
+        Ok(())
+    }
+
+    fn input_flag(&self) -> String {
+        let path = self.path.as_deref().filter(|&path| path != Path::new(DEFAULT_RECORDING));
+        path.map_or(String::new(), |path| format!(" -i {}", quoted(&os_text(path))))
+    }
+}
+
+/// A word as a shell would need it.
+fn quoted(word: &Text) -> String {
+    let word = word.to_string();
+    let is_plain = !word.is_empty()
+        && word.chars().all(|character| character.is_alphanumeric() || "-_./=:,+@%".contains(character));
+    if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
+}
+
+fn cannot_write(name: &Text, error: &io::Error, is_readable: bool) -> anyhow::Error {
+    let kept = if is_readable { "what was written until then can be read; " } else { "" };
+    anyhow!("can't write {name}: {error}\nhint: {kept}free some space, or choose another place with -o")
+}

@@ -1,0 +1,93 @@
+//! `sampler report`
+
+use std::io;
+
+use anyhow::Result;
+
+use super::{WrongCall, console, reading, sink};
+use crate::views::render::{self, Format};
+use crate::views::{self, By, Selection, Shape, Sort, View};
+
+/// How many rows a terminal gets unless the user says otherwise.
+const SCREENFUL: usize = 25;
+
+/// Show where the samples went
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sampler report --view hotspot --by line
+  sampler report --view tree --focus parse --time 2s..5s
+  sampler report --view module --format json")]
+pub struct Flags {
+    /// What each row stands for [default: summary]
+    #[arg(long, value_enum, ignore_case = true)]
+    view: Option<View>,
+    /// What the hotspot view groups by [default: function]
+    #[arg(long, value_enum, ignore_case = true)]
+    by: Option<By>,
+    /// Turn the tree bottom-up: each hotspot, then its callers
+    #[arg(long)]
+    reverse: bool,
+    /// How to write the result
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    format: Format,
+    /// The order of the rows
+    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    sort: Sort,
+    /// Show at most N rows; 0 shows all [default: 25 in a terminal, otherwise all]
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<usize>,
+    /// Leave smaller branches out of the tree [default: 0.5 in a table, otherwise 0]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    min_percent: Option<f64>,
+    #[command(flatten)]
+    reading: reading::Flags,
+}
+
+pub fn parse_percent(text: &str) -> Result<f64, String> {
+    let number = text.trim().trim_end_matches('%').trim().parse().ok();
+    number
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
+        .ok_or_else(|| "write a percentage like 0.5 or 10%".to_owned())
+}
+
+impl Flags {
+    /// A flag that belongs to one view implies it.
+    fn view(&self) -> Result<View, WrongCall> {
+        let owners = [
+            ("by", self.by.is_some(), View::Hotspot),
+            ("reverse", self.reverse, View::Tree),
+            ("min-percent", self.min_percent.is_some(), View::Tree),
+        ];
+        let mut given = owners.into_iter().filter(|(_, is_given, _)| *is_given);
+        let view = self.view.or(given.clone().next().map(|(.., view)| view)).unwrap_or(View::Summary);
+        match given.find(|(.., owner)| *owner != view) {
+            Some((flag, _, owner)) => Err(WrongCall(
+                format!("--{flag} doesn't apply to this view\nhint: use it with --view {owner:?}").to_lowercase(),
+            )),
+            None => Ok(view),
+        }
+    }
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let (view, screen, for_people) = (flags.view()?, console::screen_of(&io::stdout()), flags.format == Format::Table);
+    let fills_screen = for_people && screen.width.is_some() && !matches!(view, View::Summary | View::Tree);
+    let shape = Shape {
+        for_people,
+        sort: flags.sort,
+        limit: flags
+            .limit
+            .map(|limit| if limit == 0 { usize::MAX } else { limit })
+            .or(fills_screen.then_some(SCREENFUL)),
+        by: flags.by.unwrap_or_default(),
+        reverse: flags.reverse,
+        min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
+    };
+    let profile = flags.reading.open()?;
+    let selection = Selection::new(&profile, &flags.reading.filters(), view == View::Cpu)?;
+    let report = view.build(&selection, &shape);
+    sink::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
+    console::advise(&views::advise(&selection, shape.by == By::Line));
+    Ok(())
+}

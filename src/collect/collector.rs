@@ -1,0 +1,175 @@
+//! Turns inputs, in time order, into the content of a recording.
+
+use std::rc::Rc;
+
+use super::code::ProcessCode;
+use super::generated::Generated;
+use super::modules::Modules;
+use super::output::Output;
+use super::space::{Backing, Mapping};
+use super::tasks::Tasks;
+use crate::address::RuntimeAddress;
+use crate::pattern::Pattern;
+use crate::profile::{self, Cut, Ending, FrameId, StackMode};
+use crate::records::{Input, Map, Record, Sample, Stamp};
+use crate::unwind::{Step, Walk, Walker};
+
+#[derive(Clone, Default)]
+pub struct Settings {
+    pub stacks: StackMode,
+    /// The start of the run: on the records' clock, and in nanoseconds since 1970.
+    pub origin: (u64, u64),
+    /// Keep only these processes, if there are any.
+    pub processes: Vec<Pattern>,
+    pub buffer_size: u64,
+    /// Of the first event.
+    pub max_samples: Option<u64>,
+    pub max_size: Option<u64>,
+}
+
+impl Settings {
+    /// `None` for the time 0 of what happened before the recording.
+    fn calendar_time(&self, time: u64) -> Option<i64> {
+        (time != 0).then(|| self.origin.1.wrapping_add(time).wrapping_sub(self.origin.0) as i64)
+    }
+}
+
+pub struct Collector {
+    settings: Settings,
+    tasks: Tasks,
+    modules: Modules,
+    walker: Walker,
+    pub output: Output,
+    kernel_frames: Vec<FrameId>,
+    latest: u64,
+}
+
+impl Collector {
+    pub fn new(settings: Settings, output: Output) -> Self {
+        Self {
+            settings,
+            tasks: Tasks::default(),
+            modules: Modules::new(),
+            walker: Walker::default(),
+            output,
+            kernel_frames: Vec::new(),
+            latest: 0,
+        }
+    }
+
+    pub fn accept(&mut self, Input { stamp, record }: Input<'_>) {
+        self.latest = self.latest.max(stamp.time);
+        match record {
+            Record::Sample(sample) => self.sample(stamp, &sample),
+            Record::Map(map) => self.map(stamp, &map),
+            Record::Name { name, exec: true } => self.tasks.exec(stamp, name, &mut self.output),
+            Record::Name { name, exec: false } => self.tasks.rename(stamp, name, &mut self.output),
+            Record::Fork { parent_pid, parent_tid } => self.tasks.fork(stamp, parent_pid, parent_tid, &mut self.output),
+            Record::Exit => self.tasks.exit(stamp),
+            Record::LostSamples(count) => self.output.lose_samples(count),
+            Record::LostTaskRecords(count) => self.output.progress.lost_task_records += count,
+            Record::Throttled => self.output.progress.throttled += 1,
+        }
+    }
+
+    fn map(&mut self, stamp: Stamp, map: &Map) {
+        let Some(end) = map.start.0.checked_add(map.length).filter(|&end| end > map.start.0 && end >> 63 == 0) else {
+            return;
+        };
+        let (process, _) = self.tasks.process(stamp.pid);
+        let is_dump = Generated::is_dump(map);
+        let backing = if is_dump {
+            Backing::Generated
+        } else {
+            self.modules.load(stamp.tid, map, self.settings.calendar_time(stamp.time))
+        };
+        if backing == Backing::Generated {
+            process.generates_code = true;
+            let started = self.settings.calendar_time(process.born).unwrap_or(0);
+            let generated =
+                process.generated.get_or_insert_with(|| Box::new(Generated::new(stamp.pid, stamp.tid, started)));
+            if is_dump {
+                return generated.use_dump(stamp.tid, map);
+            }
+        }
+        process.complete_name(super::locate::plain_path(map).base_name(), &mut self.output);
+        Rc::make_mut(&mut process.space).insert(Mapping {
+            start: map.start,
+            end: RuntimeAddress(end),
+            offset: map.offset,
+            backing,
+        });
+    }
+
+    fn sample(&mut self, stamp: Stamp, sample: &Sample<'_>) {
+        let Self { settings, tasks, modules, walker, output, kernel_frames, .. } = self;
+        let (process, tree) = tasks.process(stamp.pid);
+        let patterns = &settings.processes;
+        let is_wanted = process.is_wanted.get_or_insert_with(|| {
+            patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&process.name))
+        });
+        if !*is_wanted || output.is_full() {
+            return;
+        }
+        kernel_frames.clear();
+        if sample.in_kernel {
+            // The chain starts with the interrupted instruction, of which a precise event's own address is the truer.
+            let callers = sample.kernel_chain().iter().skip(1).rev().map(|address| address.wrapping_sub(1));
+            kernel_frames.extend(
+                callers.chain([sample.ip.0]).map(|address| modules.kernel_frame(RuntimeAddress(address), output)),
+            );
+        }
+        if process.generates_code && process.generated.is_none() {
+            let started = settings.calendar_time(process.born).unwrap_or(0);
+            process.generated = Some(Box::new(Generated::new(stamp.pid, stamp.tid, started)));
+        }
+        let generated = process.generated.as_deref_mut();
+        let mut code =
+            ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent: None };
+        let unknown;
+        let walk = match walker.walk(sample, settings.stacks, &mut code) {
+            walk if !walk.steps.is_empty() => {
+                process.is_starting = false;
+                walk
+            }
+            Walk { steps, .. } if sample.in_kernel && settings.stacks == StackMode::None => {
+                Walk { steps, ending: Ending::Cut(Cut::NotRecorded) }
+            }
+            // A kernel thread has no user stack, and neither has a task that is changing programs or ending.
+            Walk { steps, .. }
+                if sample.in_kernel
+                    && (sample.registers.is_empty() || process.is_starting || process.space.is_empty()) =>
+            {
+                Walk { steps, ending: Ending::Complete }
+            }
+            Walk { ending, .. } => {
+                unknown = [Step { frame: modules.unknown_frame(output), function: 0, cfa: 0 }];
+                Walk { steps: &unknown, ending }
+            }
+        };
+        let (thread_id, thread) = process.sampled_thread(stamp, output);
+        let stack = thread.stacks.intern(&walk, kernel_frames, tree, output);
+        let time = stamp.time.saturating_sub(settings.origin.0);
+        output.sample(profile::Sample {
+            time,
+            weight: sample.period,
+            thread: thread_id,
+            stack,
+            cpu: stamp.cpu,
+            event: sample.event,
+        });
+    }
+
+    /// Writes out what has gathered. `now` is on the records' clock.
+    pub fn flush(&mut self, now: u64) {
+        self.tasks.tidy(self.latest, &mut self.output);
+        self.output.progress.elapsed = now.saturating_sub(self.settings.origin.0);
+        self.output.flush_with_progress();
+    }
+
+    pub fn finish(mut self, now: u64, counts: Vec<profile::Count>) {
+        self.tasks.finish(&mut self.output);
+        self.output.progress.elapsed = now.saturating_sub(self.settings.origin.0);
+        self.output.finish(counts);
+    }
+}

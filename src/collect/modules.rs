@@ -1,0 +1,159 @@
+//! The modules that have been mapped, each with what is known of the addresses sampled in it.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::locate;
+use super::output::Output;
+use super::space::Backing;
+use crate::address::{FileOffset, LinkAddress, RuntimeAddress};
+use crate::machine;
+use crate::profile::{FrameId, Module, ModuleId, ModuleKind};
+use crate::records::{FileIdentity, Map};
+use crate::symbolize::{Binary, kernel_module};
+use crate::text::Text;
+use crate::unwind::{Rule, Rules, Site};
+
+struct Loaded {
+    module: Module,
+    binary: Result<Arc<Binary>, String>,
+    /// Given when the first frame is found here. Most mapped files never get one.
+    id: Option<ModuleId>,
+    /// By twice the file offset, plus one for a caller.
+    sites: FxHashMap<u64, Site>,
+    functions: FxHashMap<LinkAddress, u32>,
+}
+
+impl Loaded {
+    fn new(module: Module, binary: Result<Arc<Binary>, String>) -> Self {
+        Self { module, binary, id: None, sites: FxHashMap::default(), functions: FxHashMap::default() }
+    }
+
+    fn id(&mut self, output: &mut Output) -> ModuleId {
+        *self.id.get_or_insert_with(|| output.module(&self.module, self.binary.clone()))
+    }
+
+    fn frame(&mut self, address: u64, output: &mut Output) -> FrameId {
+        let module = self.id(output);
+        output.frame(module, address)
+    }
+}
+
+/// The first entries of [`Modules::loaded`].
+const KERNEL: usize = 0;
+const GENERATED: usize = 1;
+const UNKNOWN: usize = 2;
+
+pub struct Modules {
+    loaded: Vec<Loaded>,
+    known: FxHashMap<(Text, FileIdentity), usize>,
+    /// The frames of the kernel, and at 0 the one for unknown code.
+    frames: FxHashMap<RuntimeAddress, FrameId>,
+}
+
+impl Modules {
+    pub fn new() -> Self {
+        let special = [kernel_module(), Module::special(ModuleKind::Jit), Module::special(ModuleKind::Unknown)];
+        let loaded = special.map(|module| Loaded::new(module, Err("nothing was known to be mapped there".to_owned())));
+        Self { loaded: loaded.into(), known: FxHashMap::default(), frames: FxHashMap::default() }
+    }
+
+    /// Opens what a thread has mapped, unless it is open already. `mapped_at` is in nanoseconds since 1970.
+    pub fn load(&mut self, tid: i32, map: &Map, mapped_at: Option<i64>) -> Backing {
+        let is_vdso = map.path.bytes() == b"[vdso]";
+        let path = locate::plain_path(map);
+        let is_memory = |prefix: &[u8]| path.bytes().starts_with(prefix);
+        if !is_vdso
+            && (!is_memory(b"/")
+                || [&b"//anon"[..], b"/dev/zero", b"/anon_hugepage", b"/SYSV"].into_iter().any(is_memory))
+        {
+            return Backing::Generated;
+        }
+        let key = if is_vdso {
+            (format!("{}", map.start.0 >> 32 == 0).into(), FileIdentity::Unknown)
+        } else {
+            (path.clone(), map.identity.clone())
+        };
+        let is_usable =
+            |&index: &usize| self.loaded[index].binary.as_ref().is_ok_and(|binary| binary.image.is_intact());
+        let earlier = self.known.get(&key).copied();
+        if let Some(index) = earlier.filter(is_usable) {
+            return Backing::Module(index);
+        }
+        let binary = if is_vdso { locate::read_vdso(tid, map) } else { locate::open_mapped(tid, map, mapped_at) };
+        let mut module = Module { path: path.clone(), ..Module::special(ModuleKind::UnreadFile) };
+        match (&binary, &map.identity) {
+            (Ok(binary), _) => {
+                module.kind = if is_vdso { ModuleKind::Vdso } else { ModuleKind::File };
+                module.build_id = binary.image.build_id().to_vec();
+                (module.size, module.modified) =
+                    binary.image.metadata().map_or((0, 0), |found| (found.len(), machine::modified(found)));
+            }
+            // Runtimes that never make code writable and executable at once map it twice, through a memfd.
+            (Err(_), FileIdentity::Inode { .. }) if is_memory(b"/memfd:") => return Backing::Generated,
+            (Err(_), FileIdentity::BuildId(id)) => module.build_id.clone_from(id),
+            (Err(_), _) => {}
+        }
+        let index =
+            earlier.filter(|&index| self.loaded[index].module == module && binary.is_err()).unwrap_or_else(|| {
+                self.loaded.push(Loaded::new(module, binary.map(Arc::new)));
+                self.loaded.len() - 1
+            });
+        self.known.insert(key, index);
+        Backing::Module(index)
+    }
+
+    /// For a caller, `offset` is that of its return address less one. `None` if no code is there.
+    #[inline]
+    pub fn site(
+        &mut self,
+        index: usize,
+        offset: FileOffset,
+        is_caller: bool,
+        rules: &mut Rules,
+        output: &mut Output,
+    ) -> Option<Site> {
+        let (loaded, key) = (&mut self.loaded[index], offset.0 << 1 | u64::from(is_caller));
+        match loaded.sites.get(&key) {
+            Some(site) => Some(*site),
+            None => Self::new_site(loaded, offset, is_caller, rules, output)
+                .map(|site| *loaded.sites.entry(key).or_insert(site)),
+        }
+    }
+
+    #[cold]
+    fn new_site(
+        loaded: &mut Loaded,
+        offset: FileOffset,
+        is_caller: bool,
+        rules: &mut Rules,
+        output: &mut Output,
+    ) -> Option<Site> {
+        let Ok(binary) = loaded.binary.clone() else {
+            let frame = loaded.frame(offset.0, output);
+            return Some(Site { frame, function: frame.0, rule: Rule::Unknown });
+        };
+        let address = binary.image.link_address(offset)?;
+        let (rule, function) = rules.derive(&binary.image, || binary.debug_file(), address, is_caller);
+        if rule == Rule::NotAReturnAddress {
+            return Some(Site { frame: FrameId(0), function: 0, rule });
+        }
+        // A return address that was planted at the start of a function belongs to that function.
+        let frame = loaded.frame(address.max(function).0, output);
+        Some(Site { frame, function: *loaded.functions.entry(function).or_insert(frame.0), rule })
+    }
+
+    pub fn kernel_frame(&mut self, address: RuntimeAddress, output: &mut Output) -> FrameId {
+        let module = if address.0 == 0 { UNKNOWN } else { KERNEL };
+        *self.frames.entry(address).or_insert_with(|| self.loaded[module].frame(address.0, output))
+    }
+
+    pub fn unknown_frame(&mut self, output: &mut Output) -> FrameId {
+        self.kernel_frame(RuntimeAddress(0), output)
+    }
+
+    pub fn generated_module(&mut self, output: &mut Output) -> ModuleId {
+        self.loaded[GENERATED].id(output)
+    }
+}

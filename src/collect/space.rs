@@ -1,0 +1,85 @@
+//! The executable mappings of one process.
+
+use crate::address::{FileOffset, RuntimeAddress};
+
+/// What is mapped.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Backing {
+    /// An index into the collector's modules.
+    Module(usize),
+    /// Memory that the process filled with code itself.
+    Generated,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Mapping {
+    pub start: RuntimeAddress,
+    pub end: RuntimeAddress,
+    pub offset: FileOffset,
+    pub backing: Backing,
+}
+
+impl Mapping {
+    pub fn contains(&self, address: RuntimeAddress) -> bool {
+        (self.start..self.end).contains(&address)
+    }
+
+    pub fn offset_of(&self, address: RuntimeAddress) -> FileOffset {
+        FileOffset(self.offset.0.wrapping_add(address.0 - self.start.0))
+    }
+}
+
+/// Sorted, and never overlapping. The kernel doesn't report unmapping, so a mapping stays until another covers it.
+#[derive(Clone, Default)]
+pub struct AddressSpace(Vec<Mapping>);
+
+impl AddressSpace {
+    pub fn insert(&mut self, new: Mapping) {
+        let first = self.0.partition_point(|old| old.end <= new.start);
+        let overlapped = first..self.0.partition_point(|old| old.start < new.end).max(first);
+        let old = &self.0[overlapped.clone()];
+        let before = old.first().filter(|old| old.start < new.start).map(|old| Mapping { end: new.start, ..*old });
+        let after = old.last().filter(|old| old.end > new.end).map(|old| Mapping {
+            start: new.end,
+            offset: old.offset_of(new.end),
+            ..*old
+        });
+        self.0.splice(overlapped, [before, Some(new), after].into_iter().flatten());
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn find(&self, address: RuntimeAddress) -> Option<&Mapping> {
+        self.0.get(self.0.partition_point(|mapping| mapping.end <= address)).filter(|mapping| mapping.start <= address)
+    }
+
+    /// All the bits that an address in this process can have. Arm keeps a return address's signature in the others.
+    pub fn address_mask(&self) -> u64 {
+        self.0.last().map_or(u64::MAX, |highest| u64::MAX >> (highest.end.0 - 1).leading_zeros().min(32))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn each_address_belongs_to_the_last_mapping_that_covered_it(ranges in prop::collection::vec((0..60_u64, 1..20_u64), 0..12)) {
+            let (mut space, mut expected) = (AddressSpace::default(), [None; 80]);
+            for (index, (start, length)) in ranges.into_iter().enumerate() {
+                let (backing, offset) = (Backing::Module(index), FileOffset(1000));
+                space.insert(Mapping { start: RuntimeAddress(start), end: RuntimeAddress(start + length), offset, backing });
+                (0..length).for_each(|at| expected[(start + at) as usize] = Some((backing, FileOffset(1000 + at))));
+            }
+            for (address, expected) in (0..).map(RuntimeAddress).zip(expected) {
+                prop_assert_eq!(space.find(address).map(|mapping| (mapping.backing, mapping.offset_of(address))), expected);
+            }
+        }
+    }
+}

@@ -1,0 +1,15 @@
+//! An ELF image, opened once: its identity, segments, symbols, unwind entries and instructions.
+
+mod cfi;
+mod go;
+mod headers;
+mod image;
+pub mod instructions;
+mod mapping;
+mod plt;
+mod symbols;
+
+pub use cfi::{Entry, Slice};
+pub use go::GoFunction;
+pub use image::Image;
+pub use symbols::{Symbol, without_clone_suffix};

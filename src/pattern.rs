@@ -1,0 +1,107 @@
+//! Names that the user types to select things: matched whole, or as globs.
+
+use std::convert::Infallible;
+use std::fmt;
+use std::str::FromStr;
+
+use crate::text::{Text, printable};
+
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    literal: String,
+    glob: Option<glob::Pattern>,
+}
+
+impl Pattern {
+    pub fn matches(&self, name: &Text) -> bool {
+        self.matches_str(&name.decoded()) || self.literal == name.to_string()
+    }
+
+    /// The literal comes first, so that `[kernel]` and `operator[]` mean themselves.
+    fn matches_str(&self, name: &str) -> bool {
+        name == self.literal || self.glob.as_ref().is_some_and(|glob| glob.matches(name))
+    }
+
+    /// A function also matches by its last path segments, with or without generic arguments.
+    pub fn matches_function(&self, name: &Text) -> bool {
+        let by_segments = |name: &str| {
+            self.matches_str(name)
+                || ["::", "."].iter().any(|separator| {
+                    let mut starts = name.match_indices(separator).map(|(at, _)| at + separator.len());
+                    starts.any(|start| self.matches_str(&name[start..]))
+                })
+        };
+        let name = name.decoded();
+        by_segments(&name) || (name.contains('<') && by_segments(&without_generics(&name)))
+    }
+}
+
+/// `Vec<u8>::push::<T>` becomes `Vec::push`. A leading `<Type as Trait>` is no argument list, and stays.
+fn without_generics(name: &str) -> String {
+    let mut bare = String::new();
+    let mut depth = 0_usize;
+    let mut previous = ' ';
+    for character in name.chars() {
+        match character {
+            '<' if depth > 0 || !(bare.is_empty() || bare.trim_end_matches('<').ends_with("operator")) => depth += 1,
+            '>' if depth > 0 && previous != '-' => {
+                depth -= 1;
+                if depth == 0 && bare.ends_with("::") {
+                    bare.truncate(bare.len() - 2);
+                }
+            }
+            _ if depth == 0 => bare.push(character),
+            _ => {}
+        }
+        previous = character;
+    }
+    bare
+}
+
+impl FromStr for Pattern {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        // A name in brackets, like `[kernel]`, is never a character class.
+        let bracketed = text.starts_with('[') && text.ends_with(']');
+        let is_glob = !bracketed && text.contains(['*', '?', '[']);
+        Ok(Self { literal: text.to_owned(), glob: is_glob.then(|| glob::Pattern::new(text).ok()).flatten() })
+    }
+}
+
+impl fmt::Display for Pattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&printable(&self.literal))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pattern(text: &str) -> Pattern {
+        text.parse().unwrap()
+    }
+
+    #[test]
+    fn names_match_whole_or_as_globs() {
+        assert!(pattern("spl*").matches(&"split".into()));
+        assert!(!pattern("spl").matches(&"split".into()));
+        assert!(pattern("[kernel]").matches(&"[kernel]".into()));
+        assert!(!pattern("[kernel]").matches(&"k".into()));
+        assert!(pattern("rank[0-3]").matches(&"rank2".into()));
+    }
+
+    #[test]
+    fn functions_match_by_their_last_segments() {
+        let matches = |typed: &str, name: &str| pattern(typed).matches_function(&name.into());
+        assert!(matches("relax", "solver::relax"));
+        assert!(matches("Type::method", "ns::Type<int, ns::Other>::method"));
+        assert!(matches("crunch", "names::crunch::<[u8; 4]>"));
+        assert!(matches("operator<<", "ns::operator<<"));
+        assert!(matches("grind", "main.grind"));
+        assert!(!matches("lax", "solver::relax"));
+        assert!(!matches("solver", "solver::relax"));
+        assert!(!matches("Other", "sort<ns::Other>"));
+    }
+}

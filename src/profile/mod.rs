@@ -1,0 +1,20 @@
+//! The model of a recording, and the file that stores it. `docs/file-format.md` describes the bytes.
+
+mod chunk;
+mod columns;
+mod destination;
+mod load;
+mod model;
+mod names;
+mod samples;
+mod stacks;
+#[cfg(test)]
+pub mod testing;
+
+pub use chunk::{Chunk, Writer};
+pub use destination::{Destination, give_to_sudo_user, is_recording};
+pub use load::{Profile, Recording};
+pub use model::*;
+pub use names::{Fingerprint, Function, Location, NameSource, Names, SourceFile};
+pub use samples::{Sample, Samples};
+pub use stacks::{Cut, Ending, Node, Verdict};

@@ -1,0 +1,190 @@
+//! What a recording says about the run, its tasks and its code.
+//!
+//! The order of fields and variants here is the file format: append a chunk type instead of changing them.
+
+use serde::{Deserialize, Serialize};
+
+use super::columns;
+use super::stacks::Node;
+use crate::text::Text;
+
+macro_rules! ids {
+    ($($name:ident),*) => {$(
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        pub struct $name(pub u32);
+
+        impl $name {
+            pub fn new(index: usize) -> Self {
+                Self(index as u32)
+            }
+
+            pub fn index(self) -> usize {
+                self.0 as usize
+            }
+        }
+    )*};
+}
+
+ids!(ModuleId, FrameId, StackId, ProcessId, ThreadId, FunctionId, FileId);
+
+/// What is known when recording starts.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Run {
+    /// The version of the program that wrote the file.
+    pub recorder: String,
+    /// The command line, or a description of what was attached to.
+    pub target: Text,
+    pub host: Text,
+    /// The kernel's release and machine, as `uname -rm` prints them.
+    pub kernel: Text,
+    /// Nanoseconds since 1970. Every other time in the file counts from here.
+    pub started: u64,
+    pub stacks: StackMode,
+    /// Whether the system refused to let the kernel's own code be sampled.
+    pub kernel_refused: bool,
+    pub events: Vec<Event>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum StackMode {
+    #[default]
+    Dwarf,
+    FramePointers,
+    None,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub name: String,
+    pub unit: Unit,
+    pub rate: Rate,
+    /// For a hardware event, its `precise_ip`: below 2, a sample may land after the instruction that caused it.
+    pub precision: Option<u8>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Unit {
+    Nanoseconds,
+    Count,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Rate {
+    Hertz(u64),
+    Period(u64),
+}
+
+/// Running totals. The last in the file holds.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Progress {
+    pub elapsed: u64,
+    pub lost: u64,
+    pub lost_task_records: u64,
+    pub throttled: u64,
+    pub finished: bool,
+    /// One for each event, once the counters have been read.
+    pub counts: Vec<Count>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Count {
+    pub value: u64,
+    /// Nanoseconds for which the event wanted a counter, and for which it had one.
+    pub wanted: u64,
+    pub running: u64,
+}
+
+impl Count {
+    /// What to multiply by, if the event had to share its counter.
+    pub fn scale(&self) -> Option<f64> {
+        let scale = self.wanted as f64 / self.running as f64;
+        // The two clocks are read at slightly different moments on each CPU.
+        (self.running > 0 && scale > 1.02).then_some(scale)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Module {
+    pub kind: ModuleKind,
+    pub path: Text,
+    pub build_id: Vec<u8>,
+    /// The file's size and modification time, which identify it when it has no build id.
+    pub size: u64,
+    pub modified: i64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum ModuleKind {
+    /// Frames hold link-time addresses.
+    File,
+    /// A file that couldn't be read while recording. Frames hold file offsets.
+    UnreadFile,
+    Vdso,
+    /// From here on, frames hold runtime addresses.
+    Kernel,
+    Jit,
+    Unknown,
+}
+
+impl Module {
+    /// A module that is no file, under its name in brackets.
+    pub fn special(kind: ModuleKind) -> Self {
+        let name = match kind {
+            ModuleKind::Vdso => "[vdso]",
+            ModuleKind::Kernel => "[kernel]",
+            ModuleKind::Jit => "[jit]",
+            ModuleKind::File | ModuleKind::UnreadFile | ModuleKind::Unknown => "[unknown]",
+        };
+        Self { kind, path: name.into(), build_id: Vec::new(), size: 0, modified: 0 }
+    }
+
+    pub fn name(&self) -> Text {
+        self.path.base_name()
+    }
+}
+
+/// A place in the code. A caller's address is its return address less one, so it lies inside the call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    pub module: ModuleId,
+    pub address: u64,
+}
+
+/// One program run by one pid: an exec starts another.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    pub name: Text,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Thread {
+    pub process: ProcessId,
+    pub tid: i32,
+    pub name: Text,
+}
+
+/// New entries for the tables that samples refer to. An entry's id is its position among all of its kind.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Tables {
+    pub modules: Vec<Module>,
+    pub processes: Vec<Process>,
+    pub threads: Vec<Thread>,
+    /// New names for earlier entries.
+    pub process_names: Vec<(ProcessId, Text)>,
+    pub thread_names: Vec<(ThreadId, Text)>,
+    #[serde(with = "columns::frames")]
+    pub frames: Vec<Frame>,
+    #[serde(with = "columns::nodes")]
+    pub nodes: Vec<Node>,
+    /// An anchored stack, and the stack that was found to lead to it.
+    pub joins: Vec<(StackId, StackId)>,
+}
+
+impl Tables {
+    pub fn is_empty(&self) -> bool {
+        let Self { modules, processes, threads, process_names, thread_names, frames, nodes, joins } = self;
+        let tasks = processes.len() + threads.len() + process_names.len() + thread_names.len();
+        modules.len() + tasks + frames.len() + nodes.len() + joins.len() == 0
+    }
+}

@@ -1,0 +1,63 @@
+//! Inputs copied out of the kernel's rings, on their way to another thread.
+
+use super::{Input, Record, Sample, Words};
+
+/// Reusable storage: the variable parts of all samples share one allocation.
+#[derive(Default)]
+pub struct Batch {
+    /// Each input without its borrowed parts, and their lengths in `bytes`.
+    inputs: Vec<(Input<'static>, [usize; 3])>,
+    bytes: Vec<u8>,
+}
+
+impl Batch {
+    pub fn push(&mut self, Input { stamp, record }: Input<'_>) {
+        let mut lengths = [0; 3];
+        let record = match record {
+            Record::Sample(sample) => {
+                lengths =
+                    [sample.chain.0.as_flattened(), sample.registers.0.as_flattened(), sample.stack].map(|part| {
+                        self.bytes.extend_from_slice(part);
+                        part.len()
+                    });
+                Record::Sample(sample.with_parts([&[], &[], &[]]))
+            }
+            Record::Map(map) => Record::Map(map),
+            Record::Name { name, exec } => Record::Name { name, exec },
+            Record::Fork { parent_pid, parent_tid } => Record::Fork { parent_pid, parent_tid },
+            Record::Exit => Record::Exit,
+            Record::LostSamples(count) => Record::LostSamples(count),
+            Record::LostTaskRecords(count) => Record::LostTaskRecords(count),
+            Record::Throttled => Record::Throttled,
+        };
+        self.inputs.push((Input { stamp, record }, lengths));
+    }
+
+    /// Hands over every input in order, and leaves the batch empty.
+    pub fn drain(&mut self, mut accept: impl FnMut(Input<'_>)) {
+        let mut rest = self.bytes.as_slice();
+        for (Input { stamp, record }, lengths) in self.inputs.drain(..) {
+            let record = match record {
+                Record::Sample(sample) => Record::Sample(
+                    sample.with_parts(lengths.map(|length| rest.split_off(..length).unwrap_or_default())),
+                ),
+                other => other,
+            };
+            accept(Input { stamp, record });
+        }
+        self.bytes.clear();
+    }
+
+    /// The memory in use.
+    pub fn size(&self) -> usize {
+        self.bytes.len() + size_of_val(self.inputs.as_slice())
+    }
+}
+
+impl Sample<'_> {
+    fn with_parts<'b>(&self, [chain, registers, stack]: [&'b [u8]; 3]) -> Sample<'b> {
+        let &Sample { event, period, ip, in_kernel, register_mask, is_32_bit, stack_is_full, .. } = self;
+        let (chain, registers) = (Words(chain.as_chunks().0), Words(registers.as_chunks().0));
+        Sample { event, period, ip, in_kernel, chain, registers, register_mask, is_32_bit, stack, stack_is_full }
+    }
+}

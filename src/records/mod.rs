@@ -1,0 +1,120 @@
+//! perf's records, as the kernel lays them out in `linux/perf_event.h`.
+
+mod batch;
+mod parse;
+
+pub use batch::Batch;
+pub use parse::{HEADER_SIZE, Layout, event_id, record_size, record_time};
+
+use perf_event_open_sys::bindings as sys;
+
+use crate::address::{FileOffset, RuntimeAddress};
+use crate::text::Text;
+
+/// One thing that happened, and where and when.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Input<'a> {
+    pub stamp: Stamp,
+    pub record: Record<'a>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Stamp {
+    /// Nanoseconds on the recording's clock.
+    pub time: u64,
+    /// 0 is the idle task, and -1 a task so far into its exit that it has no pid.
+    pub pid: i32,
+    pub tid: i32,
+    pub cpu: u32,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Record<'a> {
+    Sample(Sample<'a>),
+    Map(Box<Map>),
+    /// The thread took a name, because it started a new program or because it asked to.
+    Name {
+        name: Text,
+        exec: bool,
+    },
+    /// The stamp's thread was created by this one.
+    Fork {
+        parent_pid: i32,
+        parent_tid: i32,
+    },
+    Exit,
+    LostSamples(u64),
+    /// Records about mappings and tasks were dropped.
+    LostTaskRecords(u64),
+    Throttled,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Sample<'a> {
+    /// The event's position in the recording's list.
+    pub event: u16,
+    pub period: u64,
+    pub ip: RuntimeAddress,
+    pub in_kernel: bool,
+    /// The kernel's own walk, with context markers between its parts.
+    pub chain: Words<'a>,
+    /// One value for each bit of `register_mask`; empty for a kernel thread.
+    pub registers: Words<'a>,
+    pub register_mask: u64,
+    pub is_32_bit: bool,
+    /// The user stack from the stack pointer up: only the part that the kernel filled.
+    pub stack: &'a [u8],
+    /// Whether the copy ended for lack of room, and not at memory that couldn't be read.
+    pub stack_is_full: bool,
+}
+
+impl<'a> Sample<'a> {
+    pub fn kernel_chain(&self) -> Words<'a> {
+        self.chain.context(sys::PERF_CONTEXT_KERNEL)
+    }
+
+    /// The user program counter, then the return addresses that frame pointers led to.
+    pub fn user_chain(&self) -> Words<'a> {
+        self.chain.context(sys::PERF_CONTEXT_USER)
+    }
+}
+
+/// Executable memory was mapped.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Map {
+    pub start: RuntimeAddress,
+    pub length: u64,
+    pub offset: FileOffset,
+    pub path: Text,
+    pub identity: FileIdentity,
+}
+
+/// What the kernel told us about which file it was.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum FileIdentity {
+    BuildId(Vec<u8>),
+    Inode { device: (u32, u32), inode: u64, generation: u64 },
+    Unknown,
+}
+
+/// 64-bit values that may be unaligned.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Words<'a>(pub &'a [[u8; 8]]);
+
+impl<'a> Words<'a> {
+    pub fn iter(self) -> impl DoubleEndedIterator<Item = u64> + ExactSizeIterator + 'a {
+        self.0.iter().map(|word| u64::from_le_bytes(*word))
+    }
+
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The entries between `marker` and the next marker.
+    fn context(self, marker: u64) -> Self {
+        let Some(at) = self.iter().position(|word| word == marker) else { return Self(&[]) };
+        let rest = Self(&self.0[at + 1..]);
+        let length = rest.iter().take_while(|&word| word < sys::PERF_CONTEXT_MAX).count();
+        Self(&rest.0[..length])
+    }
+}

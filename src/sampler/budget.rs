@@ -1,0 +1,139 @@
+//! Chooses the sizes of the rings and of the stack copy from the memory that may be locked.
+//!
+//! The kernel reserves the whole stack copy in the ring for every sample, however little of it is filled. So a small
+//! ring must either copy less of each stack or lose samples whenever the recorder is kept waiting.
+
+/// The most that a record can hold, as its size is a 16-bit field.
+pub const LARGEST_STACK: u64 = 65_528;
+const SMALLEST_STACK: u64 = 8 << 10;
+
+/// Room for a sample's other fields: registers, and a typical call chain.
+const SAMPLE_OVERHEAD: u64 = 512;
+
+/// How long a ring should take to fill, in milliseconds: if memory allows, and at the least.
+const COMFORTABLE_MS: u64 = 48;
+const TOLERABLE_MS: u64 = 15;
+
+const LARGEST_RING: u64 = 32 << 20;
+const LARGEST_TOTAL: u64 = 1 << 30;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    pub page: u64,
+    pub cpus: u64,
+    /// All that this user may lock. `None` is unlimited.
+    pub lockable: Option<u64>,
+    /// On one busy CPU.
+    pub samples_a_second: u64,
+    pub stack: u64,
+    /// The user's choice.
+    pub ring: Option<u64>,
+}
+
+/// Sizes in bytes. Each CPU has one ring for samples and one for records about tasks and mappings.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Plan {
+    pub sample_ring: u64,
+    pub task_ring: u64,
+    pub stack: u64,
+}
+
+fn power_of_two_within(limit: u64) -> u64 {
+    1 << limit.max(1).ilog2()
+}
+
+impl Demand {
+    pub fn plan(&self) -> Plan {
+        let each_cpu = self.lockable.unwrap_or(LARGEST_TOTAL) / self.cpus.max(1);
+        // Each ring has a control page, and the smallest task ring is another.
+        let affordable = power_of_two_within(each_cpu.saturating_sub(3 * self.page));
+        let flow = self.samples_a_second.saturating_mul(self.stack + SAMPLE_OVERHEAD);
+        let comfortable =
+            (flow / 1000).saturating_mul(COMFORTABLE_MS).clamp(256 << 10, LARGEST_RING).next_power_of_two();
+        let sample_ring = match self.ring {
+            Some(chosen) => chosen.min(LARGEST_TOTAL).next_power_of_two(),
+            None => comfortable.min(affordable),
+        };
+        let spare = each_cpu.saturating_sub(sample_ring + 2 * self.page);
+        // A task ring of a page or two overflows at the first large program, so then the samples give up half.
+        if spare < 32 << 10 && self.ring.is_none() && sample_ring > self.page {
+            return self.sized(sample_ring / 2, power_of_two_within(spare + sample_ring / 2));
+        }
+        self.sized(sample_ring, power_of_two_within(spare.max(32 << 10)))
+    }
+
+    /// What to try when the kernel refuses `plan`, as it does when another recorder holds part of the allowance.
+    pub fn halved(&self, plan: Plan) -> Option<Plan> {
+        (plan.sample_ring > self.page)
+            .then(|| self.sized(plan.sample_ring / 2, plan.task_ring.min(plan.sample_ring / 2)))
+    }
+
+    fn sized(&self, sample_ring: u64, task_ring: u64) -> Plan {
+        let sample_ring = sample_ring.max(self.page);
+        let samples = (self.samples_a_second.saturating_mul(TOLERABLE_MS) / 1000).max(16);
+        let stack = (sample_ring / samples).max(SMALLEST_STACK).min(sample_ring / 4).min(self.stack) & !7;
+        Plan { sample_ring, task_ring: task_ring.min(512 << 10).max(self.page), stack }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// An ordinary user at the kernel's defaults: 516 KiB a CPU, and `memlock` more.
+    fn ordinary(cpus: u64, memlock: u64, page: u64) -> Demand {
+        let lockable = Some(cpus * ((512 << 10) + page) + memlock);
+        Demand { page, cpus, lockable, samples_a_second: 997, stack: LARGEST_STACK, ring: None }
+    }
+
+    #[test]
+    fn a_laptop_copies_whole_stacks() {
+        assert_eq!(
+            ordinary(2, 8 << 20, 4096).plan(),
+            Plan { sample_ring: 4 << 20, task_ring: 256 << 10, stack: LARGEST_STACK }
+        );
+        assert_eq!(
+            ordinary(8, 8 << 20, 4096).plan(),
+            Plan { sample_ring: 1 << 20, task_ring: 256 << 10, stack: LARGEST_STACK }
+        );
+    }
+
+    #[test]
+    fn a_large_server_trades_stack_for_slack() {
+        assert_eq!(
+            ordinary(128, 8 << 20, 4096).plan(),
+            Plan { sample_ring: 512 << 10, task_ring: 32 << 10, stack: 32 << 10 }
+        );
+        assert_eq!(
+            ordinary(128, 0, 4096).plan(),
+            Plan { sample_ring: 256 << 10, task_ring: 128 << 10, stack: 16 << 10 }
+        );
+    }
+
+    #[test]
+    fn root_gets_what_the_rate_needs() {
+        let root = |samples_a_second| Demand { lockable: None, samples_a_second, ..ordinary(2, 0, 4096) }.plan();
+        assert_eq!((root(997).sample_ring, root(10_000).sample_ring), (4 << 20, 32 << 20));
+        assert_eq!(root(10_000).stack, LARGEST_STACK);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn every_plan_fits_and_can_be_mapped(
+            cpus in 1..1024_u64,
+            memlock in prop_oneof![Just(0), Just(64 << 10), 0..1_u64 << 30],
+            page in prop_oneof![Just(4096_u64), Just(16_384), Just(65_536)],
+            samples_a_second in 1..200_000_u64,
+        ) {
+            let demand = Demand { samples_a_second, ..ordinary(cpus, memlock, page) };
+            for plan in std::iter::successors(Some(demand.plan()), |&plan| demand.halved(plan)) {
+                prop_assert!(cpus * (plan.sample_ring + plan.task_ring + 2 * page) <= demand.lockable.unwrap());
+                prop_assert!([plan.sample_ring, plan.task_ring].iter().all(|size| size.is_power_of_two() && *size >= page));
+                prop_assert!(plan.stack % 8 == 0 && (1024..=plan.sample_ring / 4).contains(&plan.stack));
+            }
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! The socket through which `sampler control` steers a recorder.
+//!
+//! Its abstract name is made from the recording's device and inode, so it leaves nothing behind and follows renames.
+//! Anyone can connect to such a name, so each side checks who the other is.
+
+use std::fs::{File, Metadata};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
+use std::path::Path;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail};
+use nix::sys::eventfd::{EfdFlags, EventFd};
+use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
+
+use crate::text::{Text, os_text};
+use crate::untrusted;
+
+#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+pub enum Request {
+    /// Stop sampling for now
+    Pause,
+    /// Start sampling, or go on
+    Resume,
+    /// Finish the file; a launched command runs on
+    Stop,
+    /// Say what the recorder is doing
+    Status,
+}
+
+const WORDS: [(Request, &str); 4] =
+    [(Request::Pause, "pause"), (Request::Resume, "resume"), (Request::Stop, "stop"), (Request::Status, "status")];
+
+fn address(recording: &Metadata) -> io::Result<SocketAddr> {
+    SocketAddr::from_abstract_name(format!("sampler/{}/{}", recording.dev(), recording.ino()))
+}
+
+fn peer_is_among(stream: &UnixStream, uids: &[u32]) -> bool {
+    getsockopt(stream, PeerCredentials).is_ok_and(|peer| uids.contains(&peer.uid()))
+}
+
+/// Requests are read on a thread of their own, so that a slow client can't hold up the rings.
+pub struct Server {
+    requests: mpsc::Receiver<(Request, UnixStream)>,
+    bell: Arc<EventFd>,
+}
+
+impl Server {
+    pub fn start(recording: &File) -> io::Result<Self> {
+        let recording = recording.metadata()?;
+        let listener = UnixListener::bind_addr(&address(&recording)?)?;
+        let allowed = [0, recording.uid(), nix::unistd::geteuid().as_raw()];
+        let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
+        let ((sender, requests), rope) = (mpsc::sync_channel(4), bell.clone());
+        std::thread::Builder::new().name("control".into()).spawn(move || {
+            for stream in listener.incoming().map_while(Result::ok).filter(|stream| peer_is_among(stream, &allowed)) {
+                let mut line = String::new();
+                let _ = stream.set_read_timeout(Some(Duration::from_secs(1)));
+                let _ = BufReader::new((&stream).take(16)).read_line(&mut line);
+                let Some(&(request, _)) = WORDS.iter().find(|(_, word)| *word == line.trim()) else { continue };
+                if sender.send((request, stream)).is_err() || rope.write(1).is_err() {
+                    return;
+                }
+            }
+        })?;
+        Ok(Self { requests, bell })
+    }
+
+    /// `act` carries out each request that has come, and words the answer.
+    pub(super) fn serve(&self, mut act: impl FnMut(Request) -> String) {
+        let _ = self.bell.read();
+        for (request, mut stream) in self.requests.try_iter() {
+            let _ = stream.write_all(act(request).as_bytes());
+        }
+    }
+}
+
+impl AsFd for Server {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+}
+
+/// Gives the recorder's answer. After `Stop`, it returns when the file is finished.
+pub fn send(path: &Path, request: Request) -> Result<Text> {
+    let name = os_text(path);
+    let not_yours =
+        || format!("only the owner of {name} can steer its recorder\nhint: run this as that user, or under sudo");
+    let file = match untrusted::open_regular(path) {
+        Err(error) if error.kind() == io::ErrorKind::PermissionDenied => bail!(not_yours()),
+        Err(error) => bail!("can't open {name}: {error}\nhint: name the file that is being recorded with -i"),
+        Ok(file) => file,
+    };
+    let recording = file.metadata()?;
+    if ![0, recording.uid()].contains(&nix::unistd::geteuid().as_raw()) {
+        bail!(not_yours());
+    }
+    let nobody = || format!("no recorder is writing {name}\nhint: name the file that is being recorded with -i");
+    let stream = UnixStream::connect_addr(&address(&recording)?)
+        .ok()
+        .filter(|stream| peer_is_among(stream, &[0, recording.uid()]));
+    let mut stream = stream.with_context(nobody)?;
+    stream.set_read_timeout(Some(Duration::from_secs(10)))?;
+    let word = WORDS.iter().find(|(known, _)| *known == request).map_or("", |(_, word)| word);
+    let mut answer = Vec::new();
+    let outcome =
+        stream.write_all(format!("{word}\n").as_bytes()).and_then(|()| (&stream).take(1024).read_to_end(&mut answer));
+    match outcome {
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            bail!(
+                "the recorder of {name} doesn't answer\nhint: if it is suspended, continue it with `fg` or `kill -CONT`"
+            )
+        }
+        _ if answer.is_empty() => bail!(nobody()),
+        _ if request == Request::Stop => drop(file.lock_shared()),
+        _ => {}
+    }
+    Ok(answer.into())
+}

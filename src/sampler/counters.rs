@@ -1,0 +1,224 @@
+//! Builds each event's attributes, finding out by trying what this kernel and this user are allowed.
+
+use nix::errno::Errno;
+use nix::libc;
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+
+use super::event::{Encoding, EventSpec, Modes};
+use super::syscalls::{Counter, Scope};
+use crate::arch::Arch;
+use crate::profile::{Rate, StackMode};
+use crate::records::Layout;
+
+/// The fields that every record starts or ends with. The rings rely on their positions.
+const STAMP: u32 = sys::PERF_SAMPLE_IDENTIFIER
+    | sys::PERF_SAMPLE_IP
+    | sys::PERF_SAMPLE_TID
+    | sys::PERF_SAMPLE_TIME
+    | sys::PERF_SAMPLE_CPU;
+
+/// Opens an event and closes it again. Tests stand in for older kernels here.
+pub type Probe<'a> = &'a dyn Fn(perf_event_attr, u32) -> Result<(), Errno>;
+
+pub fn probe_in(scope: Scope) -> impl Fn(perf_event_attr, u32) -> Result<(), Errno> {
+    move |attributes, cpu| Counter::open(attributes, scope, cpu).map(drop)
+}
+
+/// An event that counts nothing, stamped like the others.
+pub fn dummy() -> perf_event_attr {
+    let mut attributes = perf_event_attr {
+        type_: sys::PERF_TYPE_SOFTWARE,
+        config: sys::PERF_COUNT_SW_DUMMY.into(),
+        sample_type: STAMP.into(),
+        read_format: (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING).into(),
+        clockid: libc::CLOCK_MONOTONIC,
+        ..Default::default()
+    };
+    attributes.set_disabled(1);
+    attributes.set_exclude_kernel(1);
+    attributes.set_exclude_hv(1);
+    attributes.set_use_clockid(1);
+    attributes.set_sample_id_all(1);
+    attributes
+}
+
+/// What the kernel accepted of what we would like.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Abilities {
+    pub kernel: bool,
+    /// Linux 5.12: mappings carry their file's build id.
+    build_ids: bool,
+    /// Linux 6.0: an event can be asked how many records it lost, even if it never got to say so in its ring.
+    lost_count: bool,
+}
+
+/// An event, ready to be opened on some of the CPUs.
+#[derive(Clone)]
+pub struct Prepared {
+    pub attributes: perf_event_attr,
+    pub cpus: Vec<u32>,
+}
+
+impl Abilities {
+    /// The error is the refusal of even the plainest event.
+    pub fn find(probe: Probe<'_>, cpu: u32) -> Result<Self, Errno> {
+        let mut abilities = Self { kernel: true, build_ids: true, lost_count: true };
+        loop {
+            let mut attributes = abilities.tracker();
+            attributes.set_exclude_kernel((!abilities.kernel).into());
+            match probe(attributes, cpu) {
+                Ok(()) => return Ok(abilities),
+                Err(Errno::EACCES | Errno::EPERM) if abilities.kernel => abilities.kernel = false,
+                Err(Errno::EINVAL) if abilities.lost_count => abilities.lost_count = false,
+                Err(Errno::EINVAL) if abilities.build_ids => abilities.build_ids = false,
+                Err(refusal) => return Err(refusal),
+            }
+        }
+    }
+
+    fn base(&self) -> perf_event_attr {
+        let mut attributes = dummy();
+        attributes.read_format |= if self.lost_count { sys::PERF_FORMAT_LOST.into() } else { 0 };
+        attributes
+    }
+
+    /// The event that reports mappings, names and tasks. It stays on while sampling is paused.
+    pub fn tracker(&self) -> perf_event_attr {
+        let mut attributes = self.base();
+        attributes.set_mmap(1);
+        attributes.set_mmap2(1);
+        attributes.set_comm(1);
+        attributes.set_comm_exec(1);
+        attributes.set_task(1);
+        attributes.set_build_id(self.build_ids.into());
+        attributes
+    }
+
+    /// One entry for each type of core among `cpus`. The error is why the event can't be had.
+    pub fn prepare(
+        &self,
+        event: &EventSpec,
+        rate: Rate,
+        stacks: StackMode,
+        cpus: &[u32],
+        probe: Probe<'_>,
+    ) -> Result<Vec<Prepared>, Errno> {
+        let mut prepared = Vec::new();
+        for encoding in &event.encodings {
+            let cpus: Vec<_> =
+                cpus.iter().copied().filter(|cpu| encoding.cpus.as_ref().is_none_or(|own| own.contains(cpu))).collect();
+            let Some(&cpu) = cpus.first() else { continue };
+            let wanted = self.sampling(event, encoding, rate, stacks);
+            let mut outcome = Err(Errno::ENOENT);
+            for attributes in variants(wanted, event) {
+                outcome = probe(attributes, cpu).map(|()| attributes);
+                if outcome.is_ok() {
+                    break;
+                }
+            }
+            prepared.push(Prepared { attributes: outcome?, cpus });
+        }
+        if prepared.is_empty() { Err(Errno::ENODEV) } else { Ok(prepared) }
+    }
+
+    fn sampling(&self, event: &EventSpec, encoding: &Encoding, rate: Rate, stacks: StackMode) -> perf_event_attr {
+        let mut attributes = perf_event_attr {
+            type_: encoding.kind,
+            config: encoding.config[0],
+            config3: encoding.config[3],
+            ..self.base()
+        };
+        attributes.__bindgen_anon_3.config1 = encoding.config[1];
+        attributes.__bindgen_anon_4.config2 = encoding.config[2];
+        let Modes { user, kernel } = event.modes.unwrap_or(Modes { user: true, kernel: self.kernel });
+        attributes.set_exclude_user((!user).into());
+        attributes.set_exclude_kernel((!kernel).into());
+        // Recent kernels count asking for their part of the call chain as sampling them.
+        attributes.set_exclude_callchain_kernel((!kernel).into());
+        // Some PMUs can't exclude anything, so ask only when the kernel is excluded too.
+        attributes.set_exclude_hv((!kernel).into());
+        match rate {
+            Rate::Hertz(frequency) => {
+                attributes.set_freq(1);
+                attributes.__bindgen_anon_1.sample_freq = frequency;
+                attributes.sample_type |= u64::from(sys::PERF_SAMPLE_PERIOD);
+            }
+            // A software event that reports its period ignores a fixed one, and samples every occurrence.
+            Rate::Period(period) => attributes.__bindgen_anon_1.sample_period = period,
+        }
+        if stacks != StackMode::None {
+            attributes.sample_type |=
+                u64::from(sys::PERF_SAMPLE_CALLCHAIN | sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER);
+            attributes.sample_regs_user = Arch::HOST.perf_mask();
+        }
+        attributes
+    }
+}
+
+/// The forms of one event to try, best first. They all count the same thing.
+fn variants(wanted: perf_event_attr, event: &EventSpec) -> impl Iterator<Item = perf_event_attr> {
+    let highest = if event.is_hardware() { 3 } else { 0 };
+    let precisions = event.precision.map_or(0..=highest, |chosen| chosen..=chosen).rev();
+    // Before Linux 6.6, Arm finds a generic event's PMU from its CPU, and refuses to be told.
+    let names_pmu =
+        matches!(wanted.type_, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE) && wanted.config >> 32 != 0;
+    let configs = [Some(wanted.config), names_pmu.then_some(wanted.config & 0xffff_ffff)].into_iter().flatten();
+    configs.flat_map(move |config| {
+        precisions.clone().map(move |precision| {
+            let mut attributes = perf_event_attr { config, ..wanted };
+            attributes.set_precise_ip(precision.into());
+            attributes
+        })
+    })
+}
+
+pub fn layout(attributes: &perf_event_attr, event: u16, rate: Option<Rate>) -> Layout {
+    let period = if let Some(Rate::Period(period)) = rate { period } else { 0 };
+    Layout { event, sample_type: attributes.sample_type, register_mask: attributes.sample_regs_user, period }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cycles(precision: Option<u8>, encodings: Vec<Encoding>) -> EventSpec {
+        EventSpec { name: "cycles".into(), encodings, modes: None, precision, rate: None }
+    }
+
+    #[test]
+    fn an_old_kernel_loses_new_attributes_in_turn() {
+        let kernel = |has_build_ids: bool| {
+            move |attributes: perf_event_attr, _| match attributes {
+                _ if attributes.read_format & u64::from(sys::PERF_FORMAT_LOST) != 0 => Err(Errno::EINVAL),
+                _ if attributes.build_id() == 1 && !has_build_ids => Err(Errno::EINVAL),
+                _ if attributes.exclude_kernel() == 0 => Err(Errno::EACCES),
+                _ => Ok(()),
+            }
+        };
+        assert_eq!(
+            Abilities::find(&kernel(true), 0),
+            Ok(Abilities { kernel: false, build_ids: true, lost_count: false })
+        );
+        assert_eq!(
+            Abilities::find(&kernel(false), 0),
+            Ok(Abilities { kernel: false, build_ids: false, lost_count: false })
+        );
+        assert_eq!(Abilities::find(&|_, _| Err(Errno::EACCES), 0), Err(Errno::EACCES));
+    }
+
+    #[test]
+    fn each_core_type_gets_its_own_highest_precision_unless_one_was_named() {
+        let abilities = Abilities { kernel: true, build_ids: true, lost_count: true };
+        let probe = |attributes: perf_event_attr, cpu| match attributes.precise_ip() {
+            precision if precision > u64::from(cpu) => Err(Errno::EOPNOTSUPP),
+            _ => Ok(()),
+        };
+        let cores =
+            || [vec![0, 1], vec![2, 3]].map(|cpus| Encoding { cpus: Some(cpus), ..Encoding::default() }).to_vec();
+        let prepare = |event| abilities.prepare(&event, Rate::Hertz(997), StackMode::Dwarf, &[0, 1, 2], &probe);
+        let prepared = prepare(cycles(None, cores())).unwrap();
+        let found: Vec<_> = prepared.iter().map(|part| (part.attributes.precise_ip(), part.cpus.clone())).collect();
+        assert_eq!(found, [(0, vec![0, 1]), (2, vec![2])]);
+        assert_eq!(prepare(cycles(Some(1), cores())).err(), Some(Errno::EOPNOTSUPP));
+    }
+}

@@ -1,0 +1,93 @@
+//! Events as the user names them, and the numbers that the kernel knows them by.
+
+mod builtin;
+mod parse;
+mod pmu;
+
+use std::path::Path;
+
+use perf_event_open_sys::bindings as sys;
+
+use self::pmu::Pmu;
+use crate::profile::{Rate, Unit};
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct EventSpec {
+    /// As reports show it.
+    pub name: String,
+    /// One, or on a hybrid machine one for each type of core.
+    pub encodings: Vec<Encoding>,
+    /// `None` unless the user gave `:u` or `:k`.
+    pub modes: Option<Modes>,
+    /// `None` is the highest on offer.
+    pub precision: Option<u8>,
+    pub rate: Option<Rate>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Modes {
+    pub user: bool,
+    pub kernel: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Encoding {
+    pub kind: u32,
+    pub config: [u64; 4],
+    /// `None` is every CPU.
+    pub cpus: Option<Vec<u32>>,
+}
+
+impl EventSpec {
+    pub fn is_hardware(&self) -> bool {
+        self.encodings.iter().any(|encoding| encoding.kind != sys::PERF_TYPE_SOFTWARE)
+    }
+
+    pub fn unit(&self) -> Unit {
+        let clocks = [sys::PERF_COUNT_SW_CPU_CLOCK, sys::PERF_COUNT_SW_TASK_CLOCK].map(u64::from);
+        let is_clock =
+            !self.is_hardware() && self.encodings.iter().all(|encoding| clocks.contains(&encoding.config[0]));
+        if is_clock { Unit::Nanoseconds } else { Unit::Count }
+    }
+}
+
+/// The events that can be named on this machine. Whether one works is only known by trying it.
+pub struct Catalog {
+    pmus: Vec<Pmu>,
+}
+
+impl Catalog {
+    pub fn of_this_machine() -> Self {
+        Self::read(Path::new("/sys/bus/event_source/devices"))
+    }
+
+    fn read(devices: &Path) -> Self {
+        Self { pmus: Pmu::read_all(devices) }
+    }
+
+    /// Each event's spelling and its kind.
+    pub fn listing(&self) -> Vec<(String, &'static str)> {
+        let described =
+            self.pmus.iter().flat_map(|pmu| pmu.event_names().into_iter().map(|name| format!("{}/{name}/", pmu.name)));
+        builtin::listing().chain(described.map(|name| (name, "PMU"))).collect()
+    }
+
+    fn cores(&self) -> impl Iterator<Item = &Pmu> {
+        self.pmus.iter().filter(|pmu| pmu.is_core)
+    }
+
+    /// One of the kernel's own events, on each of `cores`. They only have to be named where there are several types.
+    fn generic<'a>(&self, kind: u32, config: u64, cores: impl Iterator<Item = &'a Pmu>) -> Vec<Encoding> {
+        if kind == sys::PERF_TYPE_SOFTWARE || self.cores().count() < 2 {
+            return vec![Encoding { kind, config: [config, 0, 0, 0], cpus: None }];
+        }
+        let on_core = |pmu: &Pmu| {
+            let (kind, config) = match kind {
+                sys::PERF_TYPE_RAW => (pmu.kind, config),
+                _ => (kind, config | u64::from(pmu.kind) << sys::PERF_PMU_TYPE_SHIFT),
+            };
+            Encoding { kind, config: [config, 0, 0, 0], cpus: pmu.cpus.clone() }
+        };
+        cores.map(on_core).collect()
+    }
+}

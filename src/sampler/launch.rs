@@ -1,0 +1,237 @@
+//! Starts a command as it would have started alone, holding it back until its events are open.
+#![allow(unsafe_code)]
+
+use std::ffi::{CString, OsString};
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::ffi::OsStringExt;
+use std::sync::atomic::{AtomicU8, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use nix::errno::Errno;
+use nix::fcntl::OFlag;
+use nix::libc;
+use nix::sys::signal::{SigHandler, Signal, kill, signal};
+use nix::unistd::{self, ForkResult, Pid, Uid, User};
+
+use super::{Signals, proc};
+use crate::text::{Text, os_text};
+
+/// How long `--kill` waits for SIGTERM to work.
+const GRACE: Duration = Duration::from_secs(2);
+
+/// Before `main`, Rust ignores SIGPIPE and opens `/dev/null` on any closed standard descriptor. The command must get
+/// neither change, so this notes how things were: bits 0 to 2 for the closed descriptors, and bit 3 for the signal.
+static INHERITED: AtomicU8 = AtomicU8::new(0);
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_INHERITED: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: both calls only ask, and `action` is a whole structure for the answer.
+        let (closed, action) = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action);
+            ((0..3).map(|fd| u8::from(libc::fcntl(fd, libc::F_GETFD) < 0) << fd).sum::<u8>(), action)
+        };
+        INHERITED.store(closed | u8::from(action.sa_sigaction == libc::SIG_IGN) << 3, Ordering::Relaxed);
+    }
+    note
+};
+
+pub struct Command {
+    pub arguments: Vec<OsString>,
+    /// Variables to set.
+    pub environment: Vec<(OsString, OsString)>,
+    /// A name or a uid.
+    pub user: Option<String>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LaunchError {
+    #[error("can't find the command {0}\nhint: {1}")]
+    NotFound(Text, String),
+    #[error("can't run {0}: {1}\nhint: {2}")]
+    CannotRun(Text, &'static str, String),
+}
+
+pub struct Child {
+    pid: Pid,
+    program: Text,
+    /// A byte here lets the child exec; closing it without one makes it leave.
+    gate: Option<File>,
+    /// Closes when the exec works, and carries errno when it doesn't.
+    report: File,
+    status: Option<u8>,
+}
+
+fn find_user(name: &str) -> Result<(User, Vec<unistd::Gid>)> {
+    let by_number = || User::from_uid(Uid::from_raw(name.parse().ok()?)).ok()?;
+    let user = User::from_name(name).ok().flatten().or_else(by_number);
+    let user = user.with_context(|| {
+        format!("there is no user {}\nhint: give --user a name or uid from `getent passwd`", Text::from(name))
+    })?;
+    if !unistd::geteuid().is_root() && user.uid != unistd::geteuid() {
+        return Err(anyhow!("only root can run a command as {}\nhint: run sampler under sudo", user.name));
+    }
+    let groups = unistd::getgrouplist(&CString::new(user.name.as_str())?, user.gid)?;
+    Ok((user, groups))
+}
+
+impl Child {
+    /// Forks. The process must still have only one thread.
+    pub fn hold(command: &Command, signals: &Signals) -> Result<Self> {
+        let user = command.user.as_deref().map(find_user).transpose()?.filter(|_| unistd::geteuid().is_root());
+        let mut changes = command.environment.clone();
+        if let Some((user, _)) = &user {
+            let values =
+                [("HOME", user.dir.as_os_str()), ("USER", user.name.as_ref()), ("LOGNAME", user.name.as_ref())];
+            changes.extend(values.map(|(name, value)| (name.into(), value.to_owned())));
+        }
+        let kept = std::env::vars_os().filter(|(name, _)| changes.iter().all(|(changed, _)| changed != name));
+        let variables = kept
+            .chain(changes.iter().cloned())
+            .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
+        let environment = variables.collect::<Result<Vec<_>, _>>()?;
+        let arguments = command
+            .arguments
+            .iter()
+            .map(|word| CString::new(word.clone().into_vec()))
+            .collect::<Result<Vec<_>, _>>()?;
+        let pipe = || unistd::pipe2(OFlag::O_CLOEXEC).map(|(read, write)| (File::from(read), File::from(write)));
+        let ((mut gate_exit, gate), (report, mut report_entry)) = (pipe()?, pipe()?);
+        // SAFETY: with a single thread, the child may do anything. It never returns.
+        match unsafe { unistd::fork() }.context("can't start a process")? {
+            ForkResult::Parent { child } => {
+                // SAFETY: this installs no handler. An ignored SIGCHLD, if we inherited one, would discard the status.
+                unsafe { signal(Signal::SIGCHLD, SigHandler::SigDfl) }?;
+                Ok(Self { pid: child, program: os_text(&command.arguments[0]), gate: Some(gate), report, status: None })
+            }
+            ForkResult::Child => {
+                drop(gate);
+                if gate_exit.read_exact(&mut [0]).is_ok() {
+                    let Err(errno) = become_command(&arguments, &environment, user.as_ref(), signals);
+                    let _ = report_entry.write_all(&(errno as i32).to_ne_bytes());
+                }
+                // SAFETY: leaves without running the destructors of the parent's state.
+                unsafe { libc::_exit(125) }
+            }
+        }
+    }
+
+    pub fn pid(&self) -> i32 {
+        self.pid.as_raw()
+    }
+
+    /// Lets the command start, and returns once it has.
+    pub fn release(&mut self) -> Result<(), LaunchError> {
+        let _ = self.gate.take().map(|mut gate| gate.write_all(&[1]));
+        let mut errno = [0; 4];
+        if self.report.read_exact(&mut errno).is_err() {
+            return Ok(());
+        }
+        self.reap(0);
+        let (program, errno) = (self.program.clone(), Errno::from_raw(i32::from_ne_bytes(errno)));
+        let (is_path, exists) = (program.bytes().contains(&b'/'), program.as_path().exists());
+        Err(match errno {
+            Errno::ENOENT if is_path && exists => LaunchError::NotFound(
+                program,
+                "the file is there, but the interpreter or loader that it names is not".to_owned(),
+            ),
+            Errno::ENOENT if exists => {
+                LaunchError::NotFound(program.clone(), format!("for the one in this folder, write ./{program}"))
+            }
+            Errno::ENOENT | Errno::ENOTDIR => LaunchError::NotFound(program, "check the spelling, and PATH".to_owned()),
+            _ if program.as_path().is_dir() => {
+                LaunchError::CannotRun(program, "it is a folder", "name the program inside it".to_owned())
+            }
+            Errno::EACCES => LaunchError::CannotRun(
+                program.clone(),
+                errno.desc(),
+                format!("`chmod +x {program}`, if it is a program"),
+            ),
+            _ => LaunchError::CannotRun(program, errno.desc(), "check that it runs without sampler".to_owned()),
+        })
+    }
+
+    /// The command's status as a shell gives it, once it has ended.
+    pub fn poll(&mut self) -> Option<u8> {
+        self.reap(libc::WNOHANG)
+    }
+
+    /// nix's `waitpid` fails when a real-time signal killed the child.
+    fn reap(&mut self, flags: i32) -> Option<u8> {
+        let mut status = 0;
+        // SAFETY: the call writes one `int` through the pointer.
+        if self.status.is_none() && unsafe { libc::waitpid(self.pid(), &mut status, flags) } > 0 {
+            self.status =
+                Some(if libc::WIFSIGNALED(status) { 128 + libc::WTERMSIG(status) } else { libc::WEXITSTATUS(status) }
+                    as u8);
+        }
+        self.status
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        if self.status.is_none() {
+            let _ = kill(self.pid, signal);
+        }
+    }
+
+    /// Waits for the command to end, passing on the signals that are meant for it.
+    pub fn wait(&mut self, signals: &Signals) -> u8 {
+        loop {
+            if let Some(status) = self.poll() {
+                return status;
+            }
+            signals.wait();
+            signals.handle(Some(self));
+        }
+    }
+
+    /// Ends the command and its descendants: politely, and then not.
+    pub fn terminate(&mut self) {
+        if self.poll().is_some() {
+            return;
+        }
+        let mut family = proc::family(&[self.pid()]);
+        let send = |family: &[i32], signal| family.iter().for_each(|&pid| _ = kill(Pid::from_raw(pid), signal));
+        send(&family, Signal::SIGTERM);
+        let start = Instant::now();
+        while !family.is_empty() && start.elapsed() < GRACE {
+            std::thread::sleep(Duration::from_millis(5));
+            family.retain(|&pid| proc::is_alive(pid));
+        }
+        send(&family, Signal::SIGKILL);
+        self.reap(0);
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        if self.gate.take().is_some() {
+            self.reap(0);
+        }
+    }
+}
+
+fn become_command(
+    arguments: &[CString],
+    environment: &[CString],
+    user: Option<&(User, Vec<unistd::Gid>)>,
+    signals: &Signals,
+) -> Result<std::convert::Infallible, Errno> {
+    if let Some((user, groups)) = user {
+        unistd::setgroups(groups)?;
+        unistd::setgid(user.gid)?;
+        unistd::setuid(user.uid)?;
+    }
+    let inherited = INHERITED.load(Ordering::Relaxed);
+    // SAFETY: this installs no handler, and nothing in this process uses the standard descriptors again.
+    unsafe {
+        signal(Signal::SIGPIPE, if inherited >> 3 == 1 { SigHandler::SigIgn } else { SigHandler::SigDfl })?;
+        (0..3).filter(|fd| inherited >> fd & 1 == 1).for_each(|fd| _ = libc::close(fd));
+    }
+    signals.restore();
+    unistd::execvpe(&arguments[0], arguments, environment)
+}

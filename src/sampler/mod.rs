@@ -1,0 +1,26 @@
+//! Talks to the kernel: events, rings, launch, attach and run control. Yields inputs in time order.
+
+mod budget;
+mod control;
+mod counters;
+mod diagnosis;
+mod event;
+mod launch;
+mod proc;
+mod ring;
+mod rings;
+mod run;
+mod runtimes;
+mod session;
+mod signals;
+mod syscalls;
+
+pub use control::{Request, Server, send};
+pub use diagnosis::{Finding, examine};
+pub use event::Catalog;
+pub use launch::{Child, Command, LaunchError};
+pub use proc::{processes_of, status_field};
+pub use run::{Ended, Limits, Sink, run};
+pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
+pub use session::{Options, Session, Target, is_supported};
+pub use signals::Signals;

@@ -1,0 +1,127 @@
+//! Reads from `/proc` what the kernel would have reported, had we been watching since each process began.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use anyhow::{Context, Result};
+
+use crate::address::{FileOffset, RuntimeAddress};
+use crate::records::{FileIdentity, Input, Map, Record, Stamp};
+use crate::text::Text;
+
+fn numbers_in(folder: &str) -> Vec<i32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+pub fn all_processes() -> Vec<i32> {
+    numbers_in("/proc")
+}
+
+pub fn threads_of(pid: i32) -> Vec<i32> {
+    numbers_in(&format!("/proc/{pid}/task"))
+}
+
+/// A line of `/proc/PID/status`. The process's name is in there too, and needn't be UTF-8.
+pub fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<String> {
+    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+    let value =
+        status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
+    Some(String::from_utf8_lossy(value).trim().to_owned())
+}
+
+/// A process lives until its last thread ends, even if its first is long a zombie.
+pub fn is_alive(pid: i32) -> bool {
+    status_field(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']) || threads_of(pid).len() > 1)
+}
+
+/// The processes that these pids, or tids, belong to.
+pub fn processes_of(ids: &[u32]) -> Result<Vec<i32>> {
+    let process = |id| status_field(id, "Tgid").and_then(|pid| pid.parse().ok()).filter(|&pid| is_alive(pid));
+    let missing = |id| format!("there is no running process {id}\nhint: `pgrep NAME` finds a program's pid");
+    let pids = ids.iter().map(|&id| process(id).with_context(|| missing(id))).collect::<Result<BTreeSet<_>>>()?;
+    Ok(pids.into_iter().collect())
+}
+
+/// `roots` and every process below them, parents first. The recorder is left out, as it is when attached to its shell.
+pub fn family(roots: &[i32]) -> Vec<i32> {
+    let others = all_processes().into_iter().filter(|&pid| pid as u32 != std::process::id() && !roots.contains(&pid));
+    let mut others: Vec<(i32, i32)> =
+        others.filter_map(|pid| Some((pid, status_field(pid, "PPid")?.parse().ok()?))).collect();
+    let mut family = roots.to_vec();
+    let mut next = 0;
+    while let Some(&parent) = family.get(next) {
+        family.extend(others.extract_if(.., |(_, its_parent)| *its_parent == parent).map(|(pid, _)| pid));
+        next += 1;
+    }
+    family
+}
+
+/// The records that describe a running process, stamped with time 0.
+pub fn describe(pid: i32, mut accept: impl FnMut(Input<'static>)) {
+    let mut emit = |tid, record| accept(Input { stamp: Stamp { time: 0, pid, tid, cpu: 0 }, record });
+    let name = |tid| {
+        fs::read(format!("/proc/{pid}/task/{tid}/comm"))
+            .ok()
+            .map(|line| Text::from(line.strip_suffix(b"\n").unwrap_or(&line)))
+    };
+    let Some(process_name) = name(pid) else { return };
+    emit(pid, Record::Name { name: process_name, exec: true });
+    let threads = threads_of(pid);
+    for (tid, name) in threads.iter().filter_map(|&tid| Some((tid, name(tid)?))) {
+        emit(tid, Record::Name { name, exec: false });
+    }
+    // A main thread that has exited has no mappings, so ask the threads in turn.
+    let maps = |&tid: &i32| {
+        Some((tid, fs::read(format!("/proc/{pid}/task/{tid}/maps")).ok().filter(|maps| !maps.is_empty())?))
+    };
+    if let Some((tid, maps)) = threads.iter().find_map(maps) {
+        maps.split(|&byte| byte == b'\n')
+            .filter_map(executable_mapping)
+            .for_each(|map| emit(tid, Record::Map(Box::new(map))));
+    }
+}
+
+/// `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE   PATH`, where the path is the rest of the line.
+fn executable_mapping(line: &[u8]) -> Option<Map> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, device, inode) = (field()?, field()?, field()?, field()?, field()?);
+    let hexadecimal = |digits| u64::from_str_radix(digits, 16).ok();
+    let pair = |text, separator| str::split_once(text, separator).and_then(|(a, b)| hexadecimal(a).zip(hexadecimal(b)));
+    let ((start, end), (major, minor)) = (pair(range, '-').filter(|_| permissions.contains('x'))?, pair(device, ':')?);
+    let mut path = Vec::new();
+    let mut rest = fields.next().unwrap_or_default().trim_ascii_start();
+    while let Some((&byte, after)) = rest.split_first() {
+        // A newline is the one character that the kernel escapes here.
+        let (byte, after) = rest.strip_prefix(b"\\012").map_or((byte, after), |after| (b'\n', after));
+        path.push(byte);
+        rest = after;
+    }
+    Some(Map {
+        start: RuntimeAddress(start),
+        length: end.checked_sub(start)?,
+        offset: FileOffset(hexadecimal(offset)?),
+        path: if path.is_empty() { "//anon".into() } else { path.into() },
+        identity: FileIdentity::Inode {
+            device: (major as u32, minor as u32),
+            inode: inode.parse().ok()?,
+            generation: 0,
+        },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_is_the_rest_of_the_line() {
+        let map = executable_mapping(b"7f00-7fff r-xp 00002000 fe:01 42       /my dir/a\\012b\xff (deleted)").unwrap();
+        assert_eq!((map.start.0, map.length, map.offset.0), (0x7f00, 0xff, 0x2000));
+        assert_eq!(map.path.bytes(), b"/my dir/a\nb\xff (deleted)");
+        assert_eq!(map.identity, FileIdentity::Inode { device: (0xfe, 1), inode: 42, generation: 0 });
+        assert_eq!(executable_mapping(b"7f00-7fff rwxp 00000000 00:00 0 ").unwrap().path.bytes(), b"//anon");
+        assert_eq!(executable_mapping(b"7f00-7fff rw-p 00000000 00:00 0 [heap]"), None);
+    }
+}

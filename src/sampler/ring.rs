@@ -1,0 +1,132 @@
+//! One mapped ring: the kernel appends records at its head, and we consume them at its tail.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use memmap2::{MmapOptions, MmapRaw};
+use perf_event_open_sys::bindings::perf_event_mmap_page;
+
+use crate::machine;
+use crate::records::{HEADER_SIZE, record_size, record_time};
+
+pub struct Ring {
+    /// A page of control fields, then `size` bytes of records.
+    mapping: MmapRaw,
+    size: usize,
+    /// Positions count bytes since the ring was made. The bytes from `tail` to `head` are ours to read.
+    head: u64,
+    tail: u64,
+}
+
+impl Ring {
+    /// `size` is a power of two, and at least a page.
+    pub fn map(event: impl AsFd, size: usize) -> io::Result<Self> {
+        let mapping = MmapOptions::new().len(machine::page_size() + size).map_raw(event.as_fd().as_raw_fd())?;
+        Ok(Self { mapping, size, head: 0, tail: 0 })
+    }
+
+    fn control(&self, offset: usize) -> &AtomicU64 {
+        // SAFETY: both callers pass the offset of an aligned `u64` in the control page, which lives as long as `self`.
+        unsafe { AtomicU64::from_ptr(self.mapping.as_mut_ptr().add(offset).cast()) }
+    }
+
+    /// Takes note of the records that the kernel has finished writing.
+    pub fn acquire(&mut self) {
+        self.head = self.control(offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
+    }
+
+    /// Gives the space of the consumed records back. Their borrows have ended, since this takes `&mut self`.
+    pub fn release(&mut self) {
+        self.control(offset_of!(perf_event_mmap_page, data_tail)).store(self.tail, Ordering::Release);
+    }
+
+    /// `length` bytes at `skip` past the tail: the part before the ring's end, and the part that wrapped around.
+    fn bytes(&self, skip: usize, length: usize) -> Option<[&[u8]; 2]> {
+        if (skip + length) as u64 > self.head.wrapping_sub(self.tail).min(self.size as u64) {
+            return None;
+        }
+        let start = (self.tail as usize).wrapping_add(skip) & (self.size - 1);
+        let first = length.min(self.size - start);
+        // SAFETY: both parts lie within the mapping, and between tail and head, where the kernel doesn't write.
+        unsafe {
+            let data = self.mapping.as_ptr().add(self.mapping.len() - self.size);
+            Some([std::slice::from_raw_parts(data.add(start), first), std::slice::from_raw_parts(data, length - first)])
+        }
+    }
+
+    /// Records and their fields are aligned to 8 bytes, so a word never wraps.
+    fn word(&self, skip: usize) -> Option<[u8; 8]> {
+        self.bytes(skip, 8)?[0].try_into().ok()
+    }
+
+    /// The time of the next record.
+    pub fn peek(&self) -> Option<u64> {
+        self.word(record_time(self.word(0)?)).map(u64::from_le_bytes)
+    }
+
+    /// Passes the next record to `read` and consumes it. One that wraps is joined in `scratch`.
+    pub fn take(&mut self, scratch: &mut Vec<u8>, read: impl FnOnce(&[u8])) {
+        let size = self.word(0).map_or(0, record_size);
+        match self.bytes(0, size).filter(|_| size >= HEADER_SIZE) {
+            Some([whole, []]) => read(whole),
+            Some([first, second]) => {
+                scratch.clear();
+                scratch.extend_from_slice(first);
+                scratch.extend_from_slice(second);
+                read(scratch);
+            }
+            None => return self.tail = self.head,
+        }
+        self.tail += size as u64;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::FileExt;
+
+    use super::*;
+
+    /// A task record of `words` words, with its time third from the end.
+    fn record(words: u64, time: u64) -> Vec<u8> {
+        let word = |index| match index {
+            0 => 4 | (8 * words) << 48,
+            _ if index == words - 3 => time,
+            _ => index,
+        };
+        (0..words).map(word).flat_map(u64::to_le_bytes).collect()
+    }
+
+    #[test]
+    fn a_record_that_wraps_is_joined_and_its_space_is_held_until_release() {
+        let page = machine::page_size();
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(2 * page as u64).unwrap();
+        let mut ring = Ring::map(&file, page).unwrap();
+        let (mut head, mut scratch) = (0, Vec::new());
+        for time in 0..20 {
+            let bytes = record(page as u64 / 24, time);
+            for (index, byte) in bytes.iter().enumerate() {
+                file.write_all_at(&[*byte], (page + (head + index) % page) as u64).unwrap();
+            }
+            assert_eq!(ring.peek(), None, "nothing is visible before the head moves");
+            ring.control(offset_of!(perf_event_mmap_page, data_head))
+                .store((head + bytes.len()) as u64, Ordering::Release);
+            ring.acquire();
+            assert_eq!(ring.peek(), Some(time));
+            let mut taken = Vec::new();
+            ring.take(&mut scratch, |record| taken = record.to_vec());
+            assert_eq!(taken, bytes);
+            let released =
+                |ring: &Ring| ring.control(offset_of!(perf_event_mmap_page, data_tail)).load(Ordering::Acquire);
+            assert_eq!(released(&ring), head as u64);
+            ring.release();
+            head += bytes.len();
+            assert_eq!(released(&ring), head as u64);
+        }
+        assert!(!scratch.is_empty(), "no record wrapped");
+    }
+}

@@ -1,0 +1,84 @@
+//! The rings of every CPU, and their merging into one stream in time order.
+//!
+//! A round reads the clock, then every ring's head, and takes only the records stamped before that moment. Whatever such
+//! a record depends on (the fork, exec or mmap that came before it, on any CPU) was published before it was stamped, and
+//! so is in the same round or an earlier one. Nothing else has to be held back.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::errno::Errno;
+use perf_event_open_sys::bindings::perf_event_attr;
+
+use super::budget::Plan;
+use super::ring::Ring;
+use super::syscalls::{Counter, Scope};
+use crate::machine;
+
+/// Task records have a ring of their own, so that a flood of samples can't cost a mapping.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lane {
+    Tasks,
+    Samples,
+}
+
+/// Each ring belongs to an idle event on the recorder itself, so it outlives any thread that writes to it.
+pub struct Rings {
+    /// Task rings first: they win a tie.
+    rings: Vec<(Lane, u32, Counter, Ring)>,
+    scratch: Vec<u8>,
+    queue: BinaryHeap<Reverse<(u64, usize)>>,
+}
+
+pub enum RingError {
+    Open(Errno),
+    Map(io::Error),
+}
+
+impl Rings {
+    /// `owner` describes a dummy event with the same clock as those that will write here.
+    pub fn map(owner: perf_event_attr, cpus: &[u32], sampled_cpus: &[u32], plan: Plan) -> Result<Self, RingError> {
+        // A mapping is reported at once, so that its file can be opened before the program deletes it.
+        let tasks = cpus.iter().map(|&cpu| (Lane::Tasks, cpu, plan.task_ring, 1));
+        let samples = sampled_cpus.iter().map(|&cpu| (Lane::Samples, cpu, plan.sample_ring, plan.sample_ring / 4));
+        let rings = tasks.chain(samples).map(|(lane, cpu, size, watermark)| {
+            let mut attributes = owner;
+            attributes.set_watermark(1);
+            attributes.__bindgen_anon_2.wakeup_watermark = watermark as u32;
+            let counter = Counter::open(attributes, Scope::Task(0), cpu).map_err(RingError::Open)?;
+            let ring = Ring::map(&counter, size as usize).map_err(RingError::Map)?;
+            Ok((lane, cpu, counter, ring))
+        });
+        Ok(Self { rings: rings.collect::<Result<_, _>>()?, scratch: Vec::new(), queue: BinaryHeap::new() })
+    }
+
+    pub fn connect(&self, counter: &Counter, lane: Lane, cpu: u32) -> Result<(), Errno> {
+        let (_, _, owner, _) = self.rings.iter().find(|ring| (ring.0, ring.1) == (lane, cpu)).ok_or(Errno::ENODEV)?;
+        counter.write_to(owner)
+    }
+
+    /// These become readable when their ring wants draining.
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.rings.iter().map(|(_, _, owner, _)| owner.as_fd())
+    }
+
+    /// One round. With `is_last`, nothing more is being written, and nothing is held back.
+    pub fn drain(&mut self, is_last: bool, mut accept: impl FnMut(Lane, &[u8])) {
+        let horizon = if is_last { u64::MAX } else { machine::monotonic_now() };
+        let next = |ring: &Ring, index| ring.peek().filter(|&time| time < horizon).map(|time| Reverse((time, index)));
+        for (index, (.., ring)) in self.rings.iter_mut().enumerate() {
+            ring.acquire();
+            self.queue.extend(next(ring, index));
+        }
+        while let Some(Reverse((_, index))) = self.queue.pop() {
+            let (lane, .., ring) = &mut self.rings[index];
+            ring.take(&mut self.scratch, |record| accept(*lane, record));
+            match next(ring, index) {
+                Some(entry) => self.queue.push(entry),
+                None => ring.release(),
+            }
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! The recorder's main loop: drains the rings, and starts, pauses and stops sampling.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
+
+use super::{Child, Request, Server, Session, Signals, proc, syscalls};
+use crate::profile::Count;
+use crate::records::Input;
+use crate::units::show_nanoseconds;
+
+/// The longest that a record waits in its ring.
+const TICK: Duration = Duration::from_millis(100);
+
+/// How long a command may take to wind up after Ctrl-C, and still be sampled.
+const WIND_UP: Duration = Duration::from_secs(1);
+
+/// Where inputs go. It must never keep the loop waiting.
+pub trait Sink {
+    fn accept(&mut self, input: Input<'_>);
+    /// The inputs so far are all there are for now.
+    fn end_round(&mut self);
+    /// It has reached a limit, or can't go on.
+    fn wants_stop(&self) -> bool;
+    fn set_paused(&mut self, is_paused: bool);
+    /// How much has been recorded, in words.
+    fn progress(&self) -> String;
+}
+
+#[derive(Default)]
+pub struct Limits {
+    pub delay: Option<Duration>,
+    /// Time spent paused doesn't count.
+    pub duration: Option<Duration>,
+    pub starts_paused: bool,
+    /// The run ends when these processes have.
+    pub attached: Vec<i32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ended {
+    /// The command or the attached processes ended.
+    ByItself,
+    BySignal,
+    /// A limit was reached, or `sampler control stop` said so.
+    Early,
+}
+
+/// How long sampling has been on.
+struct Stopwatch {
+    total: Duration,
+    since: Option<Instant>,
+}
+
+impl Stopwatch {
+    fn elapsed(&self) -> Duration {
+        self.total + self.since.map_or(Duration::ZERO, |since| since.elapsed())
+    }
+
+    fn switch(&mut self, on: bool, session: &Session, sink: &mut impl Sink) {
+        session.set_sampling(on);
+        sink.set_paused(!on);
+        *self = Self { total: self.elapsed(), since: on.then(Instant::now) };
+    }
+}
+
+/// Samples until there is a reason to stop. Returns that reason, and each event's total.
+pub fn run(
+    mut session: Session,
+    mut child: Option<&mut Child>,
+    limits: &Limits,
+    signals: &Signals,
+    control: Option<Server>,
+    sink: &mut impl Sink,
+) -> Result<(Ended, Vec<Count>)> {
+    syscalls::wake_promptly();
+    const RING: u64 = 0;
+    const OTHER: u64 = 1;
+    let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
+    let others =
+        [signals.as_fd()].into_iter().chain(control.as_ref().map(AsFd::as_fd)).map(|descriptor| (descriptor, OTHER));
+    for (descriptor, tag) in session.descriptors().map(|descriptor| (descriptor, RING)).chain(others) {
+        epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, tag))?;
+    }
+    let mut ready = vec![EpollEvent::empty(); session.descriptors().count() + 2];
+    let mut stopwatch = Stopwatch { total: Duration::ZERO, since: None };
+    let mut start_at = (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
+    let (mut stop_at, mut next_check) = (None, Instant::now());
+    sink.set_paused(true);
+    let ended = loop {
+        let now = Instant::now();
+        if start_at.take_if(|at| *at <= now).is_some() {
+            stopwatch.switch(true, &session, sink);
+        }
+        let left = limits
+            .duration
+            .filter(|_| stopwatch.since.is_some())
+            .map(|limit| limit.saturating_sub(stopwatch.elapsed()));
+        if left == Some(Duration::ZERO) || sink.wants_stop() {
+            break Ended::Early;
+        }
+        if stop_at.is_some_and(|at| at <= now) {
+            break Ended::BySignal;
+        }
+        if now >= next_check {
+            next_check = now + TICK;
+            if !limits.attached.is_empty() && !limits.attached.iter().any(|&pid| proc::is_alive(pid)) {
+                break Ended::ByItself;
+            }
+        }
+        let deadlines = [start_at, stop_at].into_iter().flatten().map(|at| at - now);
+        let timeout = deadlines.chain(left).fold(TICK, Duration::min);
+        let count = epoll.wait(&mut ready, timeout.as_micros().div_ceil(1000) as u16).unwrap_or(0);
+        session.drain(|input| sink.accept(input));
+        sink.end_round();
+        if ready[..count].iter().all(|event| event.data() == RING) {
+            continue;
+        }
+        if signals.handle(child.as_deref()) {
+            stop_at = Some(if child.is_some() && stop_at.is_none() { Instant::now() + WIND_UP } else { now });
+        }
+        if child.as_mut().is_some_and(|child| child.poll().is_some()) {
+            break Ended::ByItself;
+        }
+        let mut is_stopped = false;
+        control.iter().for_each(|server| {
+            server.serve(|request| {
+                is_stopped |= request == Request::Stop;
+                if request != Request::Status {
+                    start_at = None;
+                    stopwatch.switch(request == Request::Resume, &session, sink);
+                }
+                let state = match (stopwatch.since, start_at) {
+                    _ if is_stopped => "stopped",
+                    (Some(_), _) => "recording",
+                    (None, Some(_)) => "waiting for its delay",
+                    (None, None) => "paused",
+                };
+                format!(
+                    "{state}: sampled for {}, {}",
+                    show_nanoseconds(stopwatch.elapsed().as_nanos() as u64),
+                    sink.progress()
+                )
+            });
+        });
+        if is_stopped {
+            break Ended::Early;
+        }
+    };
+    Ok((ended, session.finish(|input| sink.accept(input))))
+}

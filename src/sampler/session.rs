@@ -1,0 +1,444 @@
+//! Opens the events on a target, and reads what they write.
+
+use std::fs::{self, File};
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, bail};
+use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::budget::{Demand, LARGEST_STACK, Plan};
+use super::counters::{self, Abilities, Prepared, Probe};
+use super::diagnosis::{self, Facts, Reach};
+use super::event::{Catalog, EventSpec};
+use super::proc;
+use super::rings::{Lane, RingError, Rings};
+use super::syscalls::{Counter, Scope};
+use crate::machine;
+use crate::profile::{Count, Event, Rate, StackMode, Unit};
+use crate::records::{self, Batch, Input, Layout, Record};
+use crate::text::os_text;
+use crate::units::{parse_list, show_count, show_size};
+
+const DEFAULT_RATE: Rate = Rate::Hertz(997);
+
+/// With frame pointers, enough stack to get out of a leaf function that keeps none.
+const LEAF_STACK: u64 = 512;
+
+/// How often to look again for threads that appeared while we were attaching.
+const MOST_RESCANS: usize = 8;
+
+pub enum Target {
+    /// A child that has yet to exec.
+    Launched(i32),
+    Processes(Vec<i32>),
+    /// With `Some`, only these CPUs.
+    Machine(Option<Vec<u32>>),
+    Cgroup(PathBuf),
+}
+
+#[derive(Default)]
+pub struct Options {
+    /// Empty for the default.
+    pub events: Vec<EventSpec>,
+    pub rate: Option<Rate>,
+    pub interval: Option<Duration>,
+    pub stacks: StackMode,
+    pub ring_size: Option<u64>,
+    /// Whether a launched command is sampled from its first instruction.
+    pub from_exec: bool,
+}
+
+/// One kind of event to open for each task: the tracker, or one core type's form of a sampled event.
+struct Template {
+    prepared: Prepared,
+    lane: Lane,
+    layout: Layout,
+}
+
+struct Open {
+    counter: Counter,
+    template: usize,
+    scope: Scope,
+}
+
+pub struct Session {
+    pub events: Vec<Event>,
+    pub kernel_refused: bool,
+    /// What had to be changed or left out, for the user to hear.
+    pub notes: Vec<String>,
+    rings: Rings,
+    templates: Vec<Template>,
+    open: Vec<Open>,
+    /// The template of each open event, by the id in its records.
+    ids: FxHashMap<u64, usize>,
+    /// Only when a thread may have been both inherited and attached to: which id speaks for a thread, CPU and template.
+    speakers: Option<FxHashMap<(i32, u32, usize), u64>>,
+    /// What happened before the first drain.
+    backlog: Batch,
+    /// The losses that the rings have reported, of task records and of samples.
+    reported_loss: [u64; 2],
+}
+
+pub fn online_cpus() -> Result<Vec<u32>> {
+    let list = fs::read_to_string("/sys/devices/system/cpu/online").ok().and_then(|list| parse_list(&list).ok());
+    let from_stat = || {
+        let stat = fs::read_to_string("/proc/stat").ok()?;
+        Some(stat.lines().filter_map(|line| line.strip_prefix("cpu")?.split(' ').next()?.parse().ok()).collect())
+    };
+    let cpus = list.map(|list| list.0).or_else(from_stat).filter(|cpus: &Vec<_>| !cpus.is_empty());
+    cpus.context("can't tell which CPUs are online\nhint: mount /proc and /sys")
+}
+
+/// Whether this user can sample an event here, found by trying.
+pub fn is_supported(event: &EventSpec) -> Result<(), Errno> {
+    let (cpus, probe) = (online_cpus().map_err(|_| Errno::ENODEV)?, counters::probe_in(Scope::Task(0)));
+    Abilities::find(&probe, cpus[0])?.prepare(event, Rate::Period(1 << 20), StackMode::Dwarf, &cpus, &probe).map(drop)
+}
+
+impl Session {
+    pub fn open(target: &Target, options: &Options) -> Result<Self> {
+        if let Ok((_, highest)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, highest, highest);
+        }
+        let online = online_cpus()?;
+        let sampled = match target {
+            Target::Machine(Some(chosen)) => match chosen.iter().find(|cpu| !online.contains(cpu)) {
+                Some(cpu) => {
+                    bail!("CPU {cpu} is not online\nhint: /sys/devices/system/cpu/online lists those that are")
+                }
+                None => chosen.clone(),
+            },
+            _ => online.clone(),
+        };
+        let (reach, probe_scope) = match target {
+            Target::Launched(_) | Target::Processes(_) => (Reach::OwnProcesses, Scope::Task(0)),
+            Target::Machine(_) | Target::Cgroup(_) => (Reach::Machine, Scope::Everyone),
+        };
+        let refused = |errno| anyhow!(diagnosis::explain(errno, reach, &Facts::gather()));
+        let probe = counters::probe_in(probe_scope);
+        let abilities = Abilities::find(&probe, online[0]).map_err(refused)?;
+        let mut notes = Vec::new();
+        let chosen = choose_events(options, abilities, &sampled, &probe, &mut notes)?;
+
+        let events: Vec<_> = chosen.iter().map(|(event, _)| event.clone()).collect();
+        let demand = Demand {
+            page: machine::page_size() as u64,
+            cpus: online.len() as u64,
+            lockable: Facts::gather().lockable(online.len() as u64),
+            samples_a_second: events.iter().map(expected_rate).sum(),
+            stack: match options.stacks {
+                StackMode::Dwarf => LARGEST_STACK,
+                StackMode::FramePointers => LEAF_STACK,
+                StackMode::None => 0,
+            },
+            ring: options.ring_size,
+        };
+        let (rings, plan) = map_rings(&demand, &online, &sampled, &mut notes).map_err(|error| match error {
+            RingError::Open(errno) => refused(errno),
+            RingError::Map(error) => anyhow!(
+                "can't map even the smallest rings: {error}\nhint: this user's lockable memory is used up; end other \
+                 profilers, or raise `ulimit -l` or kernel.perf_event_mlock_kb"
+            ),
+        })?;
+
+        let tracker = Prepared { attributes: abilities.tracker(), cpus: online };
+        let mut templates = vec![Template {
+            layout: counters::layout(&tracker.attributes, 0, None),
+            prepared: tracker,
+            lane: Lane::Tasks,
+        }];
+        for (index, (event, parts)) in chosen.into_iter().enumerate() {
+            for mut prepared in parts {
+                prepared.attributes.sample_stack_user = plan.stack as u32;
+                let layout = counters::layout(&prepared.attributes, index as u16, Some(event.rate));
+                templates.push(Template { prepared, lane: Lane::Samples, layout });
+            }
+        }
+        let is_launched = matches!(target, Target::Launched(_));
+        for Template { prepared, lane, .. } in &mut templates {
+            prepared.attributes.set_inherit((reach == Reach::OwnProcesses).into());
+            prepared.attributes.set_enable_on_exec((is_launched && (options.from_exec || *lane == Lane::Tasks)).into());
+        }
+        let (open, ids, speakers, backlog, reported_loss) = Default::default();
+        let kernel_refused = !abilities.kernel
+            && (options.events.is_empty() || options.events.iter().any(|event| event.modes.is_none()));
+        let mut session =
+            Self { events, kernel_refused, notes, rings, templates, open, ids, speakers, backlog, reported_loss };
+        match target {
+            Target::Launched(pid) => session.open_on(Scope::Task(*pid), Scope::Task(*pid)).map_err(refused)?,
+            Target::Processes(pids) => session.attach(pids)?,
+            Target::Machine(_) => session.open_on(Scope::Everyone, Scope::Everyone).map_err(refused)?,
+            Target::Cgroup(path) => {
+                let hint = "hint: name a folder of the cgroup2 mount, as in /sys/fs/cgroup/system.slice";
+                let folder = File::open(path)
+                    .map_err(|error| anyhow!("can't open the cgroup {}: {error}\n{hint}", os_text(path)))?;
+                // A process can map its code before it joins the group, so every process is tracked.
+                session.open_on(Scope::Everyone, Scope::Cgroup(folder.as_raw_fd())).map_err(|errno| match errno {
+                    Errno::EBADF | Errno::ENOENT | Errno::EINVAL => {
+                        anyhow!("{} is not a cgroup that can be sampled\n{hint}", os_text(path))
+                    }
+                    other => refused(other),
+                })?;
+            }
+        }
+        if reach == Reach::Machine {
+            session.describe(&proc::all_processes());
+        }
+        Ok(session)
+    }
+
+    fn open_on(&mut self, tracked: Scope, sampled: Scope) -> Result<(), Errno> {
+        // The tracker comes last, so that a child whose fork it reports has inherited everything else.
+        for (index, Template { prepared, lane, .. }) in self.templates.iter().enumerate().rev() {
+            let scope = if *lane == Lane::Tasks { tracked } else { sampled };
+            for &cpu in &prepared.cpus {
+                let counter = Counter::open(prepared.attributes, scope, cpu)?;
+                self.rings.connect(&counter, *lane, cpu)?;
+                self.ids.insert(counter.id()?, index);
+                if *lane == Lane::Tasks && prepared.attributes.enable_on_exec() == 0 {
+                    counter.set_enabled(true)?;
+                }
+                self.open.push(Open { counter, template: index, scope });
+            }
+        }
+        Ok(())
+    }
+
+    /// Opens the events on every thread of the processes and their descendants. Threads that start meanwhile inherit
+    /// them if their creator had been reached, and are found by the next scan if not.
+    fn attach(&mut self, roots: &[i32]) -> Result<()> {
+        let (mut covered, mut processes, mut denied) = (FxHashSet::default(), Vec::new(), FxHashSet::default());
+        let mut early = Batch::default();
+        for scan in 0..MOST_RESCANS {
+            processes = proc::family(roots);
+            let mut threads: Vec<_> = processes
+                .iter()
+                .flat_map(|&pid| proc::threads_of(pid).into_iter().map(move |tid| (pid, tid)))
+                .collect();
+            // Only a thread that was born after its creator had been reached is sure to have inherited everything.
+            self.read_rings(false, |input| {
+                if let Record::Fork { .. } = input.record {
+                    covered.insert(input.stamp.tid);
+                }
+                early.push(input);
+            });
+            threads.retain(|&(_, tid)| covered.insert(tid));
+            if threads.is_empty() {
+                break;
+            }
+            if scan > 0 {
+                self.speakers.get_or_insert_default();
+            }
+            for (pid, tid) in threads {
+                match self.open_on(Scope::Task(tid), Scope::Task(tid)) {
+                    Ok(()) | Err(Errno::ESRCH) => {}
+                    Err(Errno::EACCES | Errno::EPERM) if !roots.contains(&pid) => drop(denied.insert(pid)),
+                    Err(errno) => bail!(diagnosis::explain(errno, Reach::Process(pid), &Facts::gather())),
+                }
+            }
+        }
+        if !denied.is_empty() {
+            self.notes.push(format!(
+                "{} descendants belong to another user and are left out; sudo includes them",
+                denied.len()
+            ));
+        }
+        // `/proc` is read last, and so knows better than the records so far.
+        self.backlog = early;
+        self.describe(&processes);
+        Ok(())
+    }
+
+    fn describe(&mut self, processes: &[i32]) {
+        processes.iter().for_each(|&pid| proc::describe(pid, |input| self.backlog.push(input)));
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
+        self.rings.descriptors()
+    }
+
+    pub fn set_sampling(&self, enabled: bool) {
+        for open in self.open.iter().filter(|open| self.templates[open.template].lane == Lane::Samples) {
+            // This only fails for an event whose CPU has gone.
+            let _ = open.counter.set_enabled(enabled);
+        }
+    }
+
+    /// Passes on what has happened since the last call, in time order.
+    pub fn drain(&mut self, mut accept: impl FnMut(Input<'_>)) {
+        self.backlog.drain(&mut accept);
+        self.read_rings(false, accept);
+    }
+
+    /// Stops sampling, passes on all that is left, and gives each event's exact total.
+    pub fn finish(mut self, mut accept: impl FnMut(Input<'_>)) -> Vec<Count> {
+        self.set_sampling(false);
+        self.backlog.drain(&mut accept);
+        self.read_rings(true, &mut accept);
+        let mut counts = vec![Count::default(); self.events.len()];
+        let (mut lost, mut wanted) = ([0_u64; 2], FxHashMap::<_, u64>::default());
+        for (open, reading) in self.open.iter().filter_map(|open| Some((open, open.counter.read().ok()?))) {
+            let Template { lane, layout, .. } = self.templates[open.template];
+            lost[lane as usize] += reading.lost;
+            if lane == Lane::Samples {
+                let (event, count) = (usize::from(layout.event), &mut counts[usize::from(layout.event)]);
+                count.value += reading.value;
+                count.running += reading.running;
+                // A task's event on each CPU is enabled whenever the task runs on any.
+                match open.scope {
+                    Scope::Task(tid) => wanted
+                        .entry((event, tid))
+                        .and_modify(|most| *most = reading.enabled.max(*most))
+                        .or_insert(reading.enabled),
+                    Scope::Everyone | Scope::Cgroup(_) => {
+                        count.wanted += reading.enabled;
+                        continue;
+                    }
+                };
+            }
+        }
+        wanted.into_iter().for_each(|((event, _), time)| counts[event].wanted += time);
+        for (index, count) in counts.iter_mut().enumerate() {
+            // Software events never share a counter, and an event for one core type rightly rests on the others.
+            let cpus: usize = self.templates[1..]
+                .iter()
+                .filter(|part| usize::from(part.layout.event) == index)
+                .map(|part| part.prepared.cpus.len())
+                .sum();
+            let is_per_task = self.open.iter().any(|open| matches!(open.scope, Scope::Task(_)));
+            if self.events[index].precision.is_none() || (is_per_task && cpus < self.templates[0].prepared.cpus.len()) {
+                count.wanted = count.running;
+            }
+        }
+        // A ring only reports a loss when it next has room, which at the end of a run may be never.
+        let [tasks, samples] = [0, 1].map(|lane| lost[lane].saturating_sub(self.reported_loss[lane]));
+        for record in [Record::LostTaskRecords(tasks), Record::LostSamples(samples)] {
+            accept(Input { stamp: Default::default(), record });
+        }
+        counts
+    }
+
+    fn read_rings(&mut self, is_last: bool, mut accept: impl FnMut(Input<'_>)) {
+        self.rings.drain(is_last, |lane, bytes| {
+            let Some((id, &template)) = records::event_id(bytes).and_then(|id| Some((id, self.ids.get(&id)?))) else {
+                return;
+            };
+            let Some(mut input) = self.templates[template].layout.parse(bytes) else { return };
+            if let Record::LostSamples(count) = input.record {
+                self.reported_loss[lane as usize] += count;
+                input.record = if lane == Lane::Tasks { Record::LostTaskRecords(count) } else { input.record };
+            } else if let Some(speakers) = &mut self.speakers {
+                let speaker = match input.record {
+                    Record::Fork { parent_tid, .. } => parent_tid,
+                    _ => input.stamp.tid,
+                };
+                if *speakers.entry((speaker, input.stamp.cpu, template)).or_insert(id) != id {
+                    return;
+                }
+                if input.record == Record::Exit {
+                    speakers.retain(|&(tid, ..), _| tid != speaker);
+                }
+            }
+            accept(input);
+        });
+    }
+}
+
+/// Samples a second on a busy CPU. For a period of anything but time, that can only be guessed.
+fn expected_rate(event: &Event) -> u64 {
+    match (event.rate, event.unit) {
+        (Rate::Hertz(frequency), _) => frequency,
+        (Rate::Period(period), Unit::Nanoseconds) => 1_000_000_000 / period.max(1),
+        (Rate::Period(period), Unit::Count) => {
+            (3_000_000_000 / period.max(1)).min(if event.precision.is_some() { 100_000 } else { 20_000 })
+        }
+    }
+    .max(1)
+}
+
+fn choose_events(
+    options: &Options,
+    abilities: Abilities,
+    cpus: &[u32],
+    probe: Probe<'_>,
+    notes: &mut Vec<String>,
+) -> Result<Vec<(Event, Vec<Prepared>)>> {
+    let prepare = |spec: &EventSpec, notes: &mut Vec<String>| {
+        let rate = choose_rate(spec, options, notes);
+        let parts = abilities.prepare(spec, rate, options.stacks, cpus, probe)?;
+        let precision =
+            parts.iter().map(|part| part.attributes.precise_ip() as u8).min().filter(|_| spec.is_hardware());
+        Ok((Event { name: spec.name.clone(), unit: spec.unit(), rate, precision }, parts))
+    };
+    let explained = |spec: &EventSpec, errno| anyhow!(diagnosis::explain_event(spec, errno, &Facts::gather()));
+    if !options.events.is_empty() {
+        return options
+            .events
+            .iter()
+            .map(|spec| prepare(spec, notes).map_err(|errno| explained(spec, errno)))
+            .collect();
+    }
+    let defaults = Catalog::of_this_machine()
+        .parse(&["cycles,instructions,cpu-clock".to_owned()])
+        .map_err(|error| anyhow!(error))?;
+    match prepare(&defaults[0], &mut Vec::new()) {
+        Ok(_) => Ok(defaults[..2].iter().filter_map(|spec| prepare(spec, notes).ok()).collect()),
+        Err(_) => Ok(vec![prepare(&defaults[2], notes).map_err(|errno| explained(&defaults[2], errno))?]),
+    }
+}
+
+fn choose_rate(spec: &EventSpec, options: &Options, notes: &mut Vec<String>) -> Rate {
+    let from_interval = options.interval.map(|interval| match (interval.as_nanos() as u64, spec.unit()) {
+        (nanoseconds, Unit::Nanoseconds) => Rate::Period(nanoseconds),
+        (nanoseconds, Unit::Count) => Rate::Hertz((1e9 / nanoseconds as f64).round().max(1.0) as u64),
+    });
+    let rate = spec.rate.or(options.rate).or(from_interval).unwrap_or(DEFAULT_RATE);
+    let setting = machine::kernel_setting("perf_event_max_sample_rate").map_or(100_000, |cap| cap.max(1) as u64);
+    // The kernel's timer never fires more often than every 10 µs, whatever period it reports.
+    let cap = if spec.unit() == Unit::Nanoseconds { setting.min(100_000) } else { setting };
+    let capped = match rate {
+        Rate::Hertz(frequency) => Rate::Hertz(frequency.min(cap)),
+        Rate::Period(period) if spec.unit() == Unit::Nanoseconds => Rate::Period(period.max(1_000_000_000 / cap)),
+        Rate::Period(_) => rate,
+    };
+    if capped != rate {
+        notes.push(format!(
+            "sampling {} at {} Hz, the most that the kernel allows (kernel.perf_event_max_sample_rate)",
+            spec.name,
+            show_count(cap)
+        ));
+    }
+    capped
+}
+
+fn map_rings(
+    demand: &Demand,
+    cpus: &[u32],
+    sampled: &[u32],
+    notes: &mut Vec<String>,
+) -> Result<(Rings, Plan), RingError> {
+    let first = demand.plan();
+    let mut plan = first;
+    let rings = loop {
+        match Rings::map(counters::dummy(), cpus, sampled, plan) {
+            Ok(rings) => break rings,
+            Err(error @ RingError::Map(_)) => plan = demand.halved(plan).ok_or(error)?,
+            Err(error) => return Err(error),
+        }
+    };
+    let remedy = if demand.ring.is_some() && plan == first { "a larger --ring-size" } else { "a higher `ulimit -l`" };
+    if plan.stack < demand.stack {
+        let (ring, stack) = (show_size(plan.sample_ring), show_size(plan.stack));
+        notes.push(format!("with rings of {ring}, only {stack} of each stack is copied; {remedy} allows more"));
+    } else if plan != first {
+        notes.push(format!(
+            "lockable memory only allows rings of {}; {remedy} allows more",
+            show_size(plan.sample_ring)
+        ));
+    }
+    Ok((rings, plan))
+}

@@ -1,0 +1,85 @@
+//! Keeps the recorder alive through the signals that are meant for its command, so that it can finish the file.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use nix::libc;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+
+use super::{Child, proc};
+
+const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
+
+pub struct Signals {
+    descriptor: SignalFd,
+    original_mask: SigSet,
+    /// Those that we were started to ignore, as under `nohup`.
+    ignored: u64,
+    /// Tidies the terminal when the user suspends us.
+    before_suspend: fn(),
+}
+
+impl Signals {
+    /// Threads that start later inherit the mask, so this comes first.
+    pub fn block(before_suspend: fn()) -> nix::Result<Self> {
+        // With SIGXFSZ blocked, a file that hits its limit fails like a full disk.
+        let others = [Signal::SIGCHLD, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP, Signal::SIGXFSZ];
+        let set: SigSet = ENDING.into_iter().chain(others).collect();
+        let ignored =
+            proc::status_field("self", "SigIgn").and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0);
+        let original_mask = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
+        let descriptor = SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        Ok(Self { descriptor, original_mask, ignored, before_suspend })
+    }
+
+    pub(super) fn restore(&self) {
+        let _ = self.original_mask.thread_set_mask();
+    }
+
+    /// Lets Ctrl-C end the recorder, once it has nothing left to lose.
+    pub fn unblock(&self) {
+        self.handle(None);
+        let _ = ENDING.into_iter().chain([Signal::SIGTSTP]).collect::<SigSet>().thread_unblock();
+    }
+
+    pub(super) fn wait(&self) {
+        let _ = poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+    }
+
+    /// Deals with the pending signals. Returns whether one of them asks for the run to end.
+    pub(super) fn handle(&self, child: Option<&Child>) -> bool {
+        let mut wants_end = false;
+        while let Ok(Some(info)) = self.descriptor.read_signal() {
+            let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
+            let is_ignored = self.ignored >> (info.ssi_signo - 1) & 1 == 1;
+            // The terminal signals the whole foreground group, so the command has had this one. A hang-up is the
+            // exception: if we lead the session, it comes to us alone.
+            let leads_session = nix::unistd::getsid(None) == Ok(nix::unistd::getpid());
+            let has_reached_command = info.ssi_code == libc::SI_KERNEL && !(signal == Signal::SIGHUP && leads_session);
+            match (signal, child) {
+                (Signal::SIGCHLD | Signal::SIGXFSZ, _) => continue,
+                (_, Some(child))
+                    if !has_reached_command && signal != Signal::SIGTSTP && info.ssi_pid as i32 != child.pid() =>
+                {
+                    child.signal(signal)
+                }
+                _ => {}
+            }
+            if signal == Signal::SIGTSTP && !is_ignored {
+                (self.before_suspend)();
+                let _ = raise(Signal::SIGSTOP);
+            }
+            // A shell starts its background jobs with SIGINT ignored, and scripts still stop them with `kill -INT`.
+            wants_end |= ENDING.contains(&signal)
+                && (!is_ignored || (signal == Signal::SIGINT && info.ssi_code != libc::SI_KERNEL));
+        }
+        wants_end
+    }
+}
+
+impl AsFd for Signals {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.descriptor.as_fd()
+    }
+}

@@ -1,0 +1,112 @@
+//! Safe wrappers for `perf_event_open`, its ioctls, and the scheduler calls that nix lacks.
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, RawFd};
+
+use nix::errno::Errno;
+use nix::libc;
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
+
+use crate::cursor::Cursor;
+
+/// Whose work an event watches, on its one CPU.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    /// A thread; 0 is the caller.
+    Task(i32),
+    Everyone,
+    /// An open cgroup folder.
+    Cgroup(RawFd),
+}
+
+/// An open event.
+pub struct Counter(File);
+
+#[derive(Clone, Copy, Default)]
+pub struct Reading {
+    pub value: u64,
+    pub enabled: u64,
+    pub running: u64,
+    /// 0 unless the event has `PERF_FORMAT_LOST`.
+    pub lost: u64,
+}
+
+impl Counter {
+    pub fn open(mut attributes: perf_event_attr, scope: Scope, cpu: u32) -> Result<Self, Errno> {
+        attributes.size = size_of::<perf_event_attr>() as u32;
+        let (pid, flags) = match scope {
+            Scope::Task(tid) => (tid, 0),
+            Scope::Everyone => (-1, 0),
+            Scope::Cgroup(folder) => (folder, sys::PERF_FLAG_PID_CGROUP),
+        };
+        // SAFETY: `attributes` is a whole structure whose `size` says so, and the new descriptor is ours alone.
+        unsafe {
+            let fd = perf_event_open(&mut attributes, pid, cpu as i32, -1, (flags | sys::PERF_FLAG_FD_CLOEXEC).into());
+            Errno::result(fd).map(|fd| Self(File::from_raw_fd(fd)))
+        }
+    }
+
+    /// Applies to the copies that children inherited, too.
+    pub fn set_enabled(&self, enabled: bool) -> Result<(), Errno> {
+        let fd = self.0.as_raw_fd();
+        // SAFETY: both requests take a plain number.
+        Errno::result(unsafe { if enabled { ioctls::ENABLE(fd, 0) } else { ioctls::DISABLE(fd, 0) } }).map(drop)
+    }
+
+    /// Sends this event's records to the ring that `owner` has mapped.
+    pub fn write_to(&self, owner: &Self) -> Result<(), Errno> {
+        // SAFETY: the request takes a descriptor as a plain number.
+        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) }).map(drop)
+    }
+
+    /// The id that this event's records carry.
+    pub fn id(&self) -> Result<u64, Errno> {
+        let mut id = 0;
+        // SAFETY: the request writes one `u64` through the pointer.
+        Errno::result(unsafe { ioctls::ID(self.0.as_raw_fd(), &mut id) }).map(|_| id)
+    }
+
+    /// For an event whose `read_format` has both times.
+    pub fn read(&self) -> io::Result<Reading> {
+        let mut bytes = [0; 32];
+        let length = (&self.0).read(&mut bytes)?;
+        let mut fields = Cursor(&bytes[..length]);
+        let [value, enabled, running, lost] = [(); 4].map(|()| fields.u64().unwrap_or(0));
+        Ok(Reading { value, enabled, running, lost })
+    }
+}
+
+impl AsFd for Counter {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Asks that the calling thread run promptly when it wakes: by priority where that is allowed, and otherwise by a short
+/// time slice, which Linux 6.12 and later grant to anyone.
+pub fn wake_promptly() {
+    // SAFETY: `getpriority` takes plain numbers, and `sched_setattr` reads a whole structure whose `size` says so.
+    unsafe {
+        let nice = libc::getpriority(libc::PRIO_PROCESS, 0);
+        for sched_nice in [nice.min(-10), nice] {
+            let attributes = libc::sched_attr {
+                size: size_of::<libc::sched_attr>() as u32,
+                sched_policy: libc::SCHED_OTHER as u32,
+                sched_flags: libc::SCHED_FLAG_RESET_ON_FORK as u64,
+                sched_nice,
+                sched_priority: 0,
+                sched_runtime: 200_000,
+                sched_deadline: 0,
+                sched_period: 0,
+            };
+            if libc::sched_getscheduler(0) != libc::SCHED_OTHER
+                || libc::syscall(libc::SYS_sched_setattr, 0, &attributes, 0) == 0
+            {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,127 @@
+//! A program or library, with the separate debug file that belongs to it.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use super::Search;
+use crate::cursor::Cursor;
+use crate::elf::Image;
+use crate::text::{Text, hex, os_text};
+use crate::untrusted::under;
+
+const SYSTEM_DEBUG_FOLDER: &str = "/usr/lib/debug";
+
+pub struct Binary {
+    pub image: Arc<Image>,
+    /// Where the file is, as its process saw it.
+    pub path: PathBuf,
+    /// That process's root folder.
+    pub root: PathBuf,
+    debug: OnceLock<Lookup>,
+}
+
+/// The result of looking for a debug file.
+#[derive(Default)]
+pub(super) struct Lookup {
+    /// The file, and how it was found.
+    pub found: Option<(Arc<Image>, &'static str)>,
+    /// Files in the right place that are for another build.
+    pub rejected: Vec<String>,
+}
+
+/// `.build-id/ab/cdef.debug`
+pub(super) fn build_id_path(folder: &Path, id: &[u8]) -> Option<PathBuf> {
+    let (first, rest) = id.split_at_checked(1)?;
+    Some(folder.join(format!(".build-id/{}/{}.debug", hex(first), hex(rest))))
+}
+
+impl Binary {
+    pub fn new(image: Arc<Image>, path: PathBuf, root: PathBuf) -> Self {
+        Self { image, path, root, debug: OnceLock::new() }
+    }
+
+    /// The vDSO at `range` in the memory of a task, named as under `/proc`.
+    pub fn vdso(task: &str, range: Range<u64>) -> Result<Self, String> {
+        let mut bytes = vec![0; range.end.saturating_sub(range.start).min(1 << 20) as usize];
+        let read =
+            File::open(format!("/proc/{task}/mem")).and_then(|memory| memory.read_exact_at(&mut bytes, range.start));
+        read.map_err(|error| format!("the vDSO couldn't be read: {error}"))?;
+        Ok(Self::new(Arc::new(Image::from_bytes(bytes)?), "[vdso]".into(), "/".into()))
+    }
+
+    pub fn own_vdso() -> Result<Self, String> {
+        Ok(Self::new(Arc::new(Image::own_vdso().ok_or("this process has no vDSO")?), "[vdso]".into(), "/".into()))
+    }
+
+    pub(super) fn with_debug_file(self, file: Arc<Image>, how: &'static str) -> Self {
+        Self { debug: Lookup { found: Some((file, how)), rejected: Vec::new() }.into(), ..self }
+    }
+
+    pub fn debug_file(&self) -> Option<&Image> {
+        self.lookup().found.as_ref().map(|(image, _)| &**image)
+    }
+
+    pub(super) fn lookup(&self) -> &Lookup {
+        self.debug.get_or_init(|| {
+            let mut lookup = Lookup::default();
+            let candidates = if self.image.has_section(".debug_info") { Vec::new() } else { self.candidates() };
+            for (path, how) in candidates {
+                match Image::open(&path) {
+                    Ok(file) if file.bytes().len() == self.image.bytes().len() && !file.has_section(".debug_info") => {}
+                    Ok(file) if self.is_described_by(&file) => {
+                        return Lookup { found: Some((Arc::new(file), how)), rejected: Vec::new() };
+                    }
+                    Ok(_) => lookup.rejected.push(format!("{} is for another build", os_text(path))),
+                    Err(reason) if path.exists() => lookup.rejected.push(format!("{}: {reason}", os_text(path))),
+                    Err(_) => {}
+                }
+            }
+            lookup
+        })
+    }
+
+    /// Where GDB would look: in the process's own root, and then in ours.
+    fn candidates(&self) -> Vec<(PathBuf, &'static str)> {
+        let system = Path::new(SYSTEM_DEBUG_FOLDER);
+        let mut places = Vec::from_iter(build_id_path(system, self.image.build_id()).map(|path| (path, "build id")));
+        if let Some(((name, _), folder)) = self.debug_link().zip(self.path.parent()) {
+            let folders = [folder.to_owned(), folder.join(".debug"), under(system, folder)];
+            places.extend(folders.map(|folder| (folder.join(name.as_path()), "debug link")));
+        }
+        let inside =
+            places.iter().filter(|_| self.root != Path::new("/")).map(|(path, how)| (under(&self.root, path), *how));
+        inside.chain(places.iter().cloned()).collect()
+    }
+
+    fn debug_link(&self) -> Option<(Text, u32)> {
+        let section = self.image.section(".gnu_debuglink").ok()?;
+        Some((Text::from(Cursor(&section).c_string()).base_name(), u32::from_le_bytes(*section.last_chunk()?)))
+    }
+
+    /// Whether `other` is this build's debug file, or this build before it was stripped.
+    pub(super) fn is_described_by(&self, other: &Image) -> bool {
+        if !self.image.build_id().is_empty() {
+            return self.image.build_id() == other.build_id();
+        }
+        let same_code = || matches!((self.image.section(".text"), other.section(".text")), (Ok(a), Ok(b)) if !a.is_empty() && a == b);
+        self.debug_link().is_some_and(|(_, checksum)| checksum == crc32fast::hash(other.bytes())) || same_code()
+    }
+
+    /// The file that `dwz` moved shared debug information into.
+    pub(super) fn supplement(&self, of: &Image, search: &Search) -> Result<Option<Image>, String> {
+        let section = of.section(".gnu_debugaltlink")?;
+        let mut fields = Cursor(&section);
+        let (name, id) = (Text::from(fields.c_string()), fields.0);
+        if id.is_empty() {
+            return Ok(None);
+        }
+        let beside = of.path().and_then(|path| Some(path.canonicalize().ok()?.parent()?.join(name.as_path())));
+        let stated = [Some(under(&self.root, name.as_path())), build_id_path(Path::new(SYSTEM_DEBUG_FOLDER), id)];
+        let mut places = beside.into_iter().chain(stated.into_iter().flatten());
+        let found = places.find_map(|path| Image::open(&path).ok().filter(|file| file.build_id() == id));
+        found.or_else(|| search.by_build_id(id)).map(Some).ok_or_else(|| format!("the dwz file {name} is missing"))
+    }
+}

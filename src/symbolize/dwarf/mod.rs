@@ -1,0 +1,218 @@
+//! Finds an address's inline chain in DWARF. Only the units that are hit get parsed.
+
+mod declarations;
+mod files;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use addr2line::{Context, LookupContinuation, LookupResult};
+use gimli::Reader as _;
+use rustc_hash::FxHashMap;
+
+use self::declarations::{Declaration, Declarations};
+use self::files::{Reader, Split, Store};
+use super::demangle::{demangle, is_mangled};
+use super::{Binary, Identity, Level, Search};
+use crate::address::LinkAddress;
+use crate::elf::Image;
+use crate::text::Text;
+
+/// A file and a line.
+pub type Place = (Rc<Text>, u32);
+
+struct Parsed<'a> {
+    context: Context<Reader<'a>>,
+    split: Split<'a>,
+    declarations: Declarations<'a>,
+    /// The functions that were not inlined, by the address of their entry in memory.
+    outermost: FxHashMap<usize, Rc<Identity>>,
+    /// By the address of the text that `context` holds.
+    paths: FxHashMap<usize, Rc<Text>>,
+    problems: Vec<String>,
+}
+
+self_cell::self_cell!(
+    struct Cell {
+        owner: Store,
+        #[not_covariant]
+        dependent: Parsed,
+    }
+);
+
+pub struct Dwarf(Cell);
+
+impl Dwarf {
+    /// `image` is the binary's own, or its debug file.
+    pub fn open(binary: Arc<Binary>, image: Arc<Image>, search: &Search) -> Result<Self, String> {
+        let cell = Cell::try_new(Store::default(), |store| {
+            let mut problems = Vec::new();
+            let supplement = binary.supplement(&image, search).unwrap_or_else(|problem| {
+                problems.push(problem);
+                None
+            });
+            let mut sections = store.sections(image.clone(), false)?;
+            if let Some(supplement) = supplement {
+                sections.set_sup(store.sections(Arc::new(supplement), false)?);
+            }
+            let sections = Arc::new(sections);
+            let context = Context::from_arc_dwarf(sections.clone()).map_err(|error| error.to_string())?;
+            store.units_are_read();
+            let (split, declarations) = (Split::new(binary, image), Declarations::new(sections));
+            Ok::<_, String>(Parsed {
+                context,
+                split,
+                declarations,
+                outermost: Default::default(),
+                paths: Default::default(),
+                problems,
+            })
+        });
+        cell.map(Self)
+    }
+
+    /// The chain, innermost first; or where no function covers the address, its line if it has one.
+    /// `symbol` is the symbol table's name for the address.
+    pub fn resolve(
+        &mut self,
+        address: LinkAddress,
+        symbol: Option<&[u8]>,
+        search: &Search,
+    ) -> Result<Vec<Level>, Option<Place>> {
+        self.0.with_dependent_mut(|store, parsed| {
+            parsed.resolve(address, symbol, store, search).unwrap_or_else(|error| {
+                note(&mut parsed.problems, format!("damaged DWARF: {error}"));
+                Err(None)
+            })
+        })
+    }
+
+    pub fn problems(&self) -> Vec<String> {
+        self.0.with_dependent(|_, parsed| parsed.problems.clone())
+    }
+}
+
+/// A damaged file tends to go wrong in many places, and the first few say enough.
+fn note(problems: &mut Vec<String>, problem: String) {
+    if problems.len() < 3 && !problems.contains(&problem) {
+        problems.push(problem);
+    }
+}
+
+impl<'a> Parsed<'a> {
+    fn resolve(
+        &mut self,
+        address: LinkAddress,
+        symbol: Option<&[u8]>,
+        store: &'a Store,
+        search: &Search,
+    ) -> gimli::Result<Result<Vec<Level>, Option<Place>>> {
+        let Self { context, split, declarations, outermost, paths, problems } = self;
+        let mut lookup = context.find_frames(address.0);
+        let mut found = loop {
+            lookup = match lookup {
+                LookupResult::Output(found) => break found?,
+                LookupResult::Load { load, continuation } => continuation
+                    .resume(split.load(&load, store, search).map_err(|problem| note(problems, problem)).ok()),
+            };
+        };
+        let mut frames = Vec::new();
+        while let Some(frame) = found.next()? {
+            frames.push(frame);
+        }
+        let mut place = |location: Option<&addr2line::Location<'_>>| {
+            let file = location?.file.filter(|file| !file.is_empty())?;
+            let path = paths.entry(file.as_ptr() as usize).or_insert_with(|| Rc::new(tidy_path(file.as_bytes())));
+            Some((path.clone(), location?.line.unwrap_or(0)))
+        };
+        let Some(outer) = frames.last().and_then(|frame| frame.dw_die_offset) else {
+            return Ok(Err(frames.first().and_then(|frame| place(frame.location.as_ref()))));
+        };
+        // When units overlap, addr2line may name another than the one it took the frames from.
+        let unit = context.find_dwarf_and_unit(address.0).skip_all_loads();
+        let unit = unit.and_then(|unit| Some((unit, declarations::entry_point(unit, outer, address)?)));
+        let mut chain = Vec::with_capacity(frames.len());
+        for frame in &frames {
+            let declared = match unit.zip(frame.dw_die_offset) {
+                Some(((unit, _), offset)) => declarations.describe(unit, offset)?,
+                None => {
+                    let name = frame.function.as_ref().map(|function| function.name.to_slice()).transpose()?;
+                    Rc::new(Declaration::named(&name.unwrap_or_default()))
+                }
+            };
+            let (file, line) = place(frame.location.as_ref()).unzip();
+            let function = if chain.len() + 1 < frames.len() {
+                // With line tables only, nothing says where an inlined function is from but the code itself.
+                match declared.identity.file {
+                    Some(_) => declared.identity.clone(),
+                    None => Rc::new(Identity { file: file.clone(), ..Identity::clone(&declared.identity) }),
+                }
+            } else {
+                let key = unit.map_or(address.0 as usize, |(unit, _)| declarations::address_of(unit, outer));
+                let identity = outermost.entry(key).or_insert_with(|| {
+                    let mut identity = Identity {
+                        name: outer_name(&declared, symbol),
+                        named: true,
+                        ..Identity::clone(&declared.identity)
+                    };
+                    if identity.file.is_none() {
+                        let at_entry = unit.and_then(|(_, entry)| context.find_frames(entry.0).skip_all_loads().ok());
+                        let last = at_entry.and_then(|mut frames| std::iter::from_fn(|| frames.next().ok()?).last());
+                        identity.file = last.and_then(|frame| place(frame.location.as_ref())).map(|(file, _)| file);
+                    }
+                    Rc::new(identity)
+                });
+                identity.clone()
+            };
+            chain.push(Level { function, file, line: line.unwrap_or(0) });
+        }
+        if chain.last().is_some_and(|level| level.function.name.bytes().is_empty()) {
+            return Ok(Err(frames.last().and_then(|frame| place(frame.location.as_ref()))));
+        }
+        // A missing dwz file takes the names of inlined functions with it.
+        chain.retain(|level| !level.function.name.bytes().is_empty());
+        Ok(Ok(chain))
+    }
+}
+
+/// The symbol table knows which of a C function's aliases is the public one. DWARF knows which of the functions that
+/// the linker folded together the lines are from, and what a Fortran procedure is called in its source.
+fn outer_name(declared: &Declaration, symbol: Option<&[u8]>) -> Text {
+    let name = &declared.identity.name;
+    match symbol {
+        _ if declared.is_mangled => name.clone(),
+        Some(symbol)
+            if !is_mangled(symbol) && (symbol == b"MAIN__" || symbol.strip_suffix(b"_") == Some(name.bytes())) =>
+        {
+            name.clone()
+        }
+        Some(symbol) => demangle(symbol),
+        None => name.clone(),
+    }
+}
+
+/// Removes `.` and `dir/..`, so that one header reached by two routes is one file.
+fn tidy_path(path: &[u8]) -> Text {
+    let mut parts: Vec<&[u8]> = Vec::new();
+    for part in path.split(|&byte| byte == b'/') {
+        match part {
+            b"." => {}
+            b"" if !parts.is_empty() => {}
+            b".." if parts.last().is_some_and(|last| !matches!(*last, b".." | b"")) => drop(parts.pop()),
+            _ => parts.push(part),
+        }
+    }
+    parts.join(&b'/').into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn paths_lose_their_detours() {
+        let tidy = |path: &str| tidy_path(path.as_bytes()).to_string();
+        assert_eq!(tidy("/src/./build/../lib//a.h"), "/src/lib/a.h");
+        assert_eq!(tidy("./../../a.h"), "../../a.h");
+    }
+}

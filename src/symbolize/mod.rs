@@ -1,0 +1,52 @@
+//! A module and an address in; function, file, line and inline chain out.
+
+mod binary;
+mod debuginfod;
+mod demangle;
+mod dwarf;
+mod jit;
+mod kernel;
+mod late;
+mod listing;
+mod module;
+mod search;
+mod stabs;
+mod symbolizer;
+
+pub use binary::Binary;
+pub use jit::{GeneratedCode, JitHome};
+pub use kernel::{kernel_module, kernel_names_are_visible};
+pub use late::{News, fill_in};
+pub use listing::Listing;
+pub use search::Search;
+pub use symbolizer::Symbolizer;
+
+use std::rc::Rc;
+
+use crate::text::Text;
+
+/// One level of an inline chain, before its parts are given ids.
+#[derive(Clone, Debug)]
+struct Level {
+    function: Rc<Identity>,
+    file: Option<Rc<Text>>,
+    /// 0 is unknown.
+    line: u32,
+}
+
+/// What tells a function from the others of its module. See [`crate::profile::Function`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+struct Identity {
+    name: Text,
+    file: Option<Rc<Text>>,
+    line: u32,
+    variant: u32,
+    named: bool,
+}
+
+impl Level {
+    /// A function of which only a name is known.
+    fn bare(name: impl Into<Text>, named: bool) -> Self {
+        Self { function: Rc::new(Identity { name: name.into(), named, ..Identity::default() }), file: None, line: 0 }
+    }
+}

@@ -1,0 +1,173 @@
+//! Names the addresses of one binary, from the best of its sources that covers each.
+
+use std::io::Read;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::demangle::{demangle, overload};
+use super::dwarf::Dwarf;
+use super::stabs::Stabs;
+use super::{Binary, Identity, Level, Search};
+use crate::address::LinkAddress;
+use crate::elf::instructions::{self, Flow};
+use crate::elf::{Image, Symbol, without_clone_suffix};
+use crate::profile::NameSource;
+use crate::text::{Text, os_text};
+
+/// The most that MiniDebugInfo may unpack to.
+const LARGEST_MINI_DEBUG_INFO: u64 = 256 << 20;
+
+pub struct Resolver {
+    binary: Arc<Binary>,
+    name: Text,
+    /// The images that have symbols, best first.
+    tables: Vec<Arc<Image>>,
+    has_mini_debug_info: bool,
+    dwarf: Option<Dwarf>,
+    stabs: Option<Stabs>,
+    problems: Vec<String>,
+    /// By the start of a symbol.
+    identities: FxHashMap<LinkAddress, Rc<Identity>>,
+}
+
+impl Resolver {
+    pub fn new(binary: Arc<Binary>, name: Text, search: &Search) -> Self {
+        let lookup = binary.lookup();
+        let mut problems = lookup.rejected.clone();
+        let debug = lookup.found.as_ref().map(|(image, _)| image.clone());
+        let detailed = debug.clone().unwrap_or_else(|| binary.image.clone());
+        let dwarf = detailed.has_section(".debug_info").then(|| Dwarf::open(binary.clone(), detailed.clone(), search));
+        let dwarf =
+            dwarf.and_then(|opened| opened.map_err(|reason| problems.push(format!("damaged DWARF: {reason}"))).ok());
+        let mini = if detailed.has_symbol_table() { None } else { mini_debug_info(&binary.image) };
+        Self {
+            has_mini_debug_info: mini.is_some(),
+            tables: debug.into_iter().chain([binary.image.clone()]).chain(mini.map(Arc::new)).collect(),
+            stabs: Stabs::read(&detailed),
+            identities: FxHashMap::default(),
+            binary,
+            name,
+            dwarf,
+            problems,
+        }
+    }
+
+    pub fn binary(&self) -> &Binary {
+        &self.binary
+    }
+
+    /// The extent of the function, or of the piece of one, that holds `address`.
+    pub fn extent(&self, address: LinkAddress) -> Option<Range<LinkAddress>> {
+        let image = &self.binary.image;
+        let by_symbol = || covering_symbol(&self.tables, image, address).map(|(_, symbol)| symbol.range);
+        let by_table = || Some(image.unwind_entry(address)?.range());
+        by_symbol().or_else(|| Some(image.go_function(address)?.range)).or_else(by_table)
+    }
+
+    pub fn is_intact(&self) -> bool {
+        self.tables.iter().all(|image| image.is_intact())
+    }
+
+    /// The inline chain, innermost first. It is never empty.
+    pub fn resolve(&mut self, address: LinkAddress, search: &Search) -> Vec<Level> {
+        let image = &self.binary.image;
+        if let Some((_, target)) = image.stub(address) {
+            let name = target.map_or_else(|| "_lazy_binding".into(), demangle);
+            return vec![Level::bare([name.bytes(), b"@plt"].concat(), true)];
+        }
+        let symbol = covering_symbol(&self.tables, image, address);
+        let found = self
+            .dwarf
+            .as_mut()
+            .map(|dwarf| dwarf.resolve(address, symbol.as_ref().map(|(_, symbol)| symbol.name), search));
+        let place = match found {
+            Some(Ok(chain)) => return chain,
+            Some(Err(place)) => place,
+            None => None,
+        };
+        let go = image.go_function(address);
+        let go_place = || go.as_ref()?.file_and_line(address).map(|(file, line)| (Rc::new(file.into()), line));
+        let (file, line) = place.or_else(|| self.stabs.as_ref()?.line(address)).or_else(go_place).unzip();
+        let named = |name| Rc::new(Identity { name, named: true, ..Identity::default() });
+        let function = if let Some((table, symbol)) = symbol {
+            let identity = self.identities.entry(symbol.range.start).or_insert_with(|| {
+                let unit = if table.is_shared_name(without_clone_suffix(symbol.name)) { symbol.unit } else { 0 };
+                let (file, line) = self.stabs.as_ref().and_then(|stabs| stabs.line(symbol.range.start)).unzip();
+                let (name, variant) = (demangle(symbol.name), overload(symbol.name) ^ unit);
+                Rc::new(Identity { name, file, line: line.unwrap_or(0), variant, named: true })
+            });
+            identity.clone()
+        } else if let Some(go) = &go {
+            named(go.name.into())
+        } else {
+            let start = image.unwind_entry(address).map_or(address, |entry| entry.range().start);
+            match self.forwarder_to(start) {
+                Some(name) => named(name),
+                None => {
+                    Level::bare([self.name.bytes(), format!("+{:#x}", start.0).as_bytes()].concat(), false).function
+                }
+            }
+        };
+        vec![Level { function, file, line: line.unwrap_or(0) }]
+    }
+
+    /// The vDSO has no symbol table, and its exports are often a single jump to the real function.
+    fn forwarder_to(&self, target: LinkAddress) -> Option<Text> {
+        let image = Some(&self.binary.image).filter(|image| image.path().is_none())?;
+        let (before, after) = image.bytes_around(target)?;
+        let (arch, first) = (image.arch()?, target.plus(-(before.len() as i64)));
+        (0..(before.len() + after.len()) as i64).step_by(16).find_map(|offset| {
+            let symbol =
+                image.symbol(first.plus(offset)).filter(|symbol| symbol.range.end.0 - symbol.range.start.0 <= 16)?;
+            let mut body =
+                instructions::decode_all(arch, image.bytes_at(symbol.range.start)?, symbol.range.start).take(2);
+            body.any(|(instruction, _)| instruction.flow == Flow::Jump(Some(target))).then(|| symbol.name.into())
+        })
+    }
+
+    pub fn describe(&self) -> NameSource {
+        let has_symbol_table = self.tables.iter().any(|image| image.has_symbol_table());
+        let (what, has_lines) = match self {
+            Self { dwarf: Some(_), .. } => ("DWARF", true),
+            Self { stabs: Some(_), .. } => ("symbol table and STABS", true),
+            _ if self.binary.image.is_go() => ("Go's function table", true),
+            Self { has_mini_debug_info: true, .. } => ("MiniDebugInfo", false),
+            _ if has_symbol_table => ("symbol table", false),
+            _ => ("exports only: stripped", false),
+        };
+        let description = match &self.binary.lookup().found {
+            Some((file, how)) => format!("{what}, by {how}: {}", os_text(file.path().unwrap_or("".as_ref()))),
+            None => what.to_owned(),
+        };
+        let problems = self.problems.iter().cloned().chain(self.dwarf.iter().flat_map(Dwarf::problems)).collect();
+        NameSource { description, has_lines, problems }
+    }
+}
+
+/// A symbol without a size only counts if no other function is known to start between it and the address.
+fn covering_symbol<'a>(
+    tables: &'a [Arc<Image>],
+    image: &Image,
+    address: LinkAddress,
+) -> Option<(&'a Image, Symbol<'a>)> {
+    let found = tables.iter().filter_map(|table| Some((&**table, table.symbol(address)?)));
+    let mut fallback = None;
+    for (table, symbol) in found {
+        if symbol.is_sized {
+            return Some((table, symbol));
+        }
+        let starts_later = image.unwind_entry(address).is_some_and(|entry| entry.range().start > symbol.range.start);
+        fallback = fallback.or((!starts_later).then_some((table, symbol)));
+    }
+    fallback
+}
+
+fn mini_debug_info(image: &Image) -> Option<Image> {
+    let packed = image.section(".gnu_debugdata").ok().filter(|section| !section.is_empty())?;
+    let mut bytes = Vec::new();
+    lzma_rust2::XzReader::new(&*packed, false).take(LARGEST_MINI_DEBUG_INFO).read_to_end(&mut bytes).ok()?;
+    Image::from_bytes(bytes).ok()
+}

@@ -1,0 +1,16 @@
+//! Registers and stack bytes in; frames and the reason the walk ended out. Nothing here does I/O.
+//!
+//! [`Rules`] works out, once for each address, how to get from there to the caller. [`Walker`] applies those rules.
+
+mod builtin;
+mod cfi;
+mod evaluate;
+mod machine;
+mod row;
+mod rules;
+mod scan;
+mod walk;
+
+pub use row::Rule;
+pub use rules::Rules;
+pub use walk::{Code, CodeAddress, Site, Step, Walk, Walker};

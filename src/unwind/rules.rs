@@ -1,0 +1,131 @@
+//! Chooses the rule for an address, from the best source that covers it.
+
+use gimli::UnwindContext;
+use rustc_hash::FxHashMap;
+
+use super::row::{Cfa, Row, RowId, Rule, Source};
+use super::scan::{self, Listing};
+use super::{builtin, cfi};
+use crate::address::LinkAddress;
+use crate::arch::Arch;
+use crate::elf::Image;
+use crate::elf::instructions::{self, Flow};
+
+/// Holds the distinct rows that rules refer to: a few thousand, even for a large program.
+#[derive(Default)]
+pub struct Rules {
+    rows: Vec<Row>,
+    ids: FxHashMap<Row, RowId>,
+    context: UnwindContext<usize>,
+}
+
+impl Rules {
+    /// The rule at `address`, and the start of its function as far as that is known.
+    ///
+    /// For a caller, `address` is the return address less one. `debug_file` is only asked for when the image's own
+    /// tables have a gap.
+    pub fn derive<'a>(
+        &mut self,
+        image: &'a Image,
+        debug_file: impl FnOnce() -> Option<&'a Image>,
+        address: LinkAddress,
+        is_caller: bool,
+    ) -> (Rule, LinkAddress) {
+        let Some(arch) = image.arch() else { return (Rule::Unknown, address) };
+        let pc = address.plus(is_caller.into());
+        if let Some(function) = image.go_function(address) {
+            let row = builtin::go(arch, &function, address);
+            return (row.map_or(Rule::Guess, |row| self.intern(arch, row)), function.range.start);
+        }
+        if let Some(row) = image.bytes_at(pc).and_then(|code| builtin::signal_return(arch, code)) {
+            return (self.intern(arch, row), pc);
+        }
+        let entry = image.unwind_entry(address).or_else(|| debug_file()?.unwind_entry(address));
+        let row = entry.as_ref().and_then(|entry| cfi::row(arch, entry, address, &mut self.context));
+        let follows_call = || {
+            image.bytes_around(address).is_some_and(|(before, after)| {
+                let tail = [&before[before.len().saturating_sub(8)..], &after[..1]].concat();
+                instructions::ends_in_call(arch, &tail)
+            })
+        };
+        if is_caller && !row.as_ref().is_some_and(|row| row.is_signal_frame) && !follows_call() {
+            // `makecontext` and coroutine libraries plant the start of a function as the outermost return address.
+            let is_planted = image.unwind_entry(pc).is_some_and(|entry| entry.range().start == pc);
+            let is_root = row.is_some_and(|row| row.return_address == Source::Undefined);
+            return if is_planted || is_root { (Rule::Root, pc) } else { (Rule::NotAReturnAddress, address) };
+        }
+        if let Some((entry, row)) = entry.zip(row) {
+            return (self.intern(arch, row), entry.range().start);
+        }
+        if is_start_up_code(arch, image, address) {
+            return (Rule::Root, image.entry_point());
+        }
+        let symbol = image.symbol(address).filter(|symbol| symbol.is_sized);
+        // A caller's stack is aligned at its call. A scan that disagrees has run past a call that never returns.
+        let is_aligned = |row: &Row| match row.cfa {
+            Cfa::Register(base, offset) if is_caller && base == arch.sp() && arch != Arch::X86 => {
+                offset > 0 && offset % 16 == 0
+            }
+            _ => true,
+        };
+        let falls_out =
+            is_caller && (image.is_entry(pc) || symbol.as_ref().is_some_and(|symbol| symbol.range.end <= pc));
+        let row = scan::to_return(arch, image, pc).filter(|row| !falls_out && is_aligned(row)).or_else(|| {
+            let whole = symbol.as_ref().filter(|symbol| !symbol.name.ends_with(b".cold"))?;
+            scan::from_entry(arch, image, whole.range.start, address)
+        });
+        (row.map_or(Rule::Guess, |row| self.intern(arch, row)), symbol.map_or(address, |symbol| symbol.range.start))
+    }
+
+    /// The rule at `offset` in code of `size` bytes that a runtime generated and named.
+    pub fn for_generated_code(&mut self, name: &[u8], offset: u64, size: u64) -> Rule {
+        let row = builtin::python_trampoline(Arch::HOST, offset, size).filter(|_| name.starts_with(b"py::"));
+        row.map_or(Rule::Guess, |row| self.intern(Arch::HOST, row))
+    }
+
+    pub(super) fn intern(&mut self, arch: Arch, row: Row) -> Rule {
+        if row.return_address == Source::Undefined {
+            return Rule::Root;
+        }
+        let id = *self.ids.entry(row).or_insert_with_key(|row| {
+            self.rows.push(row.clone());
+            RowId(self.rows.len() as u32 - 1)
+        });
+        self.row(id).simplified(arch, id).map_or(Rule::General(id), Rule::Simple)
+    }
+
+    pub(super) fn row(&self, id: RowId) -> &Row {
+        &self.rows[id.0 as usize]
+    }
+}
+
+/// The loader's `_start` has no table, and neither has musl's. It is the straight run of code at the entry point.
+fn is_start_up_code(arch: Arch, image: &Image, address: LinkAddress) -> bool {
+    let entry = image.entry_point();
+    let Some(code) = image.bytes_at(entry).filter(|_| entry.0 != 0 && address.0.wrapping_sub(entry.0) < 256) else {
+        return false;
+    };
+    let mut before =
+        instructions::decode_all(arch, code, entry).take_while(|(instruction, _)| instruction.next() <= address);
+    before.all(|(instruction, _)| !matches!(instruction.flow, Flow::Jump(_) | Flow::Return | Flow::Trap))
+}
+
+impl Listing for Image {
+    fn bytes_at(&self, address: LinkAddress) -> Option<&[u8]> {
+        Image::bytes_at(self, address)
+    }
+
+    fn is_entry(&self, address: LinkAddress) -> bool {
+        self.symbol(address).is_some_and(|symbol| symbol.is_sized && symbol.range.start == address)
+            || self.unwind_entry(address).is_some_and(|entry| entry.range().start == address)
+    }
+
+    fn is_stub(&self, address: LinkAddress) -> bool {
+        self.stub(address).is_some()
+    }
+
+    fn is_lazy_binding(&self, address: LinkAddress) -> bool {
+        self.has_section(".dynamic")
+            && self.stub(address).is_some_and(|(start, target)| target.is_none() && address.0 - start.0 < 32)
+    }
+}

@@ -1,0 +1,271 @@
+//! Walks one sample's user stack.
+//!
+//! The usual step reads two words and tracks only the stack and frame pointers. It leaves a note of its row, so that the
+//! other registers can be brought up to date in the rare case that a later step needs them.
+
+use super::evaluate::{Frame, Missing};
+use super::machine::{Memory, Registers};
+use super::row::{RowId, Rule, Simple, Source};
+use super::rules::Rules;
+use crate::address::RuntimeAddress;
+use crate::arch::Arch;
+use crate::profile::{Cut, Ending, FrameId, StackMode};
+use crate::records::{Sample, Words};
+
+/// More frames than fit in a copy of the stack: only a loop of signal frames gets here.
+const MOST_FRAMES: usize = 16_384;
+
+/// A read this far above the stack pointer is taken to be on another stack.
+const LARGEST_FRAME: u64 = 8 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CodeAddress {
+    /// The instruction that was about to run.
+    Interrupted(RuntimeAddress),
+    /// The instruction after a call. The frame is at the call, one byte earlier.
+    Return(RuntimeAddress),
+}
+
+/// What is known of one address, in the form that is cached.
+#[derive(Clone, Copy, Debug)]
+pub struct Site {
+    pub frame: FrameId,
+    /// The same number for every site of one function.
+    pub function: u32,
+    pub rule: Rule,
+}
+
+/// The code of the sampled process, as it was at the time of the sample.
+pub trait Code {
+    /// `None` if nothing executable is mapped there.
+    fn site(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Site>;
+    /// The bits that a user address can have. The others may hold a signature.
+    fn address_mask(&self) -> u64;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Step {
+    pub frame: FrameId,
+    pub function: u32,
+    /// With `function`, identifies this activation of it. 0 is unknown.
+    pub cfa: u64,
+}
+
+pub struct Walk<'a> {
+    /// Leaf first. Empty if the program counter is in no known code.
+    pub steps: &'a [Step],
+    pub ending: Ending,
+}
+
+#[derive(Default)]
+pub struct Walker {
+    rules: Rules,
+    steps: Vec<Step>,
+    /// The simple steps that the full registers don't reflect yet, each with its CFA.
+    unapplied: Vec<(RowId, u64)>,
+}
+
+/// Where a walk stands.
+struct Position<'a> {
+    arch: Arch,
+    memory: Memory<'a>,
+    address: CodeAddress,
+    sp: u64,
+    /// 0 is unknown.
+    fp: u64,
+    registers: Registers,
+    /// A guessed step on aarch64 finds the caller's frame pointer, but not its stack pointer.
+    sp_is_rough: bool,
+}
+
+impl Walker {
+    pub fn walk(&mut self, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Walk<'_> {
+        self.steps.clear();
+        self.unapplied.clear();
+        let arch = if sample.is_32_bit && Arch::HOST == Arch::X86_64 { Arch::X86 } else { Arch::HOST };
+        let registers = Registers::of(sample, arch);
+        let ending = match (registers.get(arch.pc()), registers.get(arch.sp())) {
+            (Some(pc), Some(sp)) => {
+                let memory = Memory { start: sp, bytes: sample.stack, word: arch.word() };
+                let (address, fp) =
+                    (CodeAddress::Interrupted(RuntimeAddress(pc)), registers.get(arch.fp()).unwrap_or(0));
+                self.run(Position { arch, memory, address, sp, fp, registers, sp_is_rough: false }, sample, mode, code)
+            }
+            _ => {
+                let site = code.site(CodeAddress::Interrupted(sample.ip), &mut self.rules);
+                self.steps.extend(site.map(|Site { frame, function, .. }| Step { frame, function, cfa: 0 }));
+                Ending::Cut(Cut::NotRecorded)
+            }
+        };
+        Walk { steps: &self.steps, ending }
+    }
+
+    fn run(&mut self, mut at: Position<'_>, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Ending {
+        let (first_fp, mask) = (at.fp, code.address_mask());
+        let mut ending = Ending::Complete;
+        while self.steps.len() < MOST_FRAMES {
+            let site = match code.site(at.address, &mut self.rules) {
+                Some(site) if site.rule != Rule::NotAReturnAddress => site,
+                _ if self.steps.is_empty() => return Ending::Cut(Cut::UnknownCode),
+                _ if ending == Ending::Inferred => return Ending::Cut(Cut::NoUnwindTable),
+                _ => return Ending::Cut(Cut::BadReturnAddress),
+            };
+            let mut step = Step { frame: site.frame, function: site.function, cfa: 0 };
+            let outcome = match site.rule {
+                Rule::Simple(simple) if mode == StackMode::FramePointers && simple.is_framed => {
+                    Err(Missing::Memory(at.fp))
+                }
+                Rule::Simple(simple) => self.simple_step(&mut at, simple, &mut step.cfa),
+                Rule::General(row) => self.general_step(&mut at, row, &mut step.cfa),
+                Rule::Guess => {
+                    ending = Ending::Inferred;
+                    self.guessed_step(&mut at, &mut step.cfa)
+                }
+                Rule::Unknown => Err(Missing::Register),
+                Rule::Root | Rule::NotAReturnAddress => {
+                    self.steps.push(Step { cfa: at.sp, ..step });
+                    return ending;
+                }
+            };
+            self.steps.push(step);
+            match outcome {
+                Ok(()) => {}
+                Err(Missing::Register) => return Ending::Cut(Cut::NoUnwindTable),
+                Err(Missing::Memory(wanted)) => {
+                    let length = self.steps.len();
+                    let chain = chain_from(at.fp, first_fp, at.memory, sample.user_chain());
+                    let by_chain = self.follow_chain(site.rule, chain, ending, code);
+                    if mode == StackMode::FramePointers || !matches!(by_chain, Ending::Cut(_)) {
+                        return by_chain;
+                    }
+                    self.steps.truncate(length);
+                    return Ending::Cut(match wanted.wrapping_sub(at.memory.start) {
+                        LARGEST_FRAME.. if site.rule == Rule::Guess => Cut::NoUnwindTable,
+                        LARGEST_FRAME.. => Cut::OtherStack,
+                        _ if sample.stack_is_full => Cut::TooDeep,
+                        _ => Cut::Unreadable,
+                    });
+                }
+            }
+            if let CodeAddress::Return(address) = &mut at.address {
+                address.0 &= mask;
+            }
+        }
+        Ending::Cut(Cut::TooDeep)
+    }
+
+    #[inline]
+    fn simple_step(&mut self, at: &mut Position<'_>, rule: Simple, found_cfa: &mut u64) -> Result<(), Missing> {
+        let cfa = if at.sp_is_rough && rule.is_framed {
+            at.fp.wrapping_add_signed(-i64::from(rule.fp_slot))
+        } else {
+            if rule.from_fp { at.fp } else { at.sp }.wrapping_add_signed(rule.cfa_offset.into())
+        };
+        let return_slot = cfa.wrapping_add_signed(rule.return_slot.into());
+        if return_slot < at.sp {
+            // An epilogue, a frame pointer that is lost or wrong, or a switch of stacks.
+            return self.general_step(at, rule.row, found_cfa);
+        }
+        *found_cfa = cfa;
+        let return_address = at.memory.read(return_slot).ok_or(Missing::Memory(return_slot))?;
+        if rule.fp_slot != 0 {
+            // A slot below the copy has been popped already, so the register holds the caller's value.
+            at.fp = at.memory.read(cfa.wrapping_add_signed(rule.fp_slot.into())).unwrap_or(at.fp);
+        }
+        (at.address, at.sp, at.sp_is_rough) = (CodeAddress::Return(RuntimeAddress(return_address)), cfa, false);
+        self.unapplied.push((rule.row, cfa));
+        Ok(())
+    }
+
+    #[cold]
+    fn general_step(&mut self, at: &mut Position<'_>, row: RowId, found_cfa: &mut u64) -> Result<(), Missing> {
+        self.catch_up(at);
+        let (arch, row) = (at.arch, self.rules.row(row));
+        let frame = Frame { arch, registers: &at.registers, memory: at.memory };
+        let cfa = frame.cfa(row)?;
+        *found_cfa = cfa;
+        let caller = frame.caller(row, cfa)?;
+        let (pc, sp) = caller.get(arch.pc()).zip(caller.get(arch.sp())).ok_or(Missing::Register)?;
+        // Only a leaf can share its caller's stack pointer, and only a signal leads to a lower one.
+        let is_leaf = matches!(at.address, CodeAddress::Interrupted(_));
+        if !row.is_signal_frame && (sp < at.sp || (sp == at.sp && !is_leaf)) {
+            return Err(Missing::Register);
+        }
+        at.address =
+            if row.is_signal_frame { CodeAddress::Interrupted } else { CodeAddress::Return }(RuntimeAddress(pc));
+        (at.sp, at.fp, at.registers, at.sp_is_rough) = (sp, caller.get(arch.fp()).unwrap_or(0), caller, false);
+        Ok(())
+    }
+
+    /// Brings the full registers up to the current frame.
+    fn catch_up(&mut self, at: &mut Position<'_>) {
+        for (row, cfa) in self.unapplied.drain(..) {
+            at.registers.keep_only(at.arch.callee_saved());
+            for (register, source) in &self.rules.row(row).registers {
+                match *source {
+                    Source::Saved(offset) if cfa.wrapping_add_signed(offset) < at.memory.start => {}
+                    Source::Saved(offset) => {
+                        at.registers.set(*register, at.memory.read(cfa.wrapping_add_signed(offset)))
+                    }
+                    _ => at.registers.set(*register, None),
+                }
+            }
+        }
+        let (CodeAddress::Interrupted(pc) | CodeAddress::Return(pc)) = at.address;
+        at.registers.set(at.arch.pc(), Some(pc.0));
+        at.registers.set(at.arch.sp(), Some(at.sp));
+        at.registers.set(at.arch.fp(), Some(at.fp).filter(|&fp| fp != 0));
+    }
+
+    /// Trusts the frame pointer if it is aligned and above the stack pointer. The next site checks the return address.
+    fn guessed_step(&mut self, at: &mut Position<'_>, found_cfa: &mut u64) -> Result<(), Missing> {
+        let word = u64::from(at.arch.word());
+        if at.fp < at.sp || !at.fp.is_multiple_of(word) {
+            return Err(Missing::Register);
+        }
+        *found_cfa = at.fp.wrapping_add(2 * word);
+        let read = |address| at.memory.read(address).ok_or(Missing::Memory(address));
+        let (fp, return_address) = (read(at.fp)?, read(at.fp.wrapping_add(word))?);
+        (at.address, at.sp, at.fp) = (CodeAddress::Return(RuntimeAddress(return_address)), *found_cfa, fp);
+        at.sp_is_rough = at.arch.link().is_some();
+        at.registers.keep_only(&[]);
+        self.unapplied.clear();
+        Ok(())
+    }
+
+    /// Goes on beyond the copy with the return addresses that the kernel found by following frame pointers. Each is
+    /// right only if the frame before it keeps a frame pointer, which its rule tells.
+    fn follow_chain(&mut self, mut rule: Rule, chain: Words<'_>, mut ending: Ending, code: &mut impl Code) -> Ending {
+        let mut return_addresses = chain.iter();
+        loop {
+            match rule {
+                Rule::Root => return ending,
+                Rule::Guess => ending = Ending::Inferred,
+                Rule::Simple(simple) if simple.is_framed => {}
+                Rule::General(row) if self.rules.row(row).is_framed => {}
+                _ => return Ending::Cut(Cut::NoFramePointer),
+            }
+            let Some(next) = return_addresses.next() else {
+                // The kernel stops after `perf_event_max_stack` entries, 127 by default.
+                return Ending::Cut(if self.steps.len() > 100 { Cut::TooDeep } else { Cut::NoFramePointer });
+            };
+            let site = code.site(CodeAddress::Return(RuntimeAddress(next & code.address_mask())), &mut self.rules);
+            let Some(site) = site.filter(|site| site.rule != Rule::NotAReturnAddress) else {
+                return Ending::Cut(Cut::NoFramePointer);
+            };
+            self.steps.push(Step { frame: site.frame, function: site.function, cfa: 0 });
+            rule = site.rule;
+        }
+    }
+}
+
+/// The part of the kernel's chain that starts with the return address stored beside `fp`.
+fn chain_from<'a>(fp: u64, first_fp: u64, memory: Memory<'_>, chain: Words<'a>) -> Words<'a> {
+    let followed = std::iter::successors(Some(first_fp), |&fp| memory.read(fp));
+    let index = followed.take(chain.0.len()).position(|followed| followed == fp);
+    Words(index.and_then(|index| chain.0.get(index + 1..)).unwrap_or_default())
+}
+
+#[cfg(test)]
+#[path = "walk_tests.rs"]
+mod tests;

@@ -1,0 +1,151 @@
+//! One function's source lines and instructions, each with its cost.
+
+mod blocks;
+mod loops;
+mod print;
+mod source;
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail};
+
+use self::blocks::Block;
+pub use self::print::{write_json, write_text};
+use self::source::Line;
+pub use self::source::SourceMap;
+use super::filter::nearest;
+use super::hotspot::short_place;
+use super::tally::Cost;
+use super::{Advice, Selection};
+use crate::address::LinkAddress;
+use crate::pattern::Pattern;
+use crate::profile::{FileId, FrameId, FunctionId};
+use crate::symbolize::{Listing, Search};
+use crate::units::counted;
+
+pub struct Annotation {
+    function: FunctionId,
+    /// The samples in the function's own instructions, with those of what was inlined into it.
+    own: Cost,
+    /// With its callees too.
+    total: Cost,
+    lines: Vec<Line>,
+    blocks: Vec<Block>,
+    /// Why source or code is missing.
+    pub advice: Vec<Advice>,
+}
+
+/// The self and total cost of each line.
+type LineCosts = BTreeMap<(FileId, u32), (Cost, Cost)>;
+
+#[derive(Default)]
+struct Usage {
+    own: Cost,
+    total: Cost,
+    lines: LineCosts,
+    /// The cost of each sampled instruction. A call that was only ever a caller is here at no cost.
+    addresses: BTreeMap<LinkAddress, Cost>,
+}
+
+pub struct Request<'a> {
+    pub function: &'a Pattern,
+    /// Which of several candidates, from 1.
+    pub nth: Option<usize>,
+    pub sources: &'a [SourceMap],
+    pub wants_code: bool,
+}
+
+pub fn annotate(selection: &Selection<'_>, request: &Request<'_>, search: &Search) -> Result<Annotation> {
+    let (id, usage) = choose(selection, request)?;
+    let (function, mut advice) = (selection.profile.function(id), Vec::new());
+    let module = selection.module(function.module);
+    let lines = source::lines(selection.profile, function, &usage.lines, request.sources, &mut advice);
+    let mut blocks = Vec::new();
+    if request.wants_code || lines.is_empty() {
+        match Listing::open(module, search) {
+            Ok(mut listing) => blocks = blocks::disassemble(&mut listing, &function.name, &usage.addresses),
+            Err(reason) => advice
+                .push(Advice::Warning(format!("no disassembly: {reason}; --symbols can supply the build that ran"))),
+        }
+    } else if let (true, Err(reason)) = (module.size > 0, search.binary(module)) {
+        advice.push(Advice::Note(format!("{reason}; the costs are those of the build that ran")));
+    }
+    Ok(Annotation { function: id, own: usage.own, total: usage.total, lines, blocks, advice })
+}
+
+fn choose(selection: &Selection<'_>, request: &Request<'_>) -> Result<(FunctionId, Usage)> {
+    let (profile, pattern) = (selection.profile, request.function);
+    let mut candidates: Vec<_> = usages(selection, pattern).into_iter().collect();
+    if candidates.iter().any(|(id, _)| selection.name(*id).to_string() == pattern.to_string()) {
+        candidates.retain(|(id, _)| selection.name(*id).to_string() == pattern.to_string());
+    }
+    candidates.sort_by_key(|(_, usage)| std::cmp::Reverse((usage.own.weight, usage.total.weight)));
+    match (candidates.len(), request.nth) {
+        (0, _) => {
+            let names = profile.functions.iter().map(|function| function.name.clone()).collect();
+            bail!("no function with samples matches `{pattern}`\nhint: there is: {}", nearest(pattern, names))
+        }
+        (1, None) => Ok(candidates.remove(0)),
+        (count, Some(nth)) if (1..=count).contains(&nth) => Ok(candidates.remove(nth - 1)),
+        (count, _) => {
+            let describe = |(index, (id, usage)): (usize, &(FunctionId, Usage))| {
+                let function = profile.function(*id);
+                let place = short_place(function.file.map(|file| &profile.files[file.index()].path), function.line);
+                let place = place.map_or(String::new(), |place| format!(", {place}"));
+                let module = selection.module(function.module).name();
+                format!(
+                    "\n  {}. {} ({module}{place}), {}",
+                    index + 1,
+                    function.name,
+                    counted(usage.own.samples, "sample")
+                )
+            };
+            let list: String = candidates.iter().enumerate().take(20).map(describe).collect();
+            bail!(
+                "`{pattern}` matches {}:{list}\nhint: give more of the name, or pick one with --nth",
+                counted(count as u64, "function")
+            )
+        }
+    }
+}
+
+/// Whatever `--inline` says, a function is found wherever it was inlined.
+fn usages(selection: &Selection<'_>, pattern: &Pattern) -> BTreeMap<FunctionId, Usage> {
+    let profile = selection.profile;
+    let matches: Vec<_> = profile.functions.iter().map(|function| pattern.matches_function(&function.name)).collect();
+    let (mut usages, mut seen) = (BTreeMap::<_, Usage>::new(), Vec::new());
+    selection.for_each_stack(|stack| {
+        seen.clear();
+        for (depth, &frame) in stack.frames.iter().enumerate() {
+            // A function inlined into itself is charged to its outermost line, like any other inlined code.
+            let mut in_frame = Vec::new();
+            for location in profile.locations(frame).iter().rev().filter(|location| matches[location.function.index()])
+            {
+                if in_frame.contains(&location.function) {
+                    continue;
+                }
+                in_frame.push(location.function);
+                let usage = usages.entry(location.function).or_default();
+                let own = if depth == 0 { stack.cost } else { Cost::default() };
+                usage.own += own;
+                *usage.addresses.entry(address_of(selection, frame)).or_default() += own;
+                if !seen.iter().any(|(function, _)| *function == location.function) {
+                    usage.total += stack.cost;
+                }
+                let line = location.file.map(|file| (file, location.line));
+                if !seen.contains(&(location.function, line)) {
+                    seen.push((location.function, line));
+                    if let Some((line_own, line_total)) = line.map(|line| usage.lines.entry(line).or_default()) {
+                        *line_own += own;
+                        *line_total += stack.cost;
+                    }
+                }
+            }
+        }
+    });
+    usages
+}
+
+fn address_of(selection: &Selection<'_>, frame: FrameId) -> LinkAddress {
+    LinkAddress(selection.profile.frames[frame.index()].address)
+}

@@ -1,0 +1,145 @@
+//! Finds the source text of a function's lines, and makes sure that it is the text that was compiled.
+
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::LineCosts;
+use crate::profile::{FileId, Fingerprint, Function, Profile, SourceFile};
+use crate::text::{Text, os_text};
+use crate::views::Advice;
+use crate::views::tally::Cost;
+use crate::{machine, untrusted};
+
+const LARGEST_SOURCE: u64 = 64 << 20;
+
+/// Lines without samples are shown this close to one with, and to fill gaps no longer than `LONGEST_GAP`.
+const CONTEXT: u32 = 3;
+const LONGEST_GAP: u32 = 12;
+
+/// A value of `--source`.
+#[derive(Clone, Debug)]
+pub enum SourceMap {
+    Folder(PathBuf),
+    Replace(PathBuf, PathBuf),
+}
+
+impl FromStr for SourceMap {
+    type Err = Infallible;
+
+    fn from_str(text: &str) -> Result<Self, Infallible> {
+        let pair = text.split_once('=').filter(|_| !Path::new(text).is_dir());
+        Ok(pair.map_or_else(|| Self::Folder(text.into()), |(old, new)| Self::Replace(old.into(), new.into())))
+    }
+}
+
+impl SourceMap {
+    /// Under a folder, each tail of the path is tried, the longest first.
+    fn candidates(&self, path: &Path) -> Vec<PathBuf> {
+        match self {
+            Self::Replace(old, new) => path.strip_prefix(old).map(|rest| new.join(rest)).into_iter().collect(),
+            Self::Folder(folder) => {
+                let parts: Vec<_> = path.strip_prefix("/").unwrap_or(path).iter().collect();
+                (0..parts.len()).map(|first| folder.join(parts[first..].iter().collect::<PathBuf>())).collect()
+            }
+        }
+    }
+}
+
+pub struct Line {
+    pub file: FileId,
+    /// 0 stands for the code that the compiler gave no line.
+    pub number: u32,
+    /// `None` if the source isn't to be had.
+    pub text: Option<Text>,
+    pub own: Cost,
+    pub total: Cost,
+}
+
+/// The function's own file comes first.
+pub fn lines(
+    profile: &Profile,
+    function: &Function,
+    costs: &LineCosts,
+    maps: &[SourceMap],
+    advice: &mut Vec<Advice>,
+) -> Vec<Line> {
+    let mut files: Vec<_> = costs.keys().map(|&(file, _)| file).collect();
+    files.dedup();
+    files.sort_by_key(|&file| Some(file) != function.file);
+    let mut lines = Vec::new();
+    for file in files {
+        let content =
+            read(&profile.files[file.index()], profile.modules[function.module.index()].modified, maps, advice);
+        let texts: Vec<_> = content.iter().flat_map(|content| content.split_inclusive(|&byte| byte == b'\n')).collect();
+        let mut numbers: Vec<_> = costs.range((file, 0)..=(file, u32::MAX)).map(|(&(_, number), _)| number).collect();
+        if !texts.is_empty() {
+            let start = Some(function.line).filter(|&line| line > 0 && function.file == Some(file));
+            numbers = with_context(&numbers, start, texts.len() as u32);
+        }
+        lines.extend(numbers.into_iter().map(|number| {
+            let (own, total) = costs.get(&(file, number)).copied().unwrap_or_default();
+            let text = number.checked_sub(1).and_then(|index| texts.get(index as usize));
+            Line {
+                file,
+                number,
+                text: text.map(|text| text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).trim_ascii_end().into()),
+                own,
+                total,
+            }
+        }));
+    }
+    lines
+}
+
+/// Nothing above the function's `start` is added.
+fn with_context(sampled: &[u32], start: Option<u32>, length: u32) -> Vec<u32> {
+    let mut numbers = sampled.to_vec();
+    for &number in sampled.iter().chain(&start).filter(|&&number| (1..=length).contains(&number)) {
+        let first = number.saturating_sub(CONTEXT).max(start.filter(|&start| start <= number).unwrap_or(1));
+        numbers.extend(first..=(number + CONTEXT).min(length));
+    }
+    numbers.sort_unstable();
+    let gaps: Vec<_> = numbers
+        .windows(2)
+        .filter(|pair| pair[0] > 0 && pair[1] - pair[0] <= LONGEST_GAP)
+        .flat_map(|pair| pair[0]..pair[1])
+        .collect();
+    numbers.extend(gaps);
+    numbers.sort_unstable();
+    numbers.dedup();
+    numbers
+}
+
+/// `built` is when the binary was last modified.
+fn read(source: &SourceFile, built: i64, maps: &[SourceMap], advice: &mut Vec<Advice>) -> Option<Vec<u8>> {
+    let path = source.path.as_path();
+    let mut doubt = None;
+    for candidate in maps.iter().flat_map(|map| map.candidates(path)).chain([path.to_owned()]) {
+        let Ok(file) = untrusted::open_regular(&candidate) else { continue };
+        let Ok(content) = untrusted::read_bounded(&file, LARGEST_SOURCE) else { continue };
+        let is_newer = file.metadata().is_ok_and(|found| machine::modified(&found) > built);
+        let name = os_text(&candidate);
+        match source.fingerprint {
+            Some(recorded) if recorded == Fingerprint::of(&content) => return Some(content),
+            Some(_) => doubt.get_or_insert(format!(
+                "{name} has changed since it was recorded, so its text isn't shown; --source can supply the old one"
+            )),
+            None if !is_newer => return Some(content),
+            // A copy is always newer, and the user has vouched for this one.
+            None if candidate != path => {
+                advice.push(Advice::Warning(format!(
+                    "{name} may have changed: it is newer than the binary, and the recording has no checksum of it"
+                )));
+                return Some(content);
+            }
+            None => doubt.get_or_insert(format!(
+                "{name} has changed since the binary was built, so its text isn't shown; rebuild and record again"
+            )),
+        };
+    }
+    advice.push(Advice::Warning(doubt.unwrap_or_else(|| {
+        format!("{} is not here; say where it is with --source DIR or --source OLD=NEW", source.path)
+    })));
+    None
+}

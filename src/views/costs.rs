@@ -1,0 +1,204 @@
+//! Sums self and total cost by any key, and gives every such table the same cost columns.
+
+use std::cmp::Reverse;
+use std::hash::Hash;
+
+use rustc_hash::FxHashMap;
+use smallvec::{SmallVec, smallvec};
+
+use super::Selection;
+use super::table::{Builder, Shape, Sort, Style};
+use super::tally::Cost;
+use crate::profile::{Event, Unit};
+use crate::text::printable;
+use crate::units::percent;
+
+/// A ratio of two estimates with fewer samples each would be uncertain by more than half.
+const ENOUGH_FOR_A_RATIO: u64 = 30;
+
+pub struct Row<K> {
+    pub key: K,
+    /// Self cost, by event.
+    own: SmallVec<[Cost; 2]>,
+    /// Of the chosen event, with callees.
+    pub total: Cost,
+    /// The last stack that was added to `total`, so that recursion counts once.
+    last_stack: usize,
+}
+
+pub struct Costs<'a, K> {
+    selection: &'a Selection<'a>,
+    rows: Vec<Row<K>>,
+    index: FxHashMap<K, usize>,
+    stacks: usize,
+}
+
+impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
+    pub fn new(selection: &'a Selection<'a>) -> Self {
+        Self { selection, rows: Vec::new(), index: FxHashMap::default(), stacks: 0 }
+    }
+
+    fn row(&mut self, key: K) -> &mut Row<K> {
+        let at = *self.index.entry(key).or_insert_with(|| {
+            self.rows.push(Row {
+                key,
+                own: smallvec![Cost::default(); self.selection.totals.len()],
+                total: Cost::default(),
+                last_stack: 0,
+            });
+            self.rows.len() - 1
+        });
+        &mut self.rows[at]
+    }
+
+    /// Charges one stack: to `own` as self cost, and once to each of `passes_through` as total cost.
+    pub fn add(&mut self, event: u16, cost: Cost, own: Option<K>, passes_through: impl IntoIterator<Item = K>) {
+        if let Some(own) = own {
+            self.row(own).own[usize::from(event)] += cost;
+        }
+        if event != self.selection.event {
+            return;
+        }
+        self.stacks += 1;
+        let stack = self.stacks;
+        for key in passes_through {
+            let row = self.row(key);
+            if std::mem::replace(&mut row.last_stack, stack) != stack {
+                row.total += cost;
+            }
+        }
+    }
+
+    pub fn sorted(mut self, sort: Sort) -> Vec<Row<K>> {
+        let event = usize::from(self.selection.event);
+        self.rows.sort_unstable_by_key(|row| match sort {
+            Sort::Own => (Reverse((row.own[event].weight, row.total.weight)), row.key),
+            Sort::Total => (Reverse((row.total.weight, row.own[event].weight)), row.key),
+        });
+        self.rows
+    }
+}
+
+impl<K> Row<K> {
+    pub fn own(&self, selection: &Selection<'_>) -> Cost {
+        self.own[usize::from(selection.event)]
+    }
+}
+
+/// The heading of a column of weights.
+pub fn weight_heading(selection: &Selection<'_>) -> String {
+    match selection.chosen() {
+        Event { unit: Unit::Nanoseconds, .. } if selection.totals.len() == 1 => "Time".to_owned(),
+        event => printable(&event.name).into_owned(),
+    }
+}
+
+/// The fields that every row of costs ends with.
+pub fn cost_fields<'a, R>(
+    builder: Builder<'a, R>,
+    selection: &Selection<'_>,
+    costs: impl Fn(&R) -> (Cost, Cost),
+) -> Builder<'a, R> {
+    let whole = selection.total().weight;
+    builder
+        .field("samples", |row| costs(row).0.samples)
+        .field("weight", |row| costs(row).0.weight)
+        .field("percent", |row| percent(costs(row).0.weight, whole))
+        .field("total_samples", |row| costs(row).1.samples)
+        .field("total_weight", |row| costs(row).1.weight)
+        .field("total_percent", |row| percent(costs(row).1.weight, whole))
+}
+
+/// Builds a table of costs around the columns and fields that `identify` adds. `has_total` is false where a row calls
+/// nothing, so that its total is its self cost.
+pub fn table<'a, K>(
+    title: &str,
+    rows: &'a [Row<K>],
+    (selection, shape): (&Selection<'_>, &Shape),
+    has_total: bool,
+    identify: impl FnOnce(Builder<'a, Row<K>>) -> Builder<'a, Row<K>>,
+) -> super::table::Table {
+    let (events, whole) = (&selection.profile.events, selection.total().weight);
+    let by_total = has_total && shape.sort == Sort::Total;
+    let first = |row: &Row<K>| if by_total { row.total } else { row.own(selection) }.weight;
+    let second = |row: &Row<K>| if by_total { row.own(selection) } else { row.total }.weight;
+    let headings = if by_total { ["Total", "Self"] } else { [if has_total { "Self" } else { "Share" }, "Total"] };
+    let mut builder = Builder::new(title, rows, shape)
+        .column(headings[0], Style::Percent, |row| percent(first(row), whole))
+        .column("", Style::Bar, |row| percent(first(row), whole))
+        .column(&weight_heading(selection), Style::Weight(selection.chosen().unit), first);
+    if has_total {
+        builder = builder.column(headings[1], Style::Percent, |row| percent(second(row), whole));
+    }
+    let more_events = |mut builder: Builder<'a, Row<K>>| {
+        for (index, event) in events.iter().enumerate().filter(|_| events.len() > 1) {
+            if !shape.for_people || index != usize::from(selection.event) {
+                builder = builder
+                    .both(&event.name, &printable(&event.name), Style::Weight(event.unit), |row| row.own[index].weight);
+            }
+        }
+        for ratio in ratios(events) {
+            builder = builder.both(&ratio.field, &ratio.heading, ratio.style, |row| ratio.of(&row.own));
+        }
+        builder
+    };
+    if shape.for_people {
+        return identify(more_events(builder)).finish();
+    }
+    more_events(cost_fields(identify(builder), selection, |row| (row.own(selection), row.total))).finish()
+}
+
+/// A figure derived from two events.
+pub struct Ratio {
+    field: String,
+    pub heading: String,
+    pub style: Style,
+    pub dividend: usize,
+    pub divisor: usize,
+}
+
+impl Ratio {
+    /// `None` when there are too few samples to say.
+    pub fn of(&self, costs: &[Cost]) -> Option<f64> {
+        let (dividend, divisor) = (costs[self.dividend], costs[self.divisor]);
+        (dividend.samples.min(divisor.samples) >= ENOUGH_FOR_A_RATIO)
+            .then(|| self.between(dividend.weight, divisor.weight))?
+    }
+
+    pub fn between(&self, dividend: u64, divisor: u64) -> Option<f64> {
+        (divisor > 0).then(|| dividend as f64 / divisor as f64 * if self.style == Style::Percent { 100.0 } else { 1.0 })
+    }
+}
+
+/// CPI and miss rates, for the pairs of events that were recorded in the same modes.
+pub fn ratios(events: &[Event]) -> Vec<Ratio> {
+    let split = |event: &Event| {
+        let (name, modifiers) = event.name.split_once(':').unwrap_or((&event.name, ""));
+        (name.to_lowercase(), modifiers.replace(['p', 'P'], ""))
+    };
+    let ratio = |(dividend, event)| {
+        let (name, modes) = split(event);
+        let (divisor, field, heading) = match (name.as_str(), name.strip_suffix("-misses")) {
+            ("cycles", _) => ("instructions".to_owned(), "cpi".to_owned(), "CPI".to_owned()),
+            (_, Some(subject)) => {
+                let accesses = match subject {
+                    "cache" => "cache-references".to_owned(),
+                    _ => format!("{subject}{}", if subject.ends_with("ch") { "es" } else { "s" }),
+                };
+                (accesses, format!("{}_miss_percent", subject.replace('-', "_")), format!("{subject} miss"))
+            }
+            _ => return None,
+        };
+        let divisor = events.iter().position(|other| split(other) == (divisor.clone(), modes.clone()))?;
+        let suffix = if modes.is_empty() { modes } else { format!(":{modes}") };
+        let style = if name == "cycles" { Style::Ratio } else { Style::Percent };
+        Some(Ratio {
+            field: field + &suffix,
+            heading: printable(&(heading + &suffix)).into_owned(),
+            style,
+            dividend,
+            divisor,
+        })
+    };
+    events.iter().enumerate().filter_map(ratio).collect()
+}

@@ -1,0 +1,156 @@
+//! What the user asked to keep, and a warning for each filter that matches nothing.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::ops::Range;
+
+use jiff::tz::TimeZone;
+
+use super::TimeRange;
+use crate::pattern::Pattern;
+use crate::profile::{Module, Profile, Sample, ThreadId};
+use crate::text::Text;
+use crate::units::show_nanoseconds;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Inline {
+    /// Frames for your own inlined functions, but not for those of the standard library and system headers
+    #[default]
+    Own,
+    /// A frame for every inlined function
+    All,
+    /// Only the functions that exist in the binary
+    None,
+}
+
+/// An empty list keeps everything. Within a list any entry may match, and all the lists apply.
+#[derive(Clone, Default)]
+pub struct Filters {
+    pub event: Option<String>,
+    pub pids: Vec<u32>,
+    pub processes: Vec<Pattern>,
+    pub tids: Vec<u32>,
+    pub threads: Vec<Pattern>,
+    pub cpus: Vec<u32>,
+    pub modules: Vec<Pattern>,
+    pub times: Vec<TimeRange>,
+    pub focus: Vec<Pattern>,
+    pub hide: Vec<Pattern>,
+    pub inline: Inline,
+    pub no_recover: bool,
+}
+
+/// The filters that look at a sample, as opposed to its stack.
+pub struct SampleFilter {
+    threads: Vec<bool>,
+    /// Sorted.
+    cpus: Vec<u32>,
+    times: Vec<Range<u64>>,
+}
+
+impl SampleFilter {
+    pub fn keeps(&self, sample: &Sample) -> bool {
+        self.threads[sample.thread.index()]
+            && (self.cpus.is_empty() || self.cpus.binary_search(&sample.cpu).is_ok())
+            && (self.times.is_empty() || self.times.iter().any(|range| range.contains(&sample.time)))
+    }
+}
+
+fn allows<T>(list: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    list.is_empty() || list.iter().any(matches)
+}
+
+fn matches_module(pattern: &Pattern, module: &Module) -> bool {
+    pattern.matches(&module.name()) || pattern.matches(&module.path)
+}
+
+impl Filters {
+    pub fn for_samples(&self, profile: &Profile) -> SampleFilter {
+        let keeps_thread = |index| {
+            let (thread, process) = (&profile.threads[index], profile.process_of(ThreadId::new(index)));
+            allows(&self.pids, |&pid| pid as i32 == process.pid)
+                && allows(&self.processes, |pattern| pattern.matches(&process.name))
+                && allows(&self.tids, |&tid| tid as i32 == thread.tid)
+                && allows(&self.threads, |pattern| pattern.matches(&thread.name))
+        };
+        let times =
+            self.times.iter().map(|range| range.resolve(profile.started(), profile.elapsed(), &TimeZone::system()));
+        let mut cpus = self.cpus.clone();
+        cpus.sort_unstable();
+        SampleFilter { threads: (0..profile.threads.len()).map(keeps_thread).collect(), cpus, times: times.collect() }
+    }
+
+    pub fn keeps_module(&self, module: &Module) -> bool {
+        allows(&self.modules, |pattern| matches_module(pattern, module))
+    }
+
+    /// `cpus` are those with samples, and `span` is from the first sample to the last.
+    pub fn warnings(&self, profile: &Profile, cpus: &BTreeSet<u32>, span: Range<u64>) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let mut numbers = |flag: &str, wanted: &[u32], present: BTreeSet<i64>| {
+            if !allows(wanted, |&number| present.contains(&number.into())) {
+                warnings.push(format!("--{flag} {} matches nothing; there is: {}", some_of(wanted), some_of(&present)));
+            }
+        };
+        numbers("pid", &self.pids, profile.processes.iter().map(|process| process.pid.into()).collect());
+        numbers("tid", &self.tids, profile.threads.iter().map(|thread| thread.tid.into()).collect());
+        numbers("cpu", &self.cpus, cpus.iter().map(|&cpu| cpu.into()).collect());
+        let mut names = |flag: &str,
+                         patterns: &[Pattern],
+                         matches: &dyn Fn(&Pattern) -> bool,
+                         present: &dyn Fn() -> BTreeSet<Text>| {
+            for pattern in patterns.iter().filter(|pattern| !matches(pattern)) {
+                warnings.push(format!("--{flag} {pattern} matches nothing; there is: {}", nearest(pattern, present())));
+            }
+        };
+        let (processes, threads) =
+            (|| profile.processes.iter().map(|it| &it.name), || profile.threads.iter().map(|it| &it.name));
+        names("process", &self.processes, &|pattern| processes().any(|name| pattern.matches(name)), &|| {
+            processes().cloned().collect()
+        });
+        names("thread", &self.threads, &|pattern| threads().any(|name| pattern.matches(name)), &|| {
+            threads().cloned().collect()
+        });
+        let has_module = |pattern: &Pattern| profile.modules.iter().any(|module| matches_module(pattern, module));
+        names("module", &self.modules, &has_module, &|| profile.modules.iter().map(Module::name).collect());
+        let functions = || profile.functions.iter().map(|function| &function.name);
+        for (flag, patterns) in [("focus", &self.focus), ("hide", &self.hide)] {
+            names(flag, patterns, &|pattern| functions().any(|name| pattern.matches_function(name)), &|| {
+                functions().cloned().collect()
+            });
+        }
+        if !allows(&self.for_samples(profile).times, |range| range.start < span.end && span.start < range.end) {
+            let start = jiff::Timestamp::from_nanosecond(profile.started().into())
+                .unwrap_or_default()
+                .to_zoned_datetime(TimeZone::system());
+            let (first, last) = (show_nanoseconds(span.start), show_nanoseconds(span.end));
+            warnings.push(format!(
+                "--time matches nothing; the samples are from {first} to {last} after the start at {}",
+                start.strftime("%T")
+            ));
+        }
+        warnings
+    }
+}
+
+/// The names that are most like what was typed come first.
+pub fn nearest(pattern: &Pattern, names: BTreeSet<Text>) -> String {
+    let typed = pattern.to_string();
+    let mut names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
+    let likeness = |name: &str| {
+        strsim::jaro_winkler(&typed, name.rsplit("::").next().filter(|last| last.len() < 200).unwrap_or(""))
+    };
+    names.sort_by_cached_key(|name| (!name.contains(&typed), (-1e6 * likeness(name)) as i64));
+    some_of(&names)
+}
+
+fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    const SHOWN: usize = 8;
+    let mut items = items.into_iter();
+    let shown = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    match items.count() {
+        0 if shown.is_empty() => "none".to_owned(),
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

@@ -1,0 +1,71 @@
+//! The views that group samples by where they were taken: process, thread, CPU and module.
+
+use std::hash::Hash;
+
+use super::Selection;
+use super::costs::{self, Costs, Row};
+use super::table::{Shape, Style, Table};
+use super::tally::Key;
+use crate::profile::{FrameId, ModuleId, ProcessId, ThreadId};
+use crate::text::hex;
+
+fn grouped<K: Copy + Ord + Hash>(selection: &Selection<'_>, shape: &Shape, group: impl Fn(&Key) -> K) -> Vec<Row<K>> {
+    let mut costs = Costs::new(selection);
+    for (key, cost) in selection.entries() {
+        costs.add(key.event, *cost, Some(group(key)), [group(key)]);
+    }
+    costs.sorted(shape.sort)
+}
+
+pub fn processes(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let profile = selection.profile;
+    let rows = grouped(selection, shape, |key| profile.threads[key.thread.index()].process);
+    let process = |row: &Row<ProcessId>| &profile.processes[row.key.index()];
+    costs::table("Processes", &rows, (selection, shape), false, |table| {
+        table
+            .both("pid", "PID", Style::Id, |row| process(row).pid)
+            .both("process", "Process", Style::Name, |row| &process(row).name)
+    })
+}
+
+pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let profile = selection.profile;
+    let rows = grouped(selection, shape, |key| key.thread);
+    let thread = |row: &Row<ThreadId>| &profile.threads[row.key.index()];
+    costs::table("Threads", &rows, (selection, shape), false, |table| {
+        table
+            .both("pid", "PID", Style::Id, |row| profile.process_of(row.key).pid)
+            .both("tid", "TID", Style::Id, |row| thread(row).tid)
+            .both("thread", "Thread", Style::Name, |row| &thread(row).name)
+            .both("process", "Process", Style::Aside, |row| &profile.process_of(row.key).name)
+    })
+}
+
+pub fn cpus(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let rows = grouped(selection, shape, |key| key.cpu);
+    costs::table("CPUs", &rows, (selection, shape), false, |table| table.both("cpu", "CPU", Style::Id, |row| row.key))
+}
+
+pub fn modules(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let profile = selection.profile;
+    let mut costs = Costs::new(selection);
+    selection.for_each_stack_of_every_event(|stack| {
+        let module = |frame: &FrameId| profile.frames[frame.index()].module;
+        let runs = stack.frames.chunk_by(|a, b| module(a) == module(b));
+        costs.add(stack.key.event, stack.cost, stack.frames.first().map(module), runs.map(|run| module(&run[0])));
+    });
+    let rows = costs.sorted(shape.sort);
+    let module = |row: &Row<ModuleId>| selection.module(row.key);
+    let source =
+        |row: &Row<ModuleId>| profile.name_sources[row.key.index()].as_ref().map(|source| source.description.as_str());
+    costs::table("Modules", &rows, (selection, shape), true, |table| {
+        table
+            .both("module", "Module", Style::Name, |row| module(row).name())
+            .field("path", |row| &module(row).path)
+            .field("build_id", |row| {
+                (module(row).path.bytes() != b"[kernel]" && !module(row).build_id.is_empty())
+                    .then(|| hex(&module(row).build_id))
+            })
+            .both("names", "Names from", Style::Aside, source)
+    })
+}

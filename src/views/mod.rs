@@ -1,0 +1,66 @@
+//! Filters a profile, aggregates it, and renders the result.
+
+pub mod annotate;
+mod call_tree;
+mod costs;
+mod filter;
+mod flamegraph;
+mod folded;
+mod groups;
+mod hotspot;
+mod quality;
+pub mod render;
+mod selection;
+mod steps;
+mod summary;
+mod table;
+mod tally;
+mod time_range;
+mod tree;
+
+pub use filter::{Filters, Inline};
+pub use flamegraph::flamegraph;
+pub use folded::folded;
+pub use hotspot::By;
+pub use quality::{Advice, advise, verdict};
+pub use selection::Selection;
+pub use table::{Report, Shape, Sort};
+pub use time_range::TimeRange;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum View {
+    /// The run, then the top of the other views
+    Summary,
+    /// Each program run by a pid
+    #[value(alias = "processes")]
+    Process,
+    /// Each thread
+    #[value(alias = "threads")]
+    Thread,
+    /// Each CPU
+    #[value(alias = "cpus")]
+    Cpu,
+    /// Each executable and library, the kernel, the vDSO and generated code
+    #[value(alias = "modules")]
+    Module,
+    /// Each function, or with --by each source file or line
+    #[value(alias = "hotspots")]
+    Hotspot,
+    /// The call tree, top-down or with --reverse bottom-up
+    Tree,
+}
+
+impl View {
+    pub fn build(self, selection: &Selection<'_>, shape: &Shape) -> Report {
+        let (name, table) = match self {
+            Self::Summary => return summary::summary(selection, shape),
+            Self::Process => ("process", groups::processes(selection, shape)),
+            Self::Thread => ("thread", groups::threads(selection, shape)),
+            Self::Cpu => ("cpu", groups::cpus(selection, shape)),
+            Self::Module => ("module", groups::modules(selection, shape)),
+            Self::Hotspot => ("hotspot", hotspot::hotspots(selection, shape)),
+            Self::Tree => ("tree", tree::tree(selection, shape)),
+        };
+        Report::of(name, selection, table)
+    }
+}

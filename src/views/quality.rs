@@ -1,0 +1,248 @@
+//! How far a report can be trusted, and what would make it better.
+
+use serde_json::{Value, json};
+
+use super::Selection;
+use crate::profile::{Cut, FrameId, ModuleKind, Profile, Rate, Recording, StackMode, Verdict};
+use crate::text::{os_text, printable};
+use crate::units::{counted, percent, show_count};
+
+/// With fewer, a row of 50% is uncertain by more than 10 points either way.
+const ENOUGH_SAMPLES: u64 = 100;
+
+const DEBUG_INFO_REMEDY: &str =
+    "build with -g (Rust: CARGO_PROFILE_RELEASE_DEBUG=true), or supply debug files with --symbols or DEBUGINFOD_URLS";
+
+/// Counts of the chosen event's samples.
+pub struct Quality {
+    complete: u64,
+    recovered: u64,
+    /// By reason.
+    cut: [u64; Cut::ALL.len()],
+    /// By the module of the sampled instruction: all of its samples, and those in code without a name.
+    modules: Vec<(u64, u64)>,
+}
+
+impl Quality {
+    pub(super) fn new(profile: &Profile) -> Self {
+        Self { complete: 0, recovered: 0, cut: Default::default(), modules: vec![(0, 0); profile.modules.len()] }
+    }
+
+    pub(super) fn count(&mut self, profile: &Profile, leaf: FrameId, verdict: Verdict, samples: u64) {
+        *match verdict {
+            Verdict::Complete => &mut self.complete,
+            Verdict::Recovered => &mut self.recovered,
+            Verdict::Cut(cut) => &mut self.cut[cut as usize],
+        } += samples;
+        let (all, unnamed) = &mut self.modules[profile.frames[leaf.index()].module.index()];
+        *all += samples;
+        if !profile.locations(leaf).last().is_some_and(|location| profile.function(location.function).named) {
+            *unnamed += samples;
+        }
+    }
+
+    fn unresolved(&self) -> u64 {
+        self.modules.iter().map(|(_, unnamed)| unnamed).sum()
+    }
+
+    pub(super) fn to_json(&self, profile: &Profile) -> Value {
+        json!({
+            "finished": profile.recordings.iter().all(|recording| recording.progress.finished && recording.damaged_at.is_none()),
+            "lost": sum(profile, |recording| recording.progress.lost),
+            "throttled": sum(profile, |recording| recording.progress.throttled),
+            "unresolved": self.unresolved(),
+            "stacks": { "complete": self.complete, "recovered": self.recovered, "cut": self.cut.iter().sum::<u64>() },
+            "functions": { "counted": 0, "skipped": 0 },
+        })
+    }
+}
+
+fn sum(profile: &Profile, field: impl Fn(&Recording) -> u64) -> u64 {
+    profile.recordings.iter().map(field).fold(0, u64::saturating_add)
+}
+
+/// Never rounds a little to nothing, or nearly all to all.
+fn share(part: u64, whole: u64) -> String {
+    match percent(part, whole) {
+        _ if part == 0 => "0%".to_owned(),
+        _ if part == whole => "100%".to_owned(),
+        ..0.1 => "under 0.1%".to_owned(),
+        share => format!("{:.1}%", share.min(99.9)),
+    }
+}
+
+/// One line, like `99.8% of stacks complete, 100% of samples named, none lost`.
+pub fn verdict(selection: &Selection<'_>) -> String {
+    let (quality, samples) = (&selection.quality, selection.total().samples);
+    let stacks = match quality.recovered {
+        _ if quality.cut[Cut::NotRecorded as usize] == samples => "no stacks".to_owned(),
+        0 => format!("{} of stacks complete", share(quality.complete, samples)),
+        recovered => format!(
+            "{} of stacks complete and {} recovered",
+            share(quality.complete, samples),
+            share(recovered, samples)
+        ),
+    };
+    let lost = match sum(selection.profile, |recording| recording.progress.lost) {
+        0 => "none".to_owned(),
+        lost => show_count(lost),
+    };
+    format!("{stacks}, {} of samples named, {lost} lost", share(samples - quality.unresolved(), samples))
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Advice {
+    /// The figures may mislead.
+    Warning(String),
+    Note(String),
+}
+
+impl Advice {
+    /// Something that affects under 1% of the samples is worth knowing, but not worrying about.
+    fn sized(part: u64, whole: u64, text: String) -> Self {
+        if percent(part, whole) < 1.0 { Self::Note(text) } else { Self::Warning(text) }
+    }
+}
+
+/// `is_by_line` says that the report blames single lines or instructions.
+pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
+    let mut advice: Vec<_> = selection.warnings.iter().cloned().map(Advice::Warning).collect();
+    about_recordings(selection, &mut advice);
+    about_stacks(selection, &mut advice);
+    about_names(selection, &mut advice);
+    let (event, samples) = (selection.chosen(), selection.total().samples);
+    let name = printable(&event.name);
+    if !selection.has_samples {
+        let why = "the program used too little of it while sampling was on, or is setuid";
+        advice.push(Advice::Warning(format!(
+            "there are no samples of {name}: {why}; run it for longer, or sample more often with -F"
+        )));
+    } else if (1..ENOUGH_SAMPLES).contains(&samples) && event.rate != Rate::Period(1) {
+        let text = format!(
+            "only {}, too few to trust the percentages; run for longer, or sample more often with -F",
+            counted(samples, "sample")
+        );
+        advice.push(Advice::Warning(text));
+    }
+    if is_by_line && event.precision.is_some_and(|precision| precision < 2) {
+        advice.push(Advice::Note(format!(
+            "{name} is not precise on this CPU, so skid may blame a line just after the one that caused it"
+        )));
+    }
+    advice
+}
+
+fn about_recordings(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
+    let profile = selection.profile;
+    for recording in &profile.recordings {
+        let path = os_text(&recording.path);
+        if let Some(offset) = recording.damaged_at {
+            advice.push(Advice::Warning(format!(
+                "{path} is damaged at byte {offset}, and only what comes before is shown; record again for the rest"
+            )));
+        } else if !recording.progress.finished {
+            advice.push(Advice::Warning(format!(
+                "{path} is unfinished: it is still being recorded, or its recorder was killed or ran out of space"
+            )));
+        }
+        for (event, scale) in recording
+            .run
+            .events
+            .iter()
+            .zip(&recording.progress.counts)
+            .filter_map(|(event, count)| Some((event, count.scale()?)))
+        {
+            let (name, share) = (printable(&event.name), 100.0 / scale);
+            advice.push(Advice::Warning(format!("{name} was multiplexed: it had a counter {share:.0}% of the time, and is scaled up to match; record fewer events at once")));
+        }
+    }
+    if let lost @ 1.. = sum(profile, |recording| recording.progress.lost) {
+        let text = format!(
+            "{} lost because the recorder fell behind; lower -F, or raise --ring-size",
+            counted(lost, "sample")
+        );
+        advice.push(Advice::Warning(text));
+    }
+    if let lost @ 1.. = sum(profile, |recording| recording.progress.lost_task_records) {
+        let text = format!(
+            "{} about mappings and threads lost, so some names may be missing or wrong; record on a quieter machine",
+            counted(lost, "record")
+        );
+        advice.push(Advice::Warning(text));
+    }
+    if let throttled @ 1.. = sum(profile, |recording| recording.progress.throttled) {
+        advice.push(Advice::Warning(format!(
+            "the kernel throttled sampling {}, so some samples were never taken; lower -F",
+            counted(throttled, "time")
+        )));
+    }
+    if profile.recordings.iter().any(|recording| recording.run.kernel_refused) {
+        advice.push(Advice::Note("time in the kernel is left out; `sampler doctor` says how to include it".to_owned()));
+    }
+}
+
+fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
+    let (quality, samples) = (&selection.quality, selection.total().samples);
+    let reasons =
+        Cut::ALL.into_iter().filter(|&cut| cut != Cut::NotRecorded).map(|cut| (quality.cut[cut as usize], cut));
+    let cut: u64 = reasons.clone().map(|(count, _)| count).sum();
+    let Some((most, reason)) = reasons.max_by_key(|&(count, _)| count).filter(|_| cut > 0) else { return };
+    let used_frame_pointers =
+        selection.profile.recordings.iter().any(|recording| recording.run.stacks == StackMode::FramePointers);
+    let remedy = match reason {
+        _ if used_frame_pointers => "use --stacks dwarf, or build everything with -fno-omit-frame-pointer",
+        Cut::TooDeep | Cut::Unreadable | Cut::OtherStack => "a longer run or a higher -F recovers more of them",
+        Cut::UnknownCode => "their mappings were not reported",
+        _ => "build that code with unwind tables, or run generated code with frame pointers",
+    };
+    let mostly = if most < cut { "mostly " } else { "" };
+    advice.push(Advice::sized(
+        cut,
+        samples,
+        format!("{} of stacks are cut ({mostly}{}); {remedy}", share(cut, samples), reason.reason()),
+    ));
+}
+
+fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
+    let (profile, quality, samples) = (selection.profile, &selection.quality, selection.total().samples);
+    let mut order: Vec<_> = (0..profile.modules.len()).collect();
+    let names = |modules: &[usize]| {
+        let names: Vec<_> = modules.iter().take(3).map(|&index| profile.modules[index].name().to_string()).collect();
+        names.join(", ") + if modules.len() > 3 { " and others" } else { "" }
+    };
+    order.sort_by_key(|&index| std::cmp::Reverse(quality.modules[index].1));
+    let unnamed: Vec<_> = order.iter().copied().filter(|&index| quality.modules[index].1 > 0).collect();
+    if let Some(&worst) = unnamed.first() {
+        let remedy = match profile.modules[worst].kind {
+            ModuleKind::File => DEBUG_INFO_REMEDY,
+            ModuleKind::Jit => {
+                "have the runtime write a perf map (node --perf-basic-prof, python -X perf, record --java-options always)"
+            }
+            ModuleKind::Kernel | ModuleKind::UnreadFile | ModuleKind::Vdso | ModuleKind::Unknown => {
+                "`sampler report --view module` says why"
+            }
+        };
+        let text = format!(
+            "{} of samples are in code without names ({}); {remedy}",
+            share(quality.unresolved(), samples),
+            names(&unnamed)
+        );
+        advice.push(Advice::sized(quality.unresolved(), samples, text));
+    }
+    let lacks_lines = |&index: &usize| {
+        let (all, unnamed) = quality.modules[index];
+        let has_lines = profile.name_sources[index].as_ref().is_some_and(|source| source.has_lines);
+        profile.modules[index].kind == ModuleKind::File && !has_lines && unnamed == 0 && percent(all, samples) >= 5.0
+    };
+    let without_lines: Vec<_> = order.iter().copied().filter(lacks_lines).collect();
+    if !without_lines.is_empty() {
+        advice.push(Advice::Note(format!(
+            "no source lines or inlined functions for {}; {DEBUG_INFO_REMEDY}",
+            names(&without_lines)
+        )));
+    }
+    for (module, source) in profile.modules.iter().zip(&profile.name_sources) {
+        let problems = source.iter().flat_map(|source| &source.problems);
+        advice.extend(problems.map(|problem| Advice::Warning(format!("{}: {}", module.name(), printable(problem)))));
+    }
+}

@@ -1,0 +1,169 @@
+//! Tables for people: aligned, with bars and units, and fitted to the terminal.
+
+use std::io::{self, Write};
+
+use anstyle::AnsiColor;
+use unicode_width::UnicodeWidthStr;
+
+use super::shorten::{cut, shorten};
+use crate::views::Report;
+use crate::views::selection::show_weight;
+use crate::views::table::{Cell, Column, Style, Table};
+
+const BAR_WIDTH: usize = 10;
+
+/// Without a terminal nothing is shortened, but one long name shouldn't push every other row's end away.
+const WIDEST_PADDING: usize = 60;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Screen {
+    /// `None` when the output isn't a terminal.
+    pub width: Option<usize>,
+    pub has_color: bool,
+}
+
+impl Screen {
+    pub const BOLD: anstyle::Style = anstyle::Style::new().bold();
+    pub const DIM: anstyle::Style = anstyle::Style::new().dimmed();
+    pub const HEAT: anstyle::Style = AnsiColor::Yellow.on_default();
+
+    pub fn paint(&self, style: anstyle::Style, text: &str) -> String {
+        if self.has_color && !text.is_empty() { format!("{style}{text}{style:#}") } else { text.to_owned() }
+    }
+
+    /// Cuts a line that would wrap.
+    pub fn fit(&self, text: &str) -> String {
+        self.width.map_or_else(|| text.to_owned(), |width| cut(text, width))
+    }
+}
+
+pub fn bar(percent: f64) -> String {
+    let eighths = (percent.clamp(0.0, 100.0) / 100.0 * (8 * BAR_WIDTH) as f64).round() as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}
+
+/// A column's cells as text, each after a prefix that is kept whole.
+struct Laid<'a> {
+    heading: &'a str,
+    style: Style,
+    cells: Vec<(&'a str, String)>,
+    width: usize,
+}
+
+impl<'a> Laid<'a> {
+    fn new(column: &'a Column) -> Self {
+        let text = |cell: &'a Cell| match (cell, column.style) {
+            (Cell::Null, _) => ("", String::new()),
+            (Cell::Text(text), _) => ("", text.to_string()),
+            (Cell::Indented(guide, text), _) => (guide.as_str(), text.to_string()),
+            (&Cell::Integer(number), Style::Weight(unit)) => ("", show_weight(number as u64, unit)),
+            (Cell::Integer(number), _) => ("", number.to_string()),
+            (&Cell::Real(number), Style::Bar) => ("", bar(number)),
+            (Cell::Real(number), Style::Percent) => ("", format!("{number:.1}%")),
+            (Cell::Real(number), _) => ("", format!("{number:.2}")),
+            (&Cell::Flag(flag), _) => ("", if flag { "yes" } else { "no" }.to_owned()),
+        };
+        let cells: Vec<_> = column.cells.iter().map(text).collect();
+        let width = cells.iter().map(|(prefix, text)| prefix.width() + text.width()).max().unwrap_or(0);
+        // A column with nothing in it is left out.
+        Self {
+            heading: &column.name,
+            style: column.style,
+            width: if width == 0 { 0 } else { width.max(column.name.width()) },
+            cells,
+        }
+    }
+
+    fn cell(&self, prefix: &str, text: &str, screen: Screen, color: anstyle::Style) -> String {
+        let (mut prefix, mut text) = (prefix.to_owned(), text.to_owned());
+        if screen.width.is_some() && prefix.width() + text.width() > self.width {
+            if let Some(excess @ 1..) = prefix.chars().count().checked_sub(self.width / 2) {
+                prefix = ['…'].into_iter().chain(prefix.chars().skip(excess + 1)).collect();
+            }
+            let room = self.width.saturating_sub(prefix.width());
+            text =
+                if text.contains(", ") && self.style == Style::Aside { cut(&text, room) } else { shorten(&text, room) };
+        }
+        let padding = " ".repeat(self.width.saturating_sub(prefix.width() + text.width()));
+        let painted = screen.paint(Screen::DIM, &prefix) + &screen.paint(color, &text);
+        if matches!(self.style, Style::Name | Style::Aside | Style::Plain | Style::Bar) {
+            painted + &padding
+        } else {
+            padding + &painted
+        }
+    }
+}
+
+/// Narrows the asides, then the names; drops asides and the bar; and narrows the names further.
+fn fit(columns: &mut Vec<Laid<'_>>, available: usize) {
+    let excess = |columns: &[Laid<'_>]| {
+        columns.iter().map(|column| column.width + 2).sum::<usize>().saturating_sub(available + 1)
+    };
+    let narrow = |columns: &mut [Laid<'_>], style, least| {
+        for _ in 0..excess(columns) {
+            let widest = columns
+                .iter_mut()
+                .filter(|column| column.style == style && column.width > least)
+                .max_by_key(|column| column.width);
+            let Some(widest) = widest else { break };
+            widest.width -= 1;
+        }
+    };
+    let natural: Vec<_> = columns.iter().map(|column| (column.heading, column.width)).collect();
+    loop {
+        narrow(columns, Style::Aside, 24);
+        narrow(columns, Style::Name, 48);
+        narrow(columns, Style::Aside, 14);
+        narrow(columns, Style::Name, 30);
+        let last = |style| columns.iter().rposition(|column| column.style == style);
+        let Some(dropped) = last(Style::Aside).or(last(Style::Bar)).filter(|_| excess(columns) > 0) else { break };
+        columns.remove(dropped);
+        for column in columns.iter_mut() {
+            column.width = natural
+                .iter()
+                .find(|(heading, _)| *heading == column.heading)
+                .map_or(column.width, |(_, width)| *width);
+        }
+    }
+    narrow(columns, Style::Name, 8);
+}
+
+/// The headings and rows, without title and footer.
+pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
+    let mut columns: Vec<_> = table.columns.iter().map(Laid::new).filter(|column| column.width > 0).collect();
+    match screen.width {
+        Some(width) => fit(&mut columns, width),
+        None => columns.iter_mut().for_each(|column| column.width = column.width.min(WIDEST_PADDING)),
+    }
+    let mut line = |cells: Vec<String>| writeln!(output, " {}", cells.join("  ").trim_end());
+    if table.height() > 0 {
+        line(columns.iter().map(|column| column.cell("", column.heading, screen, Screen::DIM.underline())).collect())?;
+    }
+    (0..table.height()).try_for_each(|row| {
+        let cell = |column: &Laid<'_>| {
+            let color = match column.style {
+                Style::Bar => Screen::HEAT,
+                Style::Aside => Screen::DIM,
+                _ => anstyle::Style::new(),
+            };
+            column.cell(column.cells[row].0, &column.cells[row].1, screen, color)
+        };
+        line(columns.iter().map(cell).collect())
+    })
+}
+
+pub fn write(report: &Report, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
+    for (label, value) in &report.facts {
+        let rest = Screen { width: screen.width.map(|width| width.saturating_sub(10)), ..screen };
+        writeln!(output, "{} {}", screen.paint(Screen::BOLD, &format!("{label:9}")), rest.fit(value))?;
+    }
+    for table in report.tables.iter().filter(|table| table.height() > 0 || report.facts.is_empty()) {
+        let gap = if report.facts.is_empty() { "" } else { "\n" };
+        writeln!(output, "{gap}{}", screen.paint(Screen::BOLD, &screen.fit(&table.title)))?;
+        write_table(table, screen, output)?;
+        if let Some(footer) = &table.footer {
+            writeln!(output, "{}", screen.paint(Screen::DIM, &screen.fit(&format!(" … {footer}"))))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,161 @@
+//! The samples that the filters kept, summed by stack: what every view starts from.
+
+use anyhow::{Result, bail};
+
+use super::Filters;
+use super::quality::Quality;
+use super::steps::Steps;
+use super::tally::{Cost, Key, Tally};
+use crate::profile::{Event, FrameId, Function, FunctionId, Location, Module, ModuleId, Profile, Unit};
+use crate::text::{Text, printable};
+use crate::units::{show_magnitude, show_nanoseconds};
+
+pub struct Selection<'a> {
+    pub profile: &'a Profile,
+    /// The event that percentages and order come from.
+    pub event: u16,
+    /// By event.
+    pub totals: Vec<Cost>,
+    pub quality: Quality,
+    /// About the filters.
+    pub warnings: Vec<String>,
+    /// Whether the chosen event had samples before filtering.
+    pub has_samples: bool,
+    pub(super) steps: Steps,
+    entries: Vec<(Key, Cost)>,
+    recover: bool,
+}
+
+/// One distinct stack of one thread, and what was sampled there.
+pub struct Stack<'a> {
+    pub key: Key,
+    pub cost: Cost,
+    /// Leaf first.
+    pub frames: &'a [FrameId],
+    /// Root first, and never empty.
+    pub path: &'a [Location],
+}
+
+impl<'a> Selection<'a> {
+    /// Keeping CPUs apart multiplies the entries, so it is only done `by_cpu`.
+    pub fn new(profile: &'a Profile, filters: &Filters, by_cpu: bool) -> Result<Self> {
+        let Tally { mut entries, cpus, span, sampled_events } =
+            Tally::of(profile, &filters.for_samples(profile), by_cpu)?;
+        let event = match &filters.event {
+            Some(name) => find_event(&profile.events, name)?,
+            None => sampled_events.iter().position(|&has_samples| has_samples).unwrap_or(0),
+        };
+        let keeps_module: Vec<_> = profile.modules.iter().map(|module| filters.keeps_module(module)).collect();
+        let is_focus: Vec<_> = profile
+            .functions
+            .iter()
+            .map(|it| filters.focus.iter().any(|pattern| pattern.matches_function(&it.name)))
+            .collect();
+        let (recover, mut frames) = (!filters.no_recover, Vec::new());
+        let (mut totals, mut quality) = (vec![Cost::default(); profile.events.len()], Quality::new(profile));
+        entries.retain(|&(key, cost)| {
+            let verdict = profile.frames_of(key.stack, recover, &mut frames);
+            let in_focus =
+                |&frame: &FrameId| profile.locations(frame).iter().any(|location| is_focus[location.function.index()]);
+            let Some(&leaf) = frames.first().filter(|leaf| keeps_module[profile.frames[leaf.index()].module.index()])
+            else {
+                return false;
+            };
+            if !filters.focus.is_empty() && !frames.iter().any(in_focus) {
+                return false;
+            }
+            totals[usize::from(key.event)] += cost;
+            if usize::from(key.event) == event {
+                quality.count(profile, leaf, verdict, cost.samples);
+            }
+            true
+        });
+        let has_samples = sampled_events[event];
+        let mut warnings = filters.warnings(profile, &cpus, span);
+        if warnings.is_empty() && has_samples && totals[event].samples == 0 {
+            warnings.push("no sample passes all the filters together; try them one at a time".to_owned());
+        }
+        Ok(Self {
+            profile,
+            event: event as u16,
+            totals,
+            quality,
+            warnings,
+            has_samples,
+            steps: Steps::new(profile, filters),
+            entries,
+            recover,
+        })
+    }
+
+    pub fn chosen(&self) -> &Event {
+        &self.profile.events[usize::from(self.event)]
+    }
+
+    pub fn total(&self) -> Cost {
+        self.totals[usize::from(self.event)]
+    }
+
+    /// Visits the stacks of the chosen event.
+    pub fn for_each_stack(&self, visit: impl FnMut(&Stack<'_>)) {
+        self.visit(|key| key.event == self.event, visit);
+    }
+
+    pub fn for_each_stack_of_every_event(&self, visit: impl FnMut(&Stack<'_>)) {
+        self.visit(|_| true, visit);
+    }
+
+    fn visit(&self, wanted: impl Fn(&Key) -> bool, mut visit: impl FnMut(&Stack<'_>)) {
+        let (mut frames, mut path, mut expanded) = (Vec::new(), Vec::new(), None);
+        for &(key, cost) in self.entries.iter().filter(|(key, _)| wanted(key)) {
+            if expanded.replace(key.stack) != Some(key.stack) {
+                let verdict = self.profile.frames_of(key.stack, self.recover, &mut frames);
+                self.steps.expand(&frames, verdict, &mut path);
+            }
+            visit(&Stack { key, cost, frames: &frames, path: &path });
+        }
+    }
+
+    /// The sums without their stacks, for views that don't need them.
+    pub fn entries(&self) -> &[(Key, Cost)] {
+        &self.entries
+    }
+
+    /// `None` for a frame that is no function.
+    pub fn function(&self, id: FunctionId) -> Option<&'a Function> {
+        self.profile.functions.get(id.index())
+    }
+
+    pub fn name(&self, id: FunctionId) -> &Text {
+        self.steps.label(id).unwrap_or_else(|| &self.profile.function(id).name)
+    }
+
+    pub fn module(&self, id: ModuleId) -> &'a Module {
+        &self.profile.modules[id.index()]
+    }
+
+    pub fn module_name(&self, function: FunctionId) -> Option<Text> {
+        self.function(function).map(|function| self.module(function.module).name())
+    }
+}
+
+/// An event also answers to its name without modifiers, if no other does.
+fn find_event(events: &[Event], name: &str) -> Result<usize> {
+    let bare: Vec<_> = (0..events.len())
+        .filter(|&at| events[at].name.split(':').next().is_some_and(|bare| bare.eq_ignore_ascii_case(name)))
+        .collect();
+    match (events.iter().position(|event| event.name == name), &bare[..]) {
+        (Some(exact), _) | (None, &[exact]) => Ok(exact),
+        _ => {
+            let names: Vec<_> = events.iter().map(|event| printable(&event.name)).collect();
+            bail!("the recording has no event `{}`\nhint: it has {}", printable(name), names.join(", "))
+        }
+    }
+}
+
+pub fn show_weight(weight: u64, unit: Unit) -> String {
+    match unit {
+        Unit::Nanoseconds => show_nanoseconds(weight),
+        Unit::Count => show_magnitude(weight),
+    }
+}

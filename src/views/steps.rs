@@ -1,0 +1,115 @@
+//! Expands frames into the functions that a stack shows, according to `--inline` and `--hide`.
+
+use std::ops::Range;
+
+use super::{Filters, Inline};
+use crate::profile::{Cut, FrameId, FunctionId, Location, Profile, Verdict};
+use crate::text::Text;
+
+/// Whether a source file belongs to a language's standard library or to the system's headers.
+pub fn is_system_source(path: &Text) -> bool {
+    let path = path.decoded();
+    let starts = [
+        "/usr/include/",
+        "/usr/lib/",
+        "/usr/lib64/",
+        "/rustc/",
+        "/rust/deps/",
+        "library/core/",
+        "library/std/",
+        "library/alloc/",
+    ];
+    let parts = [
+        "/include/c++/",
+        "/lib/gcc/",
+        "/lib/clang/",
+        "/lib/rustlib/src/",
+        "/sysroot/usr/include/",
+        "-linux-gnu/include/",
+    ];
+    starts.iter().any(|start| path.starts_with(start)) || parts.iter().any(|part| path.contains(part))
+}
+
+/// Function ids go on past the profile's own, for the frames that are no function: see [`Steps::label`].
+pub struct Steps {
+    /// By frame: its part of `steps`, outermost first.
+    ranges: Vec<Range<u32>>,
+    steps: Vec<Location>,
+    first_label: usize,
+    labels: Vec<Text>,
+    /// By process.
+    process_labels: Vec<FunctionId>,
+}
+
+const HIDDEN: usize = Cut::ALL.len();
+
+impl Steps {
+    pub fn new(profile: &Profile, filters: &Filters) -> Self {
+        let is_system: Vec<_> = profile.files.iter().map(|file| is_system_source(&file.path)).collect();
+        let is_hidden: Vec<_> = profile
+            .functions
+            .iter()
+            .map(|it| filters.hide.iter().any(|pattern| pattern.matches_function(&it.name)))
+            .collect();
+        let mut steps = Vec::new();
+        let expand = |frame| {
+            let start = steps.len() as u32;
+            let shown = profile.locations(FrameId::new(frame)).iter().rev().enumerate().filter(|&(depth, location)| {
+                let is_own = || {
+                    !profile
+                        .function(location.function)
+                        .file
+                        .or(location.file)
+                        .is_some_and(|file| is_system[file.index()])
+                };
+                let is_shown =
+                    depth == 0 || filters.inline == Inline::All || (filters.inline == Inline::Own && is_own());
+                is_shown && !is_hidden[location.function.index()]
+            });
+            steps.extend(shown.map(|(_, location)| *location));
+            start..steps.len() as u32
+        };
+        let ranges = (0..profile.frames.len()).map(expand).collect();
+        let first_label = profile.functions.len();
+        let mut labels: Vec<Text> =
+            Cut::ALL.iter().map(|cut| format!("[cut: {}]", cut.reason()).into()).chain(["[hidden]".into()]).collect();
+        let mut known = rustc_hash::FxHashMap::default();
+        let process_labels = profile.processes.iter().map(|process| {
+            *known.entry(&process.name).or_insert_with(|| {
+                labels.push(process.name.clone());
+                FunctionId::new(first_label + labels.len() - 1)
+            })
+        });
+        Self { ranges, steps, first_label, process_labels: process_labels.collect(), labels }
+    }
+
+    /// Replaces `path` with the steps of `frames`, root first. It is never empty.
+    pub fn expand(&self, frames: &[FrameId], verdict: Verdict, path: &mut Vec<Location>) {
+        let label = |index| Location { function: FunctionId::new(self.first_label + index), file: None, line: 0 };
+        path.clear();
+        if let Verdict::Cut(cut) = verdict {
+            path.push(label(cut as usize));
+        }
+        let start = path.len();
+        for frame in frames.iter().rev() {
+            let range = &self.ranges[frame.index()];
+            self.steps[range.start as usize..range.end as usize].iter().for_each(|step| path.push(*step));
+        }
+        if path.len() == start {
+            path.push(label(HIDDEN));
+        }
+    }
+
+    /// The text of a frame that marks a cut, stands for what was hidden, or names a process.
+    pub fn label(&self, id: FunctionId) -> Option<&Text> {
+        self.labels.get(id.index().checked_sub(self.first_label)?)
+    }
+
+    pub fn is_process(&self, id: FunctionId) -> bool {
+        id.index() > self.first_label + HIDDEN
+    }
+
+    pub fn process_label(&self, process: crate::profile::ProcessId) -> FunctionId {
+        self.process_labels[process.index()]
+    }
+}

@@ -1,0 +1,106 @@
+//! The summary view: what was run and how well it was measured, then the top of the other views.
+
+use jiff::tz::TimeZone;
+use serde_json::json;
+
+use super::costs::ratios;
+use super::selection::show_weight;
+use super::table::{Report, Shape, Style, unit_name};
+use super::{Selection, groups, hotspot, quality};
+use crate::profile::{Profile, Rate, Recording, Unit};
+use crate::text::{os_text, printable};
+use crate::units::{counted, show_count, show_nanoseconds};
+
+/// An event's exact total over all the recordings, and whether it had to be scaled. `None` if a counter was never read.
+fn count(profile: &Profile, event: usize) -> Option<(u64, bool)> {
+    let in_one = |recording: &Recording| {
+        let Some(at) = recording.events.iter().position(|&index| usize::from(index) == event) else {
+            return Some((0, false));
+        };
+        let count = recording.progress.counts.get(at)?;
+        Some(count.scale().map_or((count.value, false), |scale| ((count.value as f64 * scale) as u64, true)))
+    };
+    profile
+        .recordings
+        .iter()
+        .map(in_one)
+        .try_fold((0_u64, false), |sum, one| Some((sum.0.saturating_add(one?.0), sum.1 || one?.1)))
+}
+
+fn describe_event(selection: &Selection<'_>, index: usize) -> String {
+    let (event, cost) = (&selection.profile.events[index], selection.totals[index]);
+    let rate = match event.rate {
+        Rate::Hertz(frequency) => format!("at {} Hz", show_count(frequency)),
+        Rate::Period(period) => format!("one every {}", show_weight(period, event.unit)),
+    };
+    let exact = count(selection.profile, index).map_or(String::new(), |(count, is_scaled)| {
+        let count = if event.unit == Unit::Count { show_count(count) } else { show_nanoseconds(count) };
+        format!("; counted {count}{}", if is_scaled { " (multiplexed, scaled)" } else { "" })
+    });
+    format!("{}: {} {rate}{exact}", printable(&event.name), counted(cost.samples, "sample"))
+}
+
+fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
+    let profile = selection.profile;
+    let run = &profile.recordings[0].run;
+    let started = jiff::Timestamp::from_nanosecond(profile.started().into())
+        .unwrap_or_default()
+        .to_zoned_datetime(TimeZone::system());
+    let files = match &profile.recordings[..] {
+        [only] => os_text(&only.path).to_string(),
+        all => counted(all.len() as u64, "file"),
+    };
+    let mut facts = vec![
+        ("Target", run.target.to_string()),
+        ("Recorded", format!("{} on {} (Linux {}), in {files}", started.strftime("%F %T"), run.host, run.kernel)),
+        ("Elapsed", show_nanoseconds(profile.elapsed())),
+    ];
+    facts.extend(
+        (0..profile.events.len())
+            .map(|index| (if index == 0 { "Events" } else { "" }, describe_event(selection, index))),
+    );
+    for ratio in ratios(&profile.events) {
+        let exact = count(profile, ratio.dividend)
+            .zip(count(profile, ratio.divisor))
+            .and_then(|(a, b)| ratio.between(a.0, b.0));
+        let unit = if ratio.style == Style::Percent { "%" } else { "" };
+        facts.extend(
+            exact
+                .or_else(|| ratio.of(&selection.totals))
+                .map(|value| ("", format!("{}: {value:.2}{unit}", ratio.heading))),
+        );
+    }
+    if selection.total().samples > 0 {
+        facts.push(("Quality", quality::verdict(selection)));
+    }
+    facts
+}
+
+pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
+    let profile = selection.profile;
+    let top = |rows| Shape { limit: shape.limit.or(shape.for_people.then_some(rows)), ..shape.clone() };
+    let mut report = Report::of("summary", selection, hotspot::hotspots(selection, &top(10)));
+    let event = |(index, event): (usize, &crate::profile::Event)| {
+        let (cost, count) = (selection.totals[index], count(profile, index));
+        json!({
+            "event": event.name, "unit": unit_name(event.unit), "samples": cost.samples, "weight": cost.weight,
+            "count": count.map(|(count, _)| count), "multiplexed": count.map(|(_, is_scaled)| is_scaled),
+        })
+    };
+    report.set("target", json!(profile.recordings[0].run.target.decoded()));
+    report.set("elapsed", json!(profile.elapsed()));
+    report.set("events", profile.events.iter().enumerate().map(event).collect());
+    if shape.for_people {
+        report.facts = facts(selection);
+        report.tables.insert(0, groups::modules(selection, &top(5)));
+        if profile.threads.len() > profile.processes.len() {
+            report.tables.insert(0, groups::threads(selection, &top(5)));
+        }
+        report.tables.insert(0, groups::processes(selection, &top(5)));
+        for table in &mut report.tables {
+            table.title.truncate(table.title.find(':').unwrap_or(table.title.len()));
+            table.footer = table.footer.take().map(|footer| footer.replace("--limit 0", "its own --view"));
+        }
+    }
+    report
+}

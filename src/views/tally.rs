@@ -1,0 +1,99 @@
+//! Streams over the samples on every core, and sums those that differ only in time.
+
+use std::collections::BTreeSet;
+use std::ops::{AddAssign, Range};
+
+use anyhow::{Result, anyhow};
+use rustc_hash::FxHashMap;
+
+use super::filter::SampleFilter;
+use crate::profile::{Profile, StackId, ThreadId};
+
+/// Below this many chunks for each, another thread costs more than it saves.
+const CHUNKS_A_THREAD: usize = 8;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cost {
+    pub samples: u64,
+    /// The sum of the samples' periods.
+    pub weight: u64,
+}
+
+impl AddAssign for Cost {
+    fn add_assign(&mut self, other: Self) {
+        self.samples = self.samples.saturating_add(other.samples);
+        self.weight = self.weight.saturating_add(other.weight);
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Key {
+    pub stack: StackId,
+    pub thread: ThreadId,
+    /// 0 unless the tally is by CPU.
+    pub cpu: u32,
+    pub event: u16,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    /// In the order of their stacks, which keeps neighbours alike.
+    pub entries: Vec<(Key, Cost)>,
+    /// What there was before filtering: the CPUs, the span of time, and which events have samples.
+    pub cpus: BTreeSet<u32>,
+    pub span: Range<u64>,
+    pub sampled_events: Vec<bool>,
+}
+
+impl Tally {
+    pub fn of(profile: &Profile, filter: &SampleFilter, by_cpu: bool) -> Result<Self> {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let workers = (profile.sample_chunks() / CHUNKS_A_THREAD).clamp(1, cores.min(16));
+        let mut whole = std::thread::scope(|scope| {
+            let others: Vec<_> = (1..workers)
+                .map(|first| scope.spawn(move || Self::part(profile, filter, by_cpu, first, workers)))
+                .collect();
+            let mut whole = Self::part(profile, filter, by_cpu, 0, workers)?;
+            for other in others {
+                whole.absorb(other.join().map_err(|_| anyhow!("a thread that read samples crashed"))??);
+            }
+            anyhow::Ok(whole)
+        })?;
+        whole.entries.sort_unstable_by_key(|(key, _)| *key);
+        whole
+            .entries
+            .dedup_by(|(key, cost), (kept_key, kept_cost)| (key == kept_key).then(|| *kept_cost += *cost).is_some());
+        whole.span.start = whole.span.start.min(whole.span.end);
+        Ok(whole)
+    }
+
+    fn part(profile: &Profile, filter: &SampleFilter, by_cpu: bool, first: usize, step: usize) -> Result<Self> {
+        let mut sums = FxHashMap::<Key, Cost>::default();
+        let (mut cpus, mut recent_cpus) = (BTreeSet::new(), [None; 256]);
+        let (mut earliest, mut latest, mut sampled_events) = (u64::MAX, 0, vec![false; profile.events.len()]);
+        profile.for_each_sample(first, step, |sample| {
+            if recent_cpus[sample.cpu as usize % 256].replace(sample.cpu) != Some(sample.cpu) {
+                cpus.insert(sample.cpu);
+            }
+            (earliest, latest) = (earliest.min(sample.time), latest.max(sample.time.saturating_add(1)));
+            sampled_events[usize::from(sample.event)] = true;
+            if filter.keeps(sample) {
+                let key = Key {
+                    stack: sample.stack,
+                    thread: sample.thread,
+                    cpu: if by_cpu { sample.cpu } else { 0 },
+                    event: sample.event,
+                };
+                *sums.entry(key).or_default() += Cost { samples: 1, weight: sample.weight };
+            }
+        })?;
+        Ok(Self { entries: sums.into_iter().collect(), cpus, span: earliest..latest, sampled_events })
+    }
+
+    fn absorb(&mut self, other: Self) {
+        self.entries.extend(other.entries);
+        self.cpus.extend(other.cpus);
+        self.span = self.span.start.min(other.span.start)..self.span.end.max(other.span.end);
+        std::iter::zip(&mut self.sampled_events, other.sampled_events).for_each(|(ours, theirs)| *ours |= theirs);
+    }
+}
