@@ -4,11 +4,13 @@ use std::rc::Rc;
 
 use super::code::ProcessCode;
 use super::generated::Generated;
+use super::locate;
 use super::modules::Modules;
 use super::output::Output;
 use super::space::{Backing, Mapping};
 use super::tasks::Tasks;
 use crate::address::RuntimeAddress;
+use crate::machine;
 use crate::pattern::Pattern;
 use crate::profile::{self, Cut, Ending, FrameId, StackMode};
 use crate::records::{Input, Map, Record, Sample, Stamp};
@@ -41,6 +43,7 @@ pub struct Collector {
     walker: Walker,
     pub output: Output,
     kernel_frames: Vec<FrameId>,
+    live_stack: Vec<u8>,
     latest: u64,
 }
 
@@ -53,6 +56,7 @@ impl Collector {
             walker: Walker::default(),
             output,
             kernel_frames: Vec::new(),
+            live_stack: Vec::new(),
             latest: 0,
         }
     }
@@ -92,7 +96,7 @@ impl Collector {
                 return generated.use_dump(stamp.tid, map);
             }
         }
-        process.complete_name(super::locate::plain_path(map).base_name(), &mut self.output);
+        process.complete_name(locate::plain_path(map).base_name(), &mut self.output);
         Rc::make_mut(&mut process.space).insert(Mapping {
             start: map.start,
             end: RuntimeAddress(end),
@@ -102,7 +106,7 @@ impl Collector {
     }
 
     fn sample(&mut self, stamp: Stamp, sample: &Sample<'_>) {
-        let Self { settings, tasks, modules, walker, output, kernel_frames, .. } = self;
+        let Self { settings, tasks, modules, walker, output, kernel_frames, live_stack, .. } = self;
         let (process, tree) = tasks.process(stamp.pid);
         let patterns = &settings.processes;
         let is_wanted = process.is_wanted.get_or_insert_with(|| {
@@ -149,6 +153,14 @@ impl Collector {
         };
         let (thread_id, thread) = process.sampled_thread(stamp, output);
         let stack = thread.stacks.intern(&walk, kernel_frames, tree, output);
+        if thread.stacks.wants_look(&walk, stamp.time) {
+            let live = walker.stranded_at().map_or(&[][..], |start| locate::read_stack(stamp.tid, start, live_stack));
+            let generated = process.generated.as_deref_mut();
+            let mut code =
+                ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent: None };
+            let look = walker.resume(live, &mut code);
+            process.sampled_thread(stamp, output).1.stacks.note_look(look, machine::monotonic_now());
+        }
         let time = stamp.time.saturating_sub(settings.origin.0);
         output.sample(profile::Sample {
             time,

@@ -3,15 +3,21 @@
 //! Every walk shows who called each function activation on it, where an activation is a function together with the
 //! address of its frame. When the thread ends, a cut stack is joined to a root if, from its outermost activation up,
 //! every step was only ever seen with one caller. Deciding any earlier could miss a second caller that is yet to be seen.
+//!
+//! Above a very large frame no sample ever reaches. There we look at the live stack, a little after the sample. That
+//! counts as evidence only if every sample from then until after the look shows the same activation.
 
 use std::collections::hash_map::Entry;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::output::Output;
 use super::stacks::StackTree;
 use crate::profile::{Cut, Ending, FrameId, Node, StackId};
 use crate::unwind::{Step, Walk};
+
+/// The least time between two looks at one thread's stack, in nanoseconds.
+const LOOK_INTERVAL: u64 = 10_000_000;
 
 type Activation = (u32, u64);
 
@@ -34,6 +40,17 @@ pub struct ThreadStacks {
     last_root: StackId,
     callers: FxHashMap<Activation, Caller>,
     anchors: FxHashMap<(Activation, StackId), StackId>,
+    /// The activations that only looks have seen above. They are looked at again, in case there is another caller.
+    looked_above: FxHashSet<Activation>,
+    /// The steps of the last look, leaf first, until samples have confirmed or doubted it.
+    look: Vec<Step>,
+    looked_at: u64,
+}
+
+/// The outermost activation of a walk that ran out of stack bytes.
+fn stranded(walk: &Walk<'_>) -> Option<Activation> {
+    let is_short = matches!(walk.ending, Ending::Cut(Cut::TooDeep | Cut::Unreadable | Cut::OtherStack));
+    walk.steps.last().filter(|outermost| is_short && outermost.cfa != 0).map(activation)
 }
 
 impl ThreadStacks {
@@ -54,25 +71,49 @@ impl ThreadStacks {
                 Some(&(caller, parent)) => (Some(Caller::One(caller)), parent),
                 None => ((!matches!(walk.ending, Ending::Cut(_))).then_some(Caller::Nobody), root),
             };
-            if let Some(caller) = caller.filter(|_| step.cfa != 0) {
-                self.callers
-                    .entry(activation(step))
-                    .and_modify(|known| *known = if *known == caller { caller } else { Caller::Several })
-                    .or_insert(caller);
-            }
+            caller.into_iter().for_each(|caller| self.observe(step, caller));
             self.last.push((*step, tree.push(parent, step.frame, output)));
         }
         let user_part = self.last.last().map_or(root, |&(_, stack)| stack);
         let stack = kernel_frames.iter().fold(user_part, |parent, &frame| tree.push(parent, frame, output));
-        match (walk.ending, walk.steps.last()) {
-            (Ending::Cut(Cut::TooDeep | Cut::Unreadable | Cut::OtherStack), Some(outermost)) if outermost.cfa != 0 => {
-                *self
-                    .anchors
-                    .entry((activation(outermost), stack))
-                    .or_insert_with(|| output.node(Node { parent: stack, frame: None }))
+        let Some(outermost) = stranded(walk) else { return stack };
+        *self.anchors.entry((outermost, stack)).or_insert_with(|| output.node(Node { parent: stack, frame: None }))
+    }
+
+    fn observe(&mut self, step: &Step, caller: Caller) {
+        if step.cfa != 0 {
+            let known = self.callers.entry(activation(step)).or_insert(caller);
+            if *known != caller {
+                *known = Caller::Several;
             }
-            _ => stack,
         }
+    }
+
+    /// Weighs the last look against a walk sampled at `time`, and says whether that walk calls for a new one.
+    pub fn wants_look(&mut self, walk: &Walk<'_>, time: u64) -> bool {
+        if let Some(lowest) = self.look.first().map(activation) {
+            if !walk.steps.iter().any(|step| activation(step) == lowest) {
+                self.look.clear();
+            } else if time > self.looked_at {
+                let look = std::mem::take(&mut self.look);
+                for (index, step) in look.iter().enumerate() {
+                    self.observe(step, look.get(index + 1).copied().map_or(Caller::Nobody, Caller::One));
+                }
+                self.looked_above.extend(look.iter().map(activation));
+            }
+        }
+        let is_open = |outermost| match self.callers.get(&outermost) {
+            None => true,
+            Some(Caller::Several) => false,
+            Some(Caller::One(_) | Caller::Nobody) => self.looked_above.contains(&outermost),
+        };
+        stranded(walk).filter(|_| time > self.looked_at + LOOK_INTERVAL).is_some_and(is_open)
+    }
+
+    /// Notes what the live stack held at `time`, if it could be read.
+    pub fn note_look(&mut self, walk: Option<Walk<'_>>, time: u64) {
+        let whole = walk.filter(|walk| !matches!(walk.ending, Ending::Cut(_)));
+        (self.look, self.looked_at) = (whole.map_or(Vec::new(), |walk| walk.steps.to_vec()), time);
     }
 
     pub fn finish(self, tree: &mut StackTree, output: &mut Output) {

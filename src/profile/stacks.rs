@@ -46,7 +46,7 @@ impl Cut {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Complete,
-    /// It reached the root, but trusted the frame pointer of code that has no tables.
+    /// It reached the root, but by a step that no table vouches for, such as the frame pointer of generated code.
     Inferred,
     Cut(Cut),
 }

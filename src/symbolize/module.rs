@@ -101,7 +101,9 @@ impl Resolver {
             });
             identity.clone()
         } else if let Some(go) = &go {
-            named(go.name.into())
+            let (file, line) =
+                go.file_and_line(go.range.start).map(|(file, line)| (Rc::new(file.into()), line)).unzip();
+            Rc::new(Identity { name: go.name.into(), file, line: line.unwrap_or(0), variant: 0, named: true })
         } else {
             let start = image.unwind_entry(address).map_or(address, |entry| entry.range().start);
             match self.forwarder_to(start) {

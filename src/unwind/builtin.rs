@@ -24,6 +24,11 @@ pub fn signal_return(arch: Arch, code: &[u8]) -> Option<Row> {
     Some(Row { cfa: Cfa::Register(arch.sp(), 0), return_address, registers, is_signal_frame: true, is_framed: false })
 }
 
+/// Where the instructions of that trampoline start, and where it ends.
+pub fn signal_return_offsets(arch: Arch) -> [i64; 3] {
+    if arch == Arch::Aarch64 { [0, 4, 8] } else { [0, 7, 9] }
+}
+
 pub fn go(arch: Arch, function: &GoFunction<'_>, address: LinkAddress) -> Option<Row> {
     // These two leave their goroutine for good, and start afresh on the thread's own stack.
     if function.is_outermost || matches!(function.name, b"runtime.mcall" | b"runtime.morestack") {

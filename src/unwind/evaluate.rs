@@ -20,6 +20,8 @@ pub struct Frame<'a> {
     pub arch: Arch,
     pub registers: &'a Registers,
     pub memory: Memory<'a>,
+    /// A value to take for one address outside the copy.
+    pub assumed: Option<(u64, u64)>,
 }
 
 impl Frame<'_> {
@@ -32,10 +34,8 @@ impl Frame<'_> {
 
     /// The caller's registers, with its program counter.
     pub fn caller(&self, row: &Row, cfa: u64) -> Result<Registers, Missing> {
+        // Scratch registers are kept too. A table only refers to one across a call where assembly code preserves it.
         let mut caller = *self.registers;
-        if !row.is_signal_frame {
-            caller.keep_only(self.arch.callee_saved());
-        }
         caller.set(self.arch.sp(), Some(cfa));
         for (register, source) in &row.registers {
             caller.set(*register, self.value(source, cfa, Some(*register)).ok());
@@ -68,7 +68,8 @@ impl Frame<'_> {
     }
 
     fn read(&self, address: u64) -> Result<u64, Missing> {
-        self.memory.read(address).ok_or(Missing::Memory(address))
+        let assumed = || self.assumed.filter(|&(at, _)| at == address).map(|(_, value)| value);
+        self.memory.read(address).or_else(assumed).ok_or(Missing::Memory(address))
     }
 
     fn evaluate(&self, expression: &[u8], initial: Option<u64>) -> Result<u64, Missing> {

@@ -3,7 +3,7 @@
 use crate::arch::{Arch, REGISTERS, Register};
 use crate::records::Sample;
 
-/// Values by DWARF number. Unwinding loses those that a callee needn't keep.
+/// Values by DWARF number. One that a step can't recover becomes unknown.
 #[derive(Clone, Copy)]
 pub struct Registers {
     values: [u64; REGISTERS],
@@ -34,8 +34,8 @@ impl Registers {
         }
     }
 
-    pub fn keep_only(&mut self, kept: &[Register]) {
-        self.known &= kept.iter().fold(0, |mask, register| mask | 1 << register);
+    pub fn forget(&mut self) {
+        self.known = 0;
     }
 }
 

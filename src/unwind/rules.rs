@@ -33,12 +33,18 @@ impl Rules {
     ) -> (Rule, LinkAddress) {
         let Some(arch) = image.arch() else { return (Rule::Unknown, address) };
         let pc = address.plus(is_caller.into());
+        // An interrupted thread may be anywhere in the trampoline, which never moves the stack pointer.
+        let mut starts = builtin::signal_return_offsets(arch)
+            .into_iter()
+            .take(if is_caller { 1 } else { 3 })
+            .map(|back| pc.plus(-back));
+        if let Some((row, start)) = starts.find_map(|at| Some((builtin::signal_return(arch, image.bytes_at(at)?)?, at)))
+        {
+            return (self.intern(arch, row), start);
+        }
         if let Some(function) = image.go_function(address) {
             let row = builtin::go(arch, &function, address);
             return (row.map_or(Rule::Guess, |row| self.intern(arch, row)), function.range.start);
-        }
-        if let Some(row) = image.bytes_at(pc).and_then(|code| builtin::signal_return(arch, code)) {
-            return (self.intern(arch, row), pc);
         }
         let entry = image.unwind_entry(address).or_else(|| debug_file()?.unwind_entry(address));
         let row = entry.as_ref().and_then(|entry| cfi::row(arch, entry, address, &mut self.context));

@@ -18,6 +18,9 @@ const MOST_FRAMES: usize = 16_384;
 /// A read this far above the stack pointer is taken to be on another stack.
 const LARGEST_FRAME: u64 = 8 << 20;
 
+/// The bytes below the stack pointer that a leaf function may use.
+const RED_ZONE: u64 = 128;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CodeAddress {
     /// The instruction that was about to run.
@@ -63,9 +66,12 @@ pub struct Walker {
     steps: Vec<Step>,
     /// The simple steps that the full registers don't reflect yet, each with its CFA.
     unapplied: Vec<(RowId, u64)>,
+    /// The outermost frame of the last walk, if that ran out of stack bytes.
+    stranded: Option<Position<'static>>,
 }
 
 /// Where a walk stands.
+#[derive(Clone, Copy)]
 struct Position<'a> {
     arch: Arch,
     memory: Memory<'a>,
@@ -82,6 +88,7 @@ impl Walker {
     pub fn walk(&mut self, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Walk<'_> {
         self.steps.clear();
         self.unapplied.clear();
+        self.stranded = None;
         let arch = if sample.is_32_bit && Arch::HOST == Arch::X86_64 { Arch::X86 } else { Arch::HOST };
         let registers = Registers::of(sample, arch);
         let ending = match (registers.get(arch.pc()), registers.get(arch.sp())) {
@@ -100,6 +107,20 @@ impl Walker {
         Walk { steps: &self.steps, ending }
     }
 
+    /// Where the stack bytes would have to start for the last walk to go on.
+    pub fn stranded_at(&self) -> Option<RuntimeAddress> {
+        self.stranded.as_ref().map(|at| RuntimeAddress(at.sp))
+    }
+
+    /// Goes on from the outermost frame of the last walk, with `stack` read from [`Self::stranded_at`].
+    pub fn resume(&mut self, stack: &[u8], code: &mut impl Code) -> Option<Walk<'_>> {
+        let at = self.stranded.take()?;
+        self.steps.clear();
+        let at = Position { memory: Memory { start: at.sp, bytes: stack, word: at.memory.word }, ..at };
+        let ending = self.run(at, &Sample::default(), StackMode::Dwarf, code);
+        Some(Walk { steps: &self.steps, ending })
+    }
+
     fn run(&mut self, mut at: Position<'_>, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Ending {
         let (first_fp, mask) = (at.fp, code.address_mask());
         let mut ending = Ending::Complete;
@@ -116,7 +137,13 @@ impl Walker {
                     Err(Missing::Memory(at.fp))
                 }
                 Rule::Simple(simple) => self.simple_step(&mut at, simple, &mut step.cfa),
-                Rule::General(row) => self.general_step(&mut at, row, &mut step.cfa),
+                Rule::General(row) => match self.general_step(&mut at, row, None, &mut step.cfa) {
+                    Err(Missing::Memory(wanted)) if (1..=RED_ZONE).contains(&at.memory.start.wrapping_sub(wanted)) => {
+                        ending = Ending::Inferred;
+                        self.red_zone_step(&mut at, row, wanted, &mut step.cfa, code)
+                    }
+                    outcome => outcome,
+                },
                 Rule::Guess => {
                     ending = Ending::Inferred;
                     self.guessed_step(&mut at, &mut step.cfa)
@@ -139,6 +166,8 @@ impl Walker {
                         return by_chain;
                     }
                     self.steps.truncate(length);
+                    self.catch_up(&mut at);
+                    self.stranded = Some(Position { memory: Memory { bytes: &[], ..at.memory }, ..at });
                     return Ending::Cut(match wanted.wrapping_sub(at.memory.start) {
                         LARGEST_FRAME.. if site.rule == Rule::Guess => Cut::NoUnwindTable,
                         LARGEST_FRAME.. => Cut::OtherStack,
@@ -164,7 +193,7 @@ impl Walker {
         let return_slot = cfa.wrapping_add_signed(rule.return_slot.into());
         if return_slot < at.sp {
             // An epilogue, a frame pointer that is lost or wrong, or a switch of stacks.
-            return self.general_step(at, rule.row, found_cfa);
+            return self.general_step(at, rule.row, None, found_cfa);
         }
         *found_cfa = cfa;
         let return_address = at.memory.read(return_slot).ok_or(Missing::Memory(return_slot))?;
@@ -178,10 +207,16 @@ impl Walker {
     }
 
     #[cold]
-    fn general_step(&mut self, at: &mut Position<'_>, row: RowId, found_cfa: &mut u64) -> Result<(), Missing> {
+    fn general_step(
+        &mut self,
+        at: &mut Position<'_>,
+        row: RowId,
+        assumed: Option<(u64, u64)>,
+        found_cfa: &mut u64,
+    ) -> Result<(), Missing> {
         self.catch_up(at);
         let (arch, row) = (at.arch, self.rules.row(row));
-        let frame = Frame { arch, registers: &at.registers, memory: at.memory };
+        let frame = Frame { arch, registers: &at.registers, memory: at.memory, assumed };
         let cfa = frame.cfa(row)?;
         *found_cfa = cfa;
         let caller = frame.caller(row, cfa)?;
@@ -197,10 +232,39 @@ impl Walker {
         Ok(())
     }
 
+    /// OpenSSL's SHA-2 code keeps its caller's stack pointer just below its own, where the kernel doesn't copy. It has
+    /// another copy in its frame, so try each word there that points up the stack, until one leads to a return address.
+    #[cold]
+    fn red_zone_step(
+        &mut self,
+        at: &mut Position<'_>,
+        row: RowId,
+        wanted: u64,
+        found_cfa: &mut u64,
+        code: &mut impl Code,
+    ) -> Result<(), Missing> {
+        let memory = at.memory;
+        for address in (0..4096).step_by(memory.word.into()).map(|offset| memory.start.wrapping_add(offset)) {
+            let Some(value) = memory.read(address).filter(|&value| value > address && memory.read(value).is_some())
+            else {
+                continue;
+            };
+            let mut trial = *at;
+            if self.general_step(&mut trial, row, Some((wanted, value)), found_cfa).is_ok()
+                && code.site(trial.address, &mut self.rules).is_some_and(|site| site.rule != Rule::NotAReturnAddress)
+            {
+                *at = trial;
+                return Ok(());
+            }
+        }
+        *found_cfa = 0;
+        Err(Missing::Register)
+    }
+
     /// Brings the full registers up to the current frame.
     fn catch_up(&mut self, at: &mut Position<'_>) {
         for (row, cfa) in self.unapplied.drain(..) {
-            at.registers.keep_only(at.arch.callee_saved());
+            
             for (register, source) in &self.rules.row(row).registers {
                 match *source {
                     Source::Saved(offset) if cfa.wrapping_add_signed(offset) < at.memory.start => {}
@@ -228,7 +292,7 @@ impl Walker {
         let (fp, return_address) = (read(at.fp)?, read(at.fp.wrapping_add(word))?);
         (at.address, at.sp, at.fp) = (CodeAddress::Return(RuntimeAddress(return_address)), *found_cfa, fp);
         at.sp_is_rough = at.arch.link().is_some();
-        at.registers.keep_only(&[]);
+        at.registers.forget();
         self.unapplied.clear();
         Ok(())
     }
