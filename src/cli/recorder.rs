@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, anyhow};
 
@@ -88,10 +89,15 @@ impl Plan {
         if let (Err(error), true) = (&control, self.limits.starts_paused) {
             return Err(anyhow!("can't listen for `sampler control`: {error}\nhint: use --delay instead of --paused"));
         }
+        sampler::wake_promptly();
         child.as_mut().map(Child::release).transpose()?;
-        let sampled = destination.commit().and_then(|()| {
-            let _status_line = (!self.is_quiet).then(|| StatusLine::start(gauges));
-            sampler::run(session, child.as_mut(), &self.limits, &signals, control.ok(), &mut pipeline)
+        let sampled = std::thread::scope(|scope| {
+            // Renaming can wait for the disk, and the rings are filling already.
+            let committed =
+                scope.spawn(|| destination.commit().inspect_err(|_| gauges.wants_stop.store(true, Relaxed)));
+            let _status_line = (!self.is_quiet).then(|| StatusLine::start(gauges.clone()));
+            let sampled = sampler::run(session, child.as_mut(), &self.limits, &signals, control.ok(), &mut pipeline);
+            committed.join().map_err(|_| anyhow!("the recorder crashed"))?.and(sampled)
         });
         let is_killed = self.kill && sampled.as_ref().is_ok_and(|(ended, _)| *ended == Ended::Early);
         let finished = sampled.and_then(|(_, counts)| {

@@ -25,6 +25,11 @@ const BATCH_BYTES: usize = 1 << 20;
 /// With the time that a record can spend in its ring, this keeps the file less than a second behind.
 const FLUSH_NANOSECONDS: u64 = 700_000_000;
 
+/// With room for the record that fills it.
+fn new_batch() -> Batch {
+    Batch::with_capacity(BATCH_BYTES + (128 << 10))
+}
+
 enum Message {
     /// With the time at which it was sent.
     Inputs(Batch, u64),
@@ -47,7 +52,7 @@ pub struct Pipeline<W> {
 impl<W: Write + Send + 'static> Pipeline<W> {
     pub fn start(writer: Writer<W>, settings: Settings, gauges: Arc<Gauges>) -> io::Result<Self> {
         let (output, written) = Output::start(writer, &settings, gauges.clone())?;
-        let ((queue, messages), (returns, spares)) = (mpsc::channel(), mpsc::sync_channel(4));
+        let ((queue, messages), (returns, spares)) = (mpsc::channel(), mpsc::sync_channel(16));
         let queued = Arc::new(AtomicUsize::new(0));
         let backlog = queued.clone();
         let collecting = Builder::new().name("collect".into()).spawn(move || {
@@ -69,7 +74,7 @@ impl<W: Write + Send + 'static> Pipeline<W> {
                 }
             }
         })?;
-        Ok(Self { batch: Batch::default(), dropped: [0; 2], queued, queue, spares, gauges, collecting, written })
+        Ok(Self { batch: new_batch(), dropped: [0; 2], queued, queue, spares, gauges, collecting, written })
     }
 
     /// Waits until everything is named and written.
@@ -102,7 +107,7 @@ impl<W> Sink for Pipeline<W> {
                 self.batch.push(Input { stamp: Default::default(), record });
             }
         }
-        let batch = std::mem::replace(&mut self.batch, self.spares.try_recv().unwrap_or_default());
+        let batch = std::mem::replace(&mut self.batch, self.spares.try_recv().unwrap_or_else(|_| new_batch()));
         self.queued.fetch_add(batch.size(), Relaxed);
         if self.queue.send(Message::Inputs(batch, machine::monotonic_now())).is_err() {
             self.gauges.wants_stop.store(true, Relaxed);

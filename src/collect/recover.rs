@@ -8,12 +8,13 @@
 //! counts as evidence only if every sample from then until after the look shows the same activation.
 
 use std::collections::hash_map::Entry;
+use std::hash::BuildHasher;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::output::Output;
 use super::stacks::StackTree;
-use crate::profile::{Cut, Ending, FrameId, Node, StackId};
+use crate::profile::{Cut, Ending, FrameId, StackId, ThreadId};
 use crate::unwind::{Step, Walk};
 
 /// The least time between two looks at one thread's stack, in nanoseconds.
@@ -57,6 +58,7 @@ impl ThreadStacks {
     /// The id of a walk with `kernel_frames`, outermost first, on top.
     pub fn intern(
         &mut self,
+        thread: ThreadId,
         walk: &Walk<'_>,
         kernel_frames: &[FrameId],
         tree: &mut StackTree,
@@ -71,13 +73,18 @@ impl ThreadStacks {
                 Some(&(caller, parent)) => (Some(Caller::One(caller)), parent),
                 None => ((!matches!(walk.ending, Ending::Cut(_))).then_some(Caller::Nobody), root),
             };
-            caller.into_iter().for_each(|caller| self.observe(step, caller));
-            self.last.push((*step, tree.push(parent, step.frame, output)));
+            let stack = tree.push(parent, step.frame, output);
+            // A node that is met again by the same thread at the same addresses has nothing new to tell.
+            let place = FxBuildHasher.hash_one((thread, step.cfa, self.last.last().map(|(caller, _)| caller.cfa)));
+            if let Some(caller) = caller.filter(|_| tree.mark(stack, place)) {
+                self.observe(step, caller);
+            }
+            self.last.push((*step, stack));
         }
         let user_part = self.last.last().map_or(root, |&(_, stack)| stack);
         let stack = kernel_frames.iter().fold(user_part, |parent, &frame| tree.push(parent, frame, output));
         let Some(outermost) = stranded(walk) else { return stack };
-        *self.anchors.entry((outermost, stack)).or_insert_with(|| output.node(Node { parent: stack, frame: None }))
+        *self.anchors.entry((outermost, stack)).or_insert_with(|| tree.anchor(stack, output))
     }
 
     fn observe(&mut self, step: &Step, caller: Caller) {

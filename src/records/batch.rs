@@ -11,6 +11,14 @@ pub struct Batch {
 }
 
 impl Batch {
+    /// Growing would mean a system call, and so perhaps waiting for a lock that another thread holds.
+    pub fn with_capacity(size: usize) -> Self {
+        Self {
+            inputs: Vec::with_capacity(size / size_of::<(Input<'_>, [usize; 3])>()),
+            bytes: Vec::with_capacity(size),
+        }
+    }
+
     pub fn push(&mut self, Input { stamp, record }: Input<'_>) {
         let mut lengths = [0; 3];
         let record = match record {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-use super::{Child, Request, Server, Session, Signals, proc, syscalls};
+use super::{Child, Request, Server, Session, Signals, proc};
 use crate::profile::Count;
 use crate::records::Input;
 use crate::units::show_nanoseconds;
@@ -75,7 +75,6 @@ pub fn run(
     control: Option<Server>,
     sink: &mut impl Sink,
 ) -> Result<(Ended, Vec<Count>)> {
-    syscalls::wake_promptly();
     const RING: u64 = 0;
     const OTHER: u64 = 1;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;

@@ -153,7 +153,8 @@ pub fn from_entry(arch: Arch, code: &impl Listing, entry: LinkAddress, address: 
             return None;
         }
         let (sp, cfa) = (arch.sp(), pushed(arch));
-        let (base, offset) = [arch.fp(), sp].into_iter()
+        let (base, offset) = [arch.fp(), sp]
+            .into_iter()
             .find_map(|base| Some((base, state.place(base, 0).filter(|at| at.0 == sp)?.1)))?;
         let source = |register: Register| {
             let original = Value::At((register, 0));

@@ -264,7 +264,6 @@ impl Walker {
     /// Brings the full registers up to the current frame.
     fn catch_up(&mut self, at: &mut Position<'_>) {
         for (row, cfa) in self.unapplied.drain(..) {
-            
             for (register, source) in &self.rules.row(row).registers {
                 match *source {
                     Source::Saved(offset) if cfa.wrapping_add_signed(offset) < at.memory.start => {}

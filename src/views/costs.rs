@@ -30,16 +30,18 @@ pub struct Costs<'a, K> {
     selection: &'a Selection<'a>,
     rows: Vec<Row<K>>,
     index: FxHashMap<K, usize>,
+    /// The key and row last seen at each depth. Neighbouring stacks mostly agree, which saves the lookup.
+    recent: Vec<(K, usize)>,
     stacks: usize,
 }
 
 impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
     pub fn new(selection: &'a Selection<'a>) -> Self {
-        Self { selection, rows: Vec::new(), index: FxHashMap::default(), stacks: 0 }
+        Self { selection, rows: Vec::new(), index: FxHashMap::default(), recent: Vec::new(), stacks: 0 }
     }
 
-    fn row(&mut self, key: K) -> &mut Row<K> {
-        let at = *self.index.entry(key).or_insert_with(|| {
+    fn row(&mut self, key: K) -> usize {
+        *self.index.entry(key).or_insert_with(|| {
             self.rows.push(Row {
                 key,
                 own: smallvec![Cost::default(); self.selection.totals.len()],
@@ -47,22 +49,27 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
                 last_stack: 0,
             });
             self.rows.len() - 1
-        });
-        &mut self.rows[at]
+        })
     }
 
     /// Charges one stack: to `own` as self cost, and once to each of `passes_through` as total cost.
     pub fn add(&mut self, event: u16, cost: Cost, own: Option<K>, passes_through: impl IntoIterator<Item = K>) {
         if let Some(own) = own {
-            self.row(own).own[usize::from(event)] += cost;
+            let at = self.row(own);
+            self.rows[at].own[usize::from(event)] += cost;
         }
         if event != self.selection.event {
             return;
         }
         self.stacks += 1;
         let stack = self.stacks;
-        for key in passes_through {
-            let row = self.row(key);
+        for (depth, key) in passes_through.into_iter().enumerate() {
+            if self.recent.get(depth).is_none_or(|(recent, _)| *recent != key) {
+                let found = (key, self.row(key));
+                self.recent.resize(self.recent.len().max(depth + 1), found);
+                self.recent[depth] = found;
+            }
+            let row = &mut self.rows[self.recent[depth].1];
             if std::mem::replace(&mut row.last_stack, stack) != stack {
                 row.total += cost;
             }

@@ -15,11 +15,28 @@ pub enum By {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-struct Spot {
-    function: Option<FunctionId>,
-    module: Option<ModuleId>,
-    file: Option<FileId>,
-    line: u32,
+enum Spot {
+    Function(FunctionId),
+    File(ModuleId, Option<FileId>),
+    Line(FunctionId, Option<FileId>, u32),
+}
+
+impl Spot {
+    fn function(self) -> Option<FunctionId> {
+        match self {
+            Self::Function(function) | Self::Line(function, ..) => Some(function),
+            Self::File(..) => None,
+        }
+    }
+
+    /// A function's is where it is defined.
+    fn source(self, selection: &Selection<'_>) -> (Option<FileId>, u32) {
+        match self {
+            Self::Function(id) => selection.function(id).map_or((None, 0), |function| (function.file, function.line)),
+            Self::File(_, file) => (file, 0),
+            Self::Line(_, file, line) => (file, line),
+        }
+    }
 }
 
 /// `name.c:12`, or as much of that as is known.
@@ -29,26 +46,25 @@ pub fn short_place(file: Option<&Text>, line: u32) -> Option<Text> {
 }
 
 pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let spot = |step: &Location| {
-        let function = selection.function(step.function);
-        let module = function.map(|function| function.module);
-        let (file, line) = match shape.by {
-            By::Function => function.map_or((None, 0), |function| (function.file, function.line)),
-            By::File => (step.file, 0),
-            By::Line => (step.file, step.line),
-        };
+    let spot = |&Location { function, file, line }: &Location| match (shape.by, selection.function(function)) {
+        (By::Line, _) => Spot::Line(function, file, line),
+        (By::File, Some(function)) => Spot::File(function.module, file),
         // A frame that marks a cut has no file, and keeps a row of its own.
-        Spot { function: (shape.by != By::File || function.is_none()).then_some(step.function), module, file, line }
+        (By::Function, _) | (By::File, None) => Spot::Function(function),
     };
     let mut costs = Costs::new(selection);
     selection.for_each_stack_of_every_event(|stack| {
         costs.add(stack.key.event, stack.cost, stack.path.last().map(spot), stack.path.iter().map(spot));
     });
     let rows = costs.sorted(shape.sort);
-    let function = |row: &Row<Spot>| row.key.function.map(|function| selection.name(function));
-    let module = |row: &Row<Spot>| row.key.module.map(|module| selection.module(module).name());
-    let file = |row: &Row<Spot>| row.key.file.map(|file| &selection.profile.files[file.index()].path);
-    let place = |row: &Row<Spot>| short_place(file(row), row.key.line);
+    let function = |row: &Row<Spot>| row.key.function().map(|function| selection.name(function));
+    let module = |row: &Row<Spot>| match row.key {
+        Spot::File(module, _) => Some(selection.module(module).name()),
+        Spot::Function(function) | Spot::Line(function, ..) => selection.module_name(function),
+    };
+    let file = |row: &Row<Spot>| row.key.source(selection).0.map(|file| &selection.profile.files[file.index()].path);
+    let line = |row: &Row<Spot>| row.key.source(selection).1;
+    let place = |row: &Row<Spot>| short_place(file(row), line(row));
     let title = match shape.by {
         By::Function => "Hotspots",
         By::File => "Hotspots by file",
@@ -59,7 +75,7 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
             .field("function", function)
             .field("module", module)
             .field("file", file)
-            .field("line", |row| Some(row.key.line).filter(|&line| line != 0));
+            .field("line", |row| Some(line(row)).filter(|&line| line != 0));
         match shape.by {
             By::Function => table
                 .column("Function", Style::Name, function)

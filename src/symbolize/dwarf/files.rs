@@ -49,8 +49,11 @@ impl Store {
     }
 
     /// A unit's own zero address is the base of its ranges, so it has to be read as it is.
-    pub fn units_are_read(&self) {
+    pub fn reading_units<T>(&self, read: impl FnOnce() -> T) -> T {
+        self.in_entries.set(0);
+        let result = read();
         self.in_entries.set(self.tombstone.get());
+        result
     }
 
     fn section<'a>(&'a self, image: &'a Image, id: SectionId, is_split: bool) -> Result<Reader<'a>, String> {

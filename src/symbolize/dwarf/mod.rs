@@ -2,6 +2,7 @@
 
 mod declarations;
 mod files;
+mod units;
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 use self::declarations::{Declaration, Declarations};
 use self::files::{Reader, Split, Store};
+use self::units::Units;
 use super::demangle::{demangle, is_mangled};
 use super::{Binary, Identity, Level, Search};
 use crate::address::LinkAddress;
@@ -22,7 +24,7 @@ use crate::text::Text;
 pub type Place = (Rc<Text>, u32);
 
 struct Parsed<'a> {
-    context: Context<Reader<'a>>,
+    units: Units<'a>,
     split: Split<'a>,
     declarations: Declarations<'a>,
     /// The functions that were not inlined, by the address of their entry in memory.
@@ -56,11 +58,10 @@ impl Dwarf {
                 sections.set_sup(store.sections(Arc::new(supplement), false)?);
             }
             let sections = Arc::new(sections);
-            let context = Context::from_arc_dwarf(sections.clone()).map_err(|error| error.to_string())?;
-            store.units_are_read();
+            let units = Units::new(sections.clone(), store).map_err(|error| error.to_string())?;
             let (split, declarations) = (Split::new(binary, image), Declarations::new(sections));
             Ok::<_, String>(Parsed {
-                context,
+                units,
                 split,
                 declarations,
                 outermost: Default::default(),
@@ -107,7 +108,38 @@ impl<'a> Parsed<'a> {
         store: &'a Store,
         search: &Search,
     ) -> gimli::Result<Result<Vec<Level>, Option<Place>>> {
-        let Self { context, split, declarations, outermost, paths, problems } = self;
+        match self.units.single(address) {
+            Ok(None) => return Ok(Err(None)),
+            Ok(Some(single)) => {
+                let sections = self.units.sections.clone();
+                if let Ok(found) = self.resolve_in(
+                    &single.context,
+                    Some(single.unit.unit_ref(&sections)),
+                    address,
+                    symbol,
+                    store,
+                    search,
+                ) {
+                    return Ok(found);
+                }
+            }
+            Err(()) => {}
+        }
+        let whole = self.units.whole()?;
+        self.resolve_in(&whole, None, address, symbol, store, search)
+    }
+
+    /// `unit` is the one that `context` has, if it has only one.
+    fn resolve_in(
+        &mut self,
+        context: &Context<Reader<'a>>,
+        unit: Option<gimli::UnitRef<'_, Reader<'a>>>,
+        address: LinkAddress,
+        symbol: Option<&[u8]>,
+        store: &'a Store,
+        search: &Search,
+    ) -> gimli::Result<Result<Vec<Level>, Option<Place>>> {
+        let Self { split, declarations, outermost, paths, problems, .. } = self;
         let mut lookup = context.find_frames(address.0);
         let mut found = loop {
             lookup = match lookup {
@@ -129,7 +161,7 @@ impl<'a> Parsed<'a> {
             return Ok(Err(frames.first().and_then(|frame| place(frame.location.as_ref()))));
         };
         // When units overlap, addr2line may name another than the one it took the frames from.
-        let unit = context.find_dwarf_and_unit(address.0).skip_all_loads();
+        let unit = unit.or_else(|| context.find_dwarf_and_unit(address.0).skip_all_loads());
         let unit = unit.and_then(|unit| Some((unit, declarations::entry_point(unit, outer, address)?)));
         let mut chain = Vec::with_capacity(frames.len());
         for frame in &frames {

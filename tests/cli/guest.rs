@@ -1,0 +1,84 @@
+//! Hardware events and aarch64, in an emulated machine whose kernel samples from a working PMU.
+//!
+//! `.ci/guest` prepares the folder that `SAMPLER_GUEST` names: the kernel, busybox, and our binary for aarch64.
+
+use crate::scratch::{CHAIN, SPLIT, Scratch, line_of};
+
+/// Each file in `/out` comes back over the console.
+const INIT: &str = r#"#!/bin/busybox sh
+/bin/busybox --install -s /bin
+mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev
+echo 'nobody:x:65534:65534::/out:/bin/sh' > /etc/passwd; chmod 777 /out; cd /out
+su nobody -c 'sampler record -o refused -- /steps' 2> paranoid.txt
+sampler record -e cache-misses -o refused -- /steps 2> cache-misses.txt
+sampler events --format json > events.json
+sampler record -q -o default.data -- /steps
+sampler record -q -o period.data -e cycles:u,instructions:u -c 1000000 -- /steps
+sampler record -q -o shared.data -e cycles,$(seq -s, 8 | sed 's/[0-9]/instructions/g') -F 200 -- /steps
+sampler annotate half --asm -i default.data > annotate.txt
+sampler record -q -o chain.data -- /chain
+for mode in signal vdso plt; do sampler record -q -o $mode.data -- /tricky $mode; done
+echo 2 > /proc/sys/kernel/perf_event_paranoid
+su nobody -c 'sampler record -q -o user.data -- /steps'
+echo BEGIN; tar cz . | base64; echo END
+poweroff -f
+"#;
+
+const BOOT: &str = r#"
+mkdir -p root/{bin,dev,etc,lib,out,proc,sys,tmp}; mv init root; chmod +x root/init
+cp "$SAMPLER_GUEST"/{busybox,sampler} root/bin
+cp -L /usr/aarch64-linux-gnu/lib/{ld-linux-aarch64.so.1,libc.so.6,libm.so.6,libgcc_s.so.1} root/lib
+for program in steps chain tricky; do CC=aarch64-linux-gnu-gcc build $program.c -mbranch-protection=standard; mv $program root; done
+chmod -R a+rX root; (cd root; find . | cpio --quiet -o -H newc) > initrd
+timeout 600 qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on,sve=off -icount shift=0 -m 1024 -nographic -nic none \
+    -no-reboot -kernel "$SAMPLER_GUEST/vmlinuz" -initrd initrd -append 'console=ttyAMA0 quiet panic=-1' | tr -d '\r' | tee console >&2
+sed '1,/BEGIN$/d; /^END$/,$d' console | base64 -d | tar xz
+"#;
+
+#[test]
+#[ignore = "needs the emulated machine that .ci/guest prepares"]
+fn hardware_events_on_aarch64() {
+    let scratch = Scratch::new();
+    std::fs::write(scratch.path("init"), INIT).unwrap();
+    scratch.ok(BOOT);
+    let text = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
+    assert!(text("paranoid.txt").contains("is 3") && text("paranoid.txt").contains("kernel.perf_event_paranoid=2"));
+    assert!(text("cache-misses.txt").contains("cache-misses is not supported") && !scratch.path("refused").exists());
+    assert!(text("events.json").contains(r#"{"event":"instructions","supported":true"#));
+    assert!(
+        text("annotate.txt").contains("eor x") && text("annotate.txt").contains("  loop"),
+        "{}",
+        text("annotate.txt")
+    );
+
+    for input in ["-i default.data", "-i user.data", "-i period.data"] {
+        let report = scratch.report(&format!("--view hotspot {input}"));
+        let (shares, top) = (scratch.shares(input), &report["rows"][0]);
+        let cpi =
+            top.as_object().unwrap().iter().find(|(field, _)| field.starts_with("cpi")).unwrap().1.as_f64().unwrap();
+        println!(
+            "{input}: {:?}, CPI {cpi:.3}, {}",
+            SPLIT.map(|(name, _)| shares.of(name)),
+            report["quality"]["stacks"]
+        );
+        shares.expect(&SPLIT, 2.0);
+        assert!((0.95..1.05).contains(&cpi) && report["quality"]["stacks"]["cut"] == 0, "{report}");
+        assert_eq!(top["line"].to_string(), line_of("steps.c", "void half"));
+    }
+    let exact = scratch.report("-i period.data")["events"][1].clone();
+    println!("{exact}");
+    assert_eq!(exact["samples"].as_u64(), exact["count"].as_u64().map(|count| count / 1_000_000));
+    assert!(scratch.ok("sampler report -i default.data --by line").stderr.contains("skid"));
+
+    let shared = scratch.report("-i shared.data")["events"][4].clone();
+    println!("{shared}");
+    let scaled = shared["count"].as_f64().unwrap() / exact["count"].as_f64().unwrap();
+    assert!(shared["multiplexed"] == true && (0.9..1.15).contains(&scaled), "{shared}");
+    assert!(scratch.ok("sampler report -i shared.data").stderr.contains("multiplexed"));
+
+    scratch.stacks("-i chain.data").expect(&[";_start;", CHAIN]);
+    scratch.stacks("-i signal.data").expect(&[";main;mode_signal;", ";handler;leaf;"]);
+    scratch.stacks("-i vdso.data").expect(&[";main;mode_vdso;"]);
+    scratch.stacks("-i plt.data").expect(&[";main;mode_plt;"]);
+    assert!(scratch.shares("-i plt.data").of("labs@plt") > 0.0);
+}

@@ -1,0 +1,16 @@
+//! Runs the real binary on the programs of `tests/fixtures/`, whose right answers are known.
+
+mod annotate;
+mod control;
+mod debuginfod;
+mod events;
+mod files;
+mod guest;
+mod names;
+mod record;
+mod report;
+mod runtimes;
+mod scratch;
+mod stacks;
+mod targets;
+mod terminal;

@@ -1,0 +1,175 @@
+//! A folder of its own for each test, in which shell scripts can call `sampler` and find the fixtures under `$F`.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+
+pub const SPLIT: [(&str, f64); 3] = [("half", 50.0), ("third", 30.0), ("fifth", 20.0)];
+pub const CHAIN: &str = ";main;outer;middle;wrapper;core;";
+
+/// Shell functions for every script. `build` compiles a fixture optimised and without frame pointers, `nobody` runs a
+/// command as an ordinary user, and `until_true` waits for a condition.
+const PRELUDE: &str = r#"
+build() {
+    source=$1; shift
+    ${CC:-cc} -O2 -g -fomit-frame-pointer -fno-optimize-sibling-calls -fno-builtin -pthread -I"$F" "$F/$source" -o "${source%.*}" "$@"
+}
+nobody() { setpriv --reuid=65534 --regid=65534 --clear-groups "$@"; }
+until_true() {
+    tries=0
+    until eval "$1" >/dev/null 2>&1; do tries=$((tries + 1)); [ $tries -lt 1200 ] || { echo "never true: $1" >&2; exit 99; }; sleep 0.05; done
+}
+samples() { sampler report --format json "$@" 2>/dev/null | sed -n 's/^  "samples": \([0-9]*\),/\1/p'; }
+"#;
+
+pub struct Scratch(tempfile::TempDir);
+
+pub struct Ran {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+/// Folded stacks, each between semicolons, with its number of samples.
+pub struct Stacks(pub Vec<(String, u64)>);
+
+pub struct Column(pub BTreeMap<String, f64>);
+
+impl Scratch {
+    pub fn new() -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::create_dir(folder.path().join(".bin")).unwrap();
+        std::os::unix::fs::symlink(env!("CARGO_BIN_EXE_sampler"), folder.path().join(".bin/sampler")).unwrap();
+        Self(folder)
+    }
+
+    pub fn after(script: &str) -> Self {
+        let scratch = Self::new();
+        scratch.ok(script);
+        scratch
+    }
+
+    /// One that an ordinary user can work in, with a binary that they can reach.
+    pub fn shared() -> Self {
+        assert!(nix::unistd::geteuid().is_root(), "this test needs root");
+        let scratch = Self::after("cp --remove-destination \"$(readlink .bin/sampler)\" .bin/sampler");
+        std::fs::set_permissions(scratch.0.path(), PermissionsExt::from_mode(0o777)).unwrap();
+        scratch
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn command(&self, script: &str) -> Command {
+        let mut command = Command::new("bash");
+        command.args(["-ec", &format!("{PRELUDE}{script}")]).current_dir(self.0.path()).stdin(Stdio::null());
+        command.env("F", Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"));
+        command.env("PATH", format!("{}:{}", self.path(".bin").display(), std::env::var("PATH").unwrap()));
+        for variable in ["DEBUGINFOD_URLS", "SUDO_UID", "SUDO_GID", "JAVA_TOOL_OPTIONS", "NO_COLOR", "CC"] {
+            command.env_remove(variable);
+        }
+        command
+    }
+
+    pub fn run(&self, script: &str) -> Ran {
+        let output = self.command(script).output().unwrap();
+        let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+        Ran { status: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+    }
+
+    #[track_caller]
+    pub fn ok(&self, script: &str) -> Ran {
+        let ran = self.run(script);
+        assert_eq!(ran.status, 0, "{script}\n{}", ran.stderr);
+        ran
+    }
+
+    /// The script ends with `status`, and an error that mentions `cause` and has a hint.
+    #[track_caller]
+    pub fn fails(&self, script: &str, status: i32, cause: &str) {
+        let ran = self.run(script);
+        let is_explained =
+            ran.stderr.contains(cause) && (ran.stderr.contains("hint: ") || ran.stderr.contains("--help"));
+        assert!(ran.status == status && is_explained, "{script}\nstatus {}: {}", ran.status, ran.stderr);
+    }
+
+    #[track_caller]
+    pub fn json(&self, script: &str) -> Value {
+        serde_json::from_str(&self.ok(script).stdout).unwrap()
+    }
+
+    #[track_caller]
+    pub fn report(&self, flags: &str) -> Value {
+        self.json(&format!("sampler report --format json {flags}"))
+    }
+
+    /// Sums the field `value` of a report's rows by their field `key`.
+    #[track_caller]
+    pub fn column(&self, flags: &str, key: &str, value: &str) -> Column {
+        let mut sums = BTreeMap::new();
+        for row in self.report(flags)["rows"].as_array().unwrap() {
+            let key = row[key].as_str().map_or_else(|| row[key].to_string(), str::to_owned);
+            *sums.entry(key).or_default() += row[value].as_f64().unwrap_or(0.0);
+        }
+        Column(sums)
+    }
+
+    /// Each function's share with its callees, which doesn't depend on whether the kernel is sampled too.
+    #[track_caller]
+    pub fn shares(&self, flags: &str) -> Column {
+        self.column(&format!("--view hotspot {flags}"), "function", "total_percent")
+    }
+
+    #[track_caller]
+    pub fn stacks(&self, flags: &str) -> Stacks {
+        let folded = self.ok(&format!("sampler export --format folded --samples {flags}")).stdout;
+        let lines = folded.lines().map(|line| line.rsplit_once(' ').unwrap());
+        Stacks(lines.map(|(stack, count)| (format!(";{stack};"), count.parse().unwrap())).collect())
+    }
+}
+
+impl Stacks {
+    /// The percentage of samples whose stack satisfies `holds`.
+    #[track_caller]
+    pub fn share(&self, holds: impl Fn(&str) -> bool) -> f64 {
+        let sum =
+            |all: bool| self.0.iter().filter(|(stack, _)| all || holds(stack)).map(|(_, count)| count).sum::<u64>();
+        assert!(sum(true) >= 80, "only {} samples", sum(true));
+        100.0 * sum(false) as f64 / sum(true) as f64
+    }
+
+    /// Nearly every stack is uncut and contains these parts in order.
+    #[track_caller]
+    pub fn expect(&self, parts: &[&str]) {
+        let has_parts = |stack: &str| {
+            parts.iter().try_fold(stack, |rest, part| Some(&rest[rest.find(part)? + part.len() - 1..])).is_some()
+        };
+        let share = self.share(|stack| has_parts(stack) && !stack.contains(";[cut"));
+        assert!(share >= 95.0, "{share:.1}% of stacks have {parts:?}:\n{:#?}", &self.0[..self.0.len().min(12)]);
+    }
+}
+
+impl Column {
+    pub fn of(&self, key: &str) -> f64 {
+        self.0.get(key).copied().unwrap_or(0.0)
+    }
+
+    pub fn is_near(&self, wanted: &[(&str, f64)], within: f64) -> bool {
+        wanted.iter().all(|(key, value)| (self.of(key) - value).abs() <= within)
+    }
+
+    #[track_caller]
+    pub fn expect(&self, wanted: &[(&str, f64)], within: f64) {
+        assert!(self.is_near(wanted, within), "wanted {wanted:?} within {within}, got {:?}", self.0);
+    }
+}
+
+/// The number of the first line of a fixture that contains `text`.
+pub fn line_of(fixture: &str, text: &str) -> String {
+    let source = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(fixture));
+    (source.unwrap().lines().position(|line| line.contains(text)).unwrap() + 1).to_string()
+}
