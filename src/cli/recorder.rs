@@ -215,8 +215,8 @@ impl Plan {
         );
         console::say(&format!("\n{}", screen.paint(Screen::BOLD, &title)));
         if samples > 0 {
-            let report =
-                View::Hotspot.build(&selection, &Shape { for_people: true, limit: Some(5), ..Shape::default() });
+            let report = View::Hotspot
+                .build(&selection, &Shape { for_people: true, self_only: true, limit: Some(5), ..Shape::default() });
             let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
             console::say(&views::verdict(&selection));
         } else if !self.settings.processes.is_empty() {

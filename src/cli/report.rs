@@ -81,6 +81,7 @@ pub fn run(flags: Flags) -> Result<()> {
             .map(|limit| if limit == 0 { usize::MAX } else { limit })
             .or(fills_screen.then_some(SCREENFUL)),
         by: flags.by.unwrap_or_default(),
+        self_only: false,
         reverse: flags.reverse,
         min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
     };

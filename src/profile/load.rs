@@ -30,6 +30,8 @@ pub struct Profile {
     pub functions: Vec<Function>,
     pub files: Vec<SourceFile>,
     pub(super) nodes: Vec<Node>,
+    /// By stack id, less the roots: the root that each leads to.
+    pub(super) roots: Vec<u8>,
     pub(super) joins: FxHashMap<StackId, StackId>,
     /// By frame: its part of `locations`.
     chains: Vec<Range<u32>>,
@@ -196,7 +198,9 @@ impl Profile {
         for node in tables.nodes {
             let frame = node.frame.map_or(Some(None), |frame| shifted(frame.0, &frames).map(|id| Some(FrameId(id))))?;
             // A parent always comes before its child, so the tree has no cycle.
-            self.nodes.push(Node { parent: recording.stack(node.parent)?, frame });
+            let parent = recording.stack(node.parent)?;
+            self.roots.push(self.root_of(parent).0 as u8);
+            self.nodes.push(Node { parent, frame });
             recording.nodes.end += 1;
         }
         for (anchor, callers) in tables.joins {

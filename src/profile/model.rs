@@ -92,6 +92,8 @@ pub struct Count {
     /// Nanoseconds for which the event wanted a counter, and for which it had one.
     pub wanted: u64,
     pub running: u64,
+    /// Samples that the kernel gave up on although its ring had room, as it does when a timer fires late.
+    pub skipped: u64,
 }
 
 impl Count {

@@ -94,37 +94,43 @@ pub enum Verdict {
 const ENTRY_POINTS: [&str; 4] = ["main", "start_thread", "__libc_start_call_main", "__libc_start_main"];
 
 impl Profile {
-    /// Replaces `frames` with a stack's, leaf first. Without `recover`, what was inferred counts as cut.
-    pub fn frames_of(&self, stack: StackId, recover: bool, frames: &mut Vec<FrameId>) -> Verdict {
-        frames.clear();
-        let ending = self.climb(stack, frames);
-        match (ending, self.joins.get(&stack)) {
-            (Ending::Cut(_), Some(&callers)) if recover => match self.climb(callers, frames) {
-                Ending::Cut(cut) => Verdict::Cut(cut),
-                Ending::Complete | Ending::Inferred => Verdict::Recovered,
-            },
-            (Ending::Complete, _) => Verdict::Complete,
-            (Ending::Inferred, _) if recover => Verdict::Recovered,
-            (Ending::Inferred, _) => Verdict::Cut(Cut::NoUnwindTable),
-            (Ending::Cut(Cut::NoFramePointer), _) if self.reaches_entry_point(frames) => Verdict::Complete,
-            (Ending::Cut(cut), _) => Verdict::Cut(cut),
+    /// Without `recover`, what was inferred counts as cut.
+    pub fn verdict(&self, stack: StackId, recover: bool) -> Verdict {
+        let joined = self.callers_of(stack, recover).map(|callers| Ending::of_root(self.root_of(callers)));
+        match (joined, Ending::of_root(self.root_of(stack))) {
+            (Some(Ending::Cut(cut)), _) => Verdict::Cut(cut),
+            (Some(_), _) => Verdict::Recovered,
+            (None, Ending::Complete) => Verdict::Complete,
+            (None, Ending::Inferred) if recover => Verdict::Recovered,
+            (None, Ending::Inferred) => Verdict::Cut(Cut::NoUnwindTable),
+            (None, Ending::Cut(Cut::NoFramePointer)) if self.reaches_entry_point(stack) => Verdict::Complete,
+            (None, Ending::Cut(cut)) => Verdict::Cut(cut),
         }
+    }
+
+    /// Leaf first.
+    pub fn frames_of(&self, stack: StackId, recover: bool) -> impl Iterator<Item = FrameId> {
+        let climb = |stack| {
+            std::iter::successors(self.node(stack), |node| self.node(node.parent)).filter_map(|node| node.frame)
+        };
+        climb(stack).chain(self.callers_of(stack, recover).into_iter().flat_map(climb))
+    }
+
+    fn callers_of(&self, stack: StackId, recover: bool) -> Option<StackId> {
+        self.node(stack).filter(|node| recover && node.frame.is_none()).and_then(|_| self.joins.get(&stack).copied())
     }
 
     fn node(&self, stack: StackId) -> Option<&Node> {
         self.nodes.get(stack.index().checked_sub(Ending::ROOTS)?)
     }
 
-    fn climb(&self, mut stack: StackId, frames: &mut Vec<FrameId>) -> Ending {
-        while let Some(node) = self.node(stack) {
-            frames.extend(node.frame);
-            stack = node.parent;
-        }
-        Ending::of_root(stack)
+    pub(super) fn root_of(&self, stack: StackId) -> StackId {
+        stack.index().checked_sub(Ending::ROOTS).map_or(stack, |node| StackId(self.roots[node].into()))
     }
 
     /// libc is often built without frame pointers, so a chain of them ends just above `main`, with nothing missing.
-    fn reaches_entry_point(&self, frames: &[FrameId]) -> bool {
+    fn reaches_entry_point(&self, stack: StackId) -> bool {
+        let frames: Vec<_> = self.frames_of(stack, false).collect();
         frames.iter().rev().take(2).filter_map(|&frame| self.locations(frame).last()).any(|location| {
             let name = &self.function(location.function).name;
             ENTRY_POINTS.iter().any(|entry| entry.as_bytes() == name.bytes())

@@ -47,9 +47,8 @@ impl Demand {
         let each_cpu = self.lockable.unwrap_or(LARGEST_TOTAL) / self.cpus.max(1);
         // Each ring has a control page, and the smallest task ring is another.
         let affordable = power_of_two_within(each_cpu.saturating_sub(3 * self.page));
-        let flow = self.samples_a_second.saturating_mul(self.stack + SAMPLE_OVERHEAD);
-        let comfortable =
-            (flow / 1000).saturating_mul(COMFORTABLE_MS).clamp(256 << 10, LARGEST_RING).next_power_of_two();
+        let room = self.samples_in(COMFORTABLE_MS).saturating_mul(self.stack + SAMPLE_OVERHEAD);
+        let comfortable = room.clamp(256 << 10, LARGEST_RING).next_power_of_two();
         let sample_ring = match self.ring {
             Some(chosen) => chosen.min(LARGEST_TOTAL).next_power_of_two(),
             None => comfortable.min(affordable),
@@ -68,10 +67,15 @@ impl Demand {
             .then(|| self.sized(plan.sample_ring / 2, plan.task_ring.min(plan.sample_ring / 2)))
     }
 
+    /// At any rate, a ring should hold a few.
+    fn samples_in(&self, milliseconds: u64) -> u64 {
+        (self.samples_a_second.saturating_mul(milliseconds) / 1000).max(16)
+    }
+
     fn sized(&self, sample_ring: u64, task_ring: u64) -> Plan {
         let sample_ring = sample_ring.max(self.page);
-        let samples = (self.samples_a_second.saturating_mul(TOLERABLE_MS) / 1000).max(16);
-        let stack = (sample_ring / samples).max(SMALLEST_STACK).min(sample_ring / 4).min(self.stack) & !7;
+        let stack =
+            (sample_ring / self.samples_in(TOLERABLE_MS)).max(SMALLEST_STACK).min(sample_ring / 4).min(self.stack) & !7;
         Plan { sample_ring, task_ring: task_ring.min(512 << 10).max(self.page), stack }
     }
 }
@@ -116,7 +120,7 @@ mod tests {
     fn root_gets_what_the_rate_needs() {
         let root = |samples_a_second| Demand { lockable: None, samples_a_second, ..ordinary(2, 0, 4096) }.plan();
         assert_eq!((root(997).sample_ring, root(10_000).sample_ring), (4 << 20, 32 << 20));
-        assert_eq!(root(10_000).stack, LARGEST_STACK);
+        assert_eq!([root(1).stack, root(10_000).stack], [LARGEST_STACK; 2]);
     }
 
     proptest! {

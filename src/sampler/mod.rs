@@ -1,6 +1,7 @@
 //! Talks to the kernel: events, rings, launch, attach and run control. Yields inputs in time order.
 
 mod budget;
+mod choice;
 mod control;
 mod counters;
 mod diagnosis;
@@ -14,6 +15,7 @@ mod runtimes;
 mod session;
 mod signals;
 mod syscalls;
+mod totals;
 
 pub use control::{Request, Server, send};
 pub use diagnosis::{Finding, examine};

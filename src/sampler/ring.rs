@@ -19,13 +19,16 @@ pub struct Ring {
     /// Positions count bytes since the ring was made. The bytes from `tail` to `head` are ours to read.
     head: u64,
     tail: u64,
+    /// The tail when the head was last read.
+    earlier_tail: u64,
+    was_full: bool,
 }
 
 impl Ring {
     /// `size` is a power of two, and at least a page.
     pub fn map(event: impl AsFd, size: usize) -> io::Result<Self> {
         let mapping = MmapOptions::new().len(machine::page_size() + size).map_raw(event.as_fd().as_raw_fd())?;
-        Ok(Self { mapping, size, head: 0, tail: 0 })
+        Ok(Self { mapping, size, head: 0, tail: 0, earlier_tail: 0, was_full: false })
     }
 
     fn control(&self, offset: usize) -> &AtomicU64 {
@@ -35,7 +38,16 @@ impl Ring {
 
     /// Takes note of the records that the kernel has finished writing.
     pub fn acquire(&mut self) {
-        self.head = self.control(offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
+        let head = self.control(offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
+        if std::mem::replace(&mut self.head, head) != head {
+            self.was_full = head.wrapping_sub(self.earlier_tail) + u64::from(u16::MAX) > self.size as u64;
+        }
+        self.earlier_tail = self.tail;
+    }
+
+    /// The kernel reports a loss along with the next record that fits. Whether one may still be untold.
+    pub fn may_hide_loss(&self) -> bool {
+        self.was_full
     }
 
     /// Gives the space of the consumed records back. Their borrows have ended, since this takes `&mut self`.

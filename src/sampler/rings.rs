@@ -16,12 +16,22 @@ use super::budget::Plan;
 use super::ring::Ring;
 use super::syscalls::{Counter, Scope};
 use crate::machine;
+use crate::records::Record;
 
 /// Task records have a ring of their own, so that a flood of samples can't cost a mapping.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lane {
     Tasks,
     Samples,
+}
+
+impl Lane {
+    pub fn loss(self, count: u64) -> Record<'static> {
+        match self {
+            Self::Tasks => Record::LostTaskRecords(count),
+            Self::Samples => Record::LostSamples(count),
+        }
+    }
 }
 
 /// Each ring belongs to an idle event on the recorder itself, so it outlives any thread that writes to it.
@@ -57,6 +67,10 @@ impl Rings {
     pub fn connect(&self, counter: &Counter, lane: Lane, cpu: u32) -> Result<(), Errno> {
         let (_, _, owner, _) = self.rings.iter().find(|ring| (ring.0, ring.1) == (lane, cpu)).ok_or(Errno::ENODEV)?;
         counter.write_to(owner)
+    }
+
+    pub fn may_hide_loss(&self, lane: Lane) -> bool {
+        self.rings.iter().any(|(its_lane, .., ring)| *its_lane == lane && ring.may_hide_loss())
     }
 
     /// These become readable when their ring wants draining.

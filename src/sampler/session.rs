@@ -11,19 +11,17 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::budget::{Demand, LARGEST_STACK, Plan};
-use super::counters::{self, Abilities, Prepared, Probe};
+use super::counters::{self, Abilities, Prepared};
 use super::diagnosis::{self, Facts, Reach};
-use super::event::{Catalog, EventSpec};
-use super::proc;
+use super::event::EventSpec;
 use super::rings::{Lane, RingError, Rings};
 use super::syscalls::{Counter, Scope};
+use super::{choice, proc, totals};
 use crate::machine;
-use crate::profile::{Count, Event, Rate, StackMode, Unit};
+use crate::profile::{Count, Event, Rate, StackMode};
 use crate::records::{self, Batch, Input, Layout, Record};
 use crate::text::os_text;
-use crate::units::{parse_list, show_count, show_size};
-
-const DEFAULT_RATE: Rate = Rate::Hertz(997);
+use crate::units::{parse_list, show_size};
 
 /// With frame pointers, enough stack to get out of a leaf function that keeps none.
 const LEAF_STACK: u64 = 512;
@@ -122,14 +120,14 @@ impl Session {
         let probe = counters::probe_in(probe_scope);
         let abilities = Abilities::find(&probe, online[0]).map_err(refused)?;
         let mut notes = Vec::new();
-        let chosen = choose_events(options, abilities, &sampled, &probe, &mut notes)?;
+        let chosen = choice::choose_events(options, abilities, &sampled, &probe, &mut notes)?;
 
         let events: Vec<_> = chosen.iter().map(|(event, _)| event.clone()).collect();
         let demand = Demand {
             page: machine::page_size() as u64,
             cpus: online.len() as u64,
             lockable: Facts::gather().lockable(online.len() as u64),
-            samples_a_second: events.iter().map(expected_rate).sum(),
+            samples_a_second: events.iter().map(choice::expected_rate).sum(),
             stack: match options.stacks {
                 StackMode::Dwarf => LARGEST_STACK,
                 StackMode::FramePointers => LEAF_STACK,
@@ -279,45 +277,36 @@ impl Session {
         self.set_sampling(false);
         self.backlog.drain(&mut accept);
         self.read_rings(true, &mut accept);
-        let mut counts = vec![Count::default(); self.events.len()];
-        let (mut lost, mut wanted) = ([0_u64; 2], FxHashMap::<_, u64>::default());
-        for (open, reading) in self.open.iter().filter_map(|open| Some((open, open.counter.read().ok()?))) {
-            let Template { lane, layout, .. } = self.templates[open.template];
-            lost[lane as usize] += reading.lost;
-            if lane == Lane::Samples {
-                let (event, count) = (usize::from(layout.event), &mut counts[usize::from(layout.event)]);
-                count.value += reading.value;
-                count.running += reading.running;
-                // A task's event on each CPU is enabled whenever the task runs on any.
-                match open.scope {
-                    Scope::Task(tid) => wanted
-                        .entry((event, tid))
-                        .and_modify(|most| *most = reading.enabled.max(*most))
-                        .or_insert(reading.enabled),
-                    Scope::Everyone | Scope::Cgroup(_) => {
-                        count.wanted += reading.enabled;
-                        continue;
-                    }
-                };
-            }
+        let readings = self
+            .open
+            .iter()
+            .filter_map(|open| Some((&self.templates[open.template], open.scope, open.counter.read().ok()?)));
+        let readings: Vec<_> = readings.collect();
+        let count = |(index, event): (usize, &Event)| {
+            let is_its =
+                |template: &Template| template.lane == Lane::Samples && usize::from(template.layout.event) == index;
+            let cpus: usize =
+                self.templates.iter().filter(|part| is_its(part)).map(|part| part.prepared.cpus.len()).sum();
+            let is_partial =
+                cpus < self.templates[0].prepared.cpus.len() && self.templates[0].prepared.attributes.inherit() == 1;
+            let its =
+                readings.iter().filter(|(template, ..)| is_its(template)).map(|&(_, scope, reading)| (scope, reading));
+            totals::add_up(its, event.precision.is_some() && !is_partial)
+        };
+        let mut counts: Vec<_> = self.events.iter().enumerate().map(count).collect();
+        // The counters know of every sample that went missing. Those that no full ring explains were never taken.
+        let mut lost = self.reported_loss;
+        for lane in [Lane::Tasks, Lane::Samples].into_iter().filter(|&lane| self.rings.may_hide_loss(lane)) {
+            let missing: u64 =
+                readings.iter().filter(|(template, ..)| template.lane == lane).map(|(.., reading)| reading.lost).sum();
+            let untold = missing.saturating_sub(lost[lane as usize]);
+            lost[lane as usize] += untold;
+            accept(Input { stamp: Default::default(), record: lane.loss(untold) });
         }
-        wanted.into_iter().for_each(|((event, _), time)| counts[event].wanted += time);
-        for (index, count) in counts.iter_mut().enumerate() {
-            // Software events never share a counter, and an event for one core type rightly rests on the others.
-            let cpus: usize = self.templates[1..]
-                .iter()
-                .filter(|part| usize::from(part.layout.event) == index)
-                .map(|part| part.prepared.cpus.len())
-                .sum();
-            let is_per_task = self.open.iter().any(|open| matches!(open.scope, Scope::Task(_)));
-            if self.events[index].precision.is_none() || (is_per_task && cpus < self.templates[0].prepared.cpus.len()) {
-                count.wanted = count.running;
-            }
-        }
-        // A ring only reports a loss when it next has room, which at the end of a run may be never.
-        let [tasks, samples] = [0, 1].map(|lane| lost[lane].saturating_sub(self.reported_loss[lane]));
-        for record in [Record::LostTaskRecords(tasks), Record::LostSamples(samples)] {
-            accept(Input { stamp: Default::default(), record });
+        for count in &mut counts {
+            let explained = count.skipped.min(lost[Lane::Samples as usize]);
+            count.skipped -= explained;
+            lost[Lane::Samples as usize] -= explained;
         }
         counts
     }
@@ -330,7 +319,7 @@ impl Session {
             let Some(mut input) = self.templates[template].layout.parse(bytes) else { return };
             if let Record::LostSamples(count) = input.record {
                 self.reported_loss[lane as usize] += count;
-                input.record = if lane == Lane::Tasks { Record::LostTaskRecords(count) } else { input.record };
+                input.record = lane.loss(count);
             } else if let Some(speakers) = &mut self.speakers {
                 let speaker = match input.record {
                     Record::Fork { parent_tid, .. } => parent_tid,
@@ -346,73 +335,6 @@ impl Session {
             accept(input);
         });
     }
-}
-
-/// Samples a second on a busy CPU. For a period of anything but time, that can only be guessed.
-fn expected_rate(event: &Event) -> u64 {
-    match (event.rate, event.unit) {
-        (Rate::Hertz(frequency), _) => frequency,
-        (Rate::Period(period), Unit::Nanoseconds) => 1_000_000_000 / period.max(1),
-        (Rate::Period(period), Unit::Count) => {
-            (3_000_000_000 / period.max(1)).min(if event.precision.is_some() { 100_000 } else { 20_000 })
-        }
-    }
-    .max(1)
-}
-
-fn choose_events(
-    options: &Options,
-    abilities: Abilities,
-    cpus: &[u32],
-    probe: Probe<'_>,
-    notes: &mut Vec<String>,
-) -> Result<Vec<(Event, Vec<Prepared>)>> {
-    let prepare = |spec: &EventSpec, notes: &mut Vec<String>| {
-        let rate = choose_rate(spec, options, notes);
-        let parts = abilities.prepare(spec, rate, options.stacks, cpus, probe)?;
-        let precision =
-            parts.iter().map(|part| part.attributes.precise_ip() as u8).min().filter(|_| spec.is_hardware());
-        Ok((Event { name: spec.name.clone(), unit: spec.unit(), rate, precision }, parts))
-    };
-    let explained = |spec: &EventSpec, errno| anyhow!(diagnosis::explain_event(spec, errno, &Facts::gather()));
-    if !options.events.is_empty() {
-        return options
-            .events
-            .iter()
-            .map(|spec| prepare(spec, notes).map_err(|errno| explained(spec, errno)))
-            .collect();
-    }
-    let defaults = Catalog::of_this_machine()
-        .parse(&["cycles,instructions,cpu-clock".to_owned()])
-        .map_err(|error| anyhow!(error))?;
-    match prepare(&defaults[0], &mut Vec::new()) {
-        Ok(_) => Ok(defaults[..2].iter().filter_map(|spec| prepare(spec, notes).ok()).collect()),
-        Err(_) => Ok(vec![prepare(&defaults[2], notes).map_err(|errno| explained(&defaults[2], errno))?]),
-    }
-}
-
-fn choose_rate(spec: &EventSpec, options: &Options, notes: &mut Vec<String>) -> Rate {
-    let from_interval = options.interval.map(|interval| match (interval.as_nanos() as u64, spec.unit()) {
-        (nanoseconds, Unit::Nanoseconds) => Rate::Period(nanoseconds),
-        (nanoseconds, Unit::Count) => Rate::Hertz((1e9 / nanoseconds as f64).round().max(1.0) as u64),
-    });
-    let rate = spec.rate.or(options.rate).or(from_interval).unwrap_or(DEFAULT_RATE);
-    let setting = machine::kernel_setting("perf_event_max_sample_rate").map_or(100_000, |cap| cap.max(1) as u64);
-    // The kernel's timer never fires more often than every 10 µs, whatever period it reports.
-    let cap = if spec.unit() == Unit::Nanoseconds { setting.min(100_000) } else { setting };
-    let capped = match rate {
-        Rate::Hertz(frequency) => Rate::Hertz(frequency.min(cap)),
-        Rate::Period(period) if spec.unit() == Unit::Nanoseconds => Rate::Period(period.max(1_000_000_000 / cap)),
-        Rate::Period(_) => rate,
-    };
-    if capped != rate {
-        notes.push(format!(
-            "sampling {} at {} Hz, the most that the kernel allows (kernel.perf_event_max_sample_rate)",
-            spec.name,
-            show_count(cap)
-        ));
-    }
-    capped
 }
 
 fn map_rings(

@@ -2,6 +2,7 @@
 
 use super::Selection;
 use super::costs::{self, Costs, Row};
+use super::selection::Stack;
 use super::table::{Shape, Style, Table};
 use crate::profile::{FileId, FunctionId, Location, ModuleId};
 use crate::text::Text;
@@ -53,9 +54,14 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
         (By::Function, _) | (By::File, None) => Spot::Function(function),
     };
     let mut costs = Costs::new(selection);
-    selection.for_each_stack_of_every_event(|stack| {
-        costs.add(stack.key.event, stack.cost, stack.path.last().map(spot), stack.path.iter().map(spot));
-    });
+    let mut add = |stack: &Stack<'_>, passes_through: &[Location]| {
+        costs.add(stack.key.event, stack.cost, stack.path.last().map(spot), passes_through.iter().map(spot));
+    };
+    if shape.self_only {
+        selection.for_each_leaf(|stack| add(stack, &[]));
+    } else {
+        selection.for_each_stack_of_every_event(|stack| add(stack, stack.path));
+    }
     let rows = costs.sorted(shape.sort);
     let function = |row: &Row<Spot>| row.key.function().map(|function| selection.name(function));
     let module = |row: &Row<Spot>| match row.key {
@@ -70,7 +76,7 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
         By::File => "Hotspots by file",
         By::Line => "Hotspots by line",
     };
-    costs::table(title, &rows, (selection, shape), true, |table| {
+    costs::table(title, &rows, (selection, shape), !shape.self_only, |table| {
         let table = table
             .field("function", function)
             .field("module", module)

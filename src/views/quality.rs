@@ -176,6 +176,16 @@ fn about_recordings(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             counted(throttled, "time")
         )));
     }
+    let skipped = sum(profile, |recording| {
+        recording.progress.counts.iter().map(|count| count.skipped).fold(0, u64::saturating_add)
+    });
+    if percent(skipped, selection.totals.iter().map(|cost| cost.samples).sum()) >= 0.1 && selection.warnings.is_empty()
+    {
+        advice.push(Advice::Note(format!(
+            "the kernel skipped {}, as it does when its timer runs late; lower -F",
+            counted(skipped, "sample")
+        )));
+    }
     if profile.recordings.iter().any(|recording| recording.run.kernel_refused) {
         advice.push(Advice::Note("time in the kernel is left out; `sampler doctor` says how to include it".to_owned()));
     }

@@ -51,22 +51,22 @@ impl<'a> Selection<'a> {
             .iter()
             .map(|it| filters.focus.iter().any(|pattern| pattern.matches_function(&it.name)))
             .collect();
-        let (recover, mut frames) = (!filters.no_recover, Vec::new());
+        let recover = !filters.no_recover;
         let (mut totals, mut quality) = (vec![Cost::default(); profile.events.len()], Quality::new(profile));
         entries.retain(|&(key, cost)| {
-            let verdict = profile.frames_of(key.stack, recover, &mut frames);
+            let mut frames = profile.frames_of(key.stack, recover).peekable();
             let in_focus =
-                |&frame: &FrameId| profile.locations(frame).iter().any(|location| is_focus[location.function.index()]);
-            let Some(&leaf) = frames.first().filter(|leaf| keeps_module[profile.frames[leaf.index()].module.index()])
+                |frame: FrameId| profile.locations(frame).iter().any(|location| is_focus[location.function.index()]);
+            let Some(&leaf) = frames.peek().filter(|leaf| keeps_module[profile.frames[leaf.index()].module.index()])
             else {
                 return false;
             };
-            if !filters.focus.is_empty() && !frames.iter().any(in_focus) {
+            if !filters.focus.is_empty() && !frames.any(in_focus) {
                 return false;
             }
             totals[usize::from(key.event)] += cost;
             if usize::from(key.event) == event {
-                quality.count(profile, leaf, verdict, cost.samples);
+                quality.count(profile, leaf, profile.verdict(key.stack, recover), cost.samples);
             }
             true
         });
@@ -98,19 +98,25 @@ impl<'a> Selection<'a> {
 
     /// Visits the stacks of the chosen event.
     pub fn for_each_stack(&self, visit: impl FnMut(&Stack<'_>)) {
-        self.visit(|key| key.event == self.event, visit);
+        self.visit(usize::MAX, |key| key.event == self.event, visit);
     }
 
     pub fn for_each_stack_of_every_event(&self, visit: impl FnMut(&Stack<'_>)) {
-        self.visit(|_| true, visit);
+        self.visit(usize::MAX, |_| true, visit);
     }
 
-    fn visit(&self, wanted: impl Fn(&Key) -> bool, mut visit: impl FnMut(&Stack<'_>)) {
+    /// Much quicker, with only the sampled frame of each stack.
+    pub fn for_each_leaf(&self, visit: impl FnMut(&Stack<'_>)) {
+        self.visit(1, |_| true, visit);
+    }
+
+    fn visit(&self, depth: usize, wanted: impl Fn(&Key) -> bool, mut visit: impl FnMut(&Stack<'_>)) {
         let (mut frames, mut path, mut expanded) = (Vec::new(), Vec::new(), None);
         for &(key, cost) in self.entries.iter().filter(|(key, _)| wanted(key)) {
             if expanded.replace(key.stack) != Some(key.stack) {
-                let verdict = self.profile.frames_of(key.stack, self.recover, &mut frames);
-                self.steps.expand(&frames, verdict, &mut path);
+                frames.clear();
+                self.profile.frames_of(key.stack, self.recover).take(depth).for_each(|frame| frames.push(frame));
+                self.steps.expand(&frames, self.profile.verdict(key.stack, self.recover), &mut path);
             }
             visit(&Stack { key, cost, frames: &frames, path: &path });
         }

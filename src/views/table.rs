@@ -26,6 +26,8 @@ pub struct Shape {
     pub sort: Sort,
     pub limit: Option<usize>,
     pub by: By,
+    /// Leave total costs out of the hotspots, which spares walking every stack.
+    pub self_only: bool,
     pub reverse: bool,
     /// Smaller branches of a tree are left out.
     pub min_percent: f64,
