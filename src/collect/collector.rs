@@ -172,6 +172,15 @@ impl Collector {
         });
     }
 
+    /// Only walks a sample's stack, for the benchmarks. Returns the number of frames.
+    #[cfg(test)]
+    #[allow(dead_code, reason = "unit tests share this configuration with the benchmarks")]
+    pub fn unwind(&mut self, stamp: Stamp, sample: &Sample<'_>) -> usize {
+        let (space, modules, output) = (&*self.tasks.process(stamp.pid).0.space, &mut self.modules, &mut self.output);
+        let mut code = ProcessCode { space, generated: None, modules, output, time: stamp.time, recent: None };
+        self.walker.walk(sample, self.settings.stacks, &mut code).steps.len()
+    }
+
     /// Writes out what has gathered. `now` is on the records' clock.
     pub fn flush(&mut self, now: u64) {
         self.tasks.tidy(self.latest, &mut self.output);

@@ -1,11 +1,11 @@
 //! Owns the pipeline from inputs to file: follows tasks and their mappings over time, unwinds, names and writes.
 
 mod code;
-mod collector;
+pub mod collector;
 mod generated;
 mod locate;
 mod modules;
-mod output;
+pub mod output;
 mod pipeline;
 mod recover;
 mod space;

@@ -84,6 +84,8 @@ impl Destination {
 
 impl Drop for Destination {
     fn drop(&mut self) {
+        // Copies of the descriptor share the lock, and may live on.
+        let _ = self.file.unlock();
         if let Some(provisional) = &self.provisional {
             let _ = fs::remove_file(provisional);
         }

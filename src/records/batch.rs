@@ -41,18 +41,23 @@ impl Batch {
         self.inputs.push((Input { stamp, record }, lengths));
     }
 
-    /// Hands over every input in order, and leaves the batch empty.
-    pub fn drain(&mut self, mut accept: impl FnMut(Input<'_>)) {
+    pub fn iter(&self) -> impl Iterator<Item = Input<'_>> {
         let mut rest = self.bytes.as_slice();
-        for (Input { stamp, record }, lengths) in self.inputs.drain(..) {
-            let record = match record {
-                Record::Sample(sample) => Record::Sample(
-                    sample.with_parts(lengths.map(|length| rest.split_off(..length).unwrap_or_default())),
-                ),
-                other => other,
+        self.inputs.iter().map(move |(Input { stamp, record }, lengths)| {
+            let parts = lengths.map(|length| rest.split_off(..length).unwrap_or_default());
+            let record = if let Record::Sample(sample) = record {
+                Record::Sample(sample.with_parts(parts))
+            } else {
+                record.clone()
             };
-            accept(Input { stamp, record });
-        }
+            Input { stamp: *stamp, record }
+        })
+    }
+
+    /// Hands over every input in order, and leaves the batch empty.
+    pub fn drain(&mut self, accept: impl FnMut(Input<'_>)) {
+        self.iter().for_each(accept);
+        self.inputs.clear();
         self.bytes.clear();
     }
 

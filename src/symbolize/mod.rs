@@ -1,5 +1,7 @@
 //! A module and an address in; function, file, line and inline chain out.
 
+#[cfg(test)]
+mod agreement;
 mod binary;
 mod debuginfod;
 mod demangle;

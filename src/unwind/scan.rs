@@ -241,8 +241,8 @@ mod tests {
             0xd65f_03c0, // 16: ret
         ];
         let code = Bytes(words.iter().flat_map(|word| word.to_le_bytes()).collect());
-        let in_body = Some((Cfa::Register(31, 32), Source::Saved(-24), vec![(29, Source::Saved(-32))]));
-        assert_eq!(both_ways(Arch::Aarch64, &code, 12), [in_body.clone(), in_body]);
+        let from = |base| Some((Cfa::Register(base, 32), Source::Saved(-24), vec![(29, Source::Saved(-32))]));
+        assert_eq!(both_ways(Arch::Aarch64, &code, 12), [from(31), from(29)]);
         let at_entry = Some((Cfa::Register(31, 0), Source::Register(30), vec![]));
         assert_eq!(both_ways(Arch::Aarch64, &code, 0), [at_entry.clone(), at_entry]);
     }

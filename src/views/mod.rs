@@ -15,6 +15,8 @@ mod steps;
 mod summary;
 mod table;
 mod tally;
+#[cfg(test)]
+mod tests;
 mod time_range;
 mod tree;
 

@@ -70,10 +70,10 @@ fn the_exit_status_is_the_commands() {
 
 #[test]
 fn a_command_that_cannot_start_is_explained() {
-    let scratch = Scratch::after("touch plain; printf '#!/absent\n' > script; chmod +x script");
+    let scratch = Scratch::after("touch plain; printf '#!/absent\n' > orphan; chmod +x orphan");
     scratch.fails("sampler record -- absent", 127, "can't find the command absent");
-    scratch.fails("sampler record -- script", 127, "write ./script");
-    scratch.fails("sampler record -- ./script", 127, "interpreter");
+    scratch.fails("sampler record -- orphan", 127, "write ./orphan");
+    scratch.fails("sampler record -- ./orphan", 127, "interpreter");
     scratch.fails("sampler record -- ./plain", 126, "chmod +x");
     scratch.fails("sampler record", 125, "nothing to record");
     scratch.fails("sampler record -F 0 -- true", 125, "above zero");

@@ -65,8 +65,11 @@ impl Scratch {
     }
 
     pub fn command(&self, script: &str) -> Command {
-        let mut command = Command::new("bash");
-        command.args(["-ec", &format!("{PRELUDE}{script}")]).current_dir(self.0.path()).stdin(Stdio::null());
+        let mut command = Command::new("timeout");
+        command
+            .args(["--foreground", "-sKILL", "200", "bash", "-ec", &format!("{PRELUDE}{script}")])
+            .current_dir(self.0.path())
+            .stdin(Stdio::null());
         command.env("F", Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"));
         command.env("PATH", format!("{}:{}", self.path(".bin").display(), std::env::var("PATH").unwrap()));
         for variable in ["DEBUGINFOD_URLS", "SUDO_UID", "SUDO_GID", "JAVA_TOOL_OPTIONS", "NO_COLOR", "CC"] {

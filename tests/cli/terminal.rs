@@ -21,7 +21,11 @@ fn in_terminal(
     command.env("TERM", "xterm").stdout(pty.slave.try_clone().unwrap()).stderr(pty.slave);
     let mut child = command.spawn().unwrap();
     drop(command);
-    let (mut master, mut parser, mut all) = (File::from(pty.master), vt100::Parser::new(ROWS, columns, 0), Vec::new());
+    let (mut master, mut parser, mut all) = (
+        File::from(pty.master),
+        vt100::Parser::new(ROWS.try_into().unwrap(), columns.try_into().unwrap(), 0),
+        Vec::new(),
+    );
     let mut piece = [0; 4096];
     // Other tests' children can hold the terminal open, so the script marks its own end.
     while let Some(length @ 1..) = (all.last() != Some(&4)).then(|| master.read(&mut piece).unwrap_or(0)) {

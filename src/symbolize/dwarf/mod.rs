@@ -224,7 +224,7 @@ fn outer_name(declared: &Declaration, symbol: Option<&[u8]>) -> Text {
 }
 
 /// Removes `.` and `dir/..`, so that one header reached by two routes is one file.
-fn tidy_path(path: &[u8]) -> Text {
+pub(super) fn tidy_path(path: &[u8]) -> Text {
     let mut parts: Vec<&[u8]> = Vec::new();
     for part in path.split(|&byte| byte == b'/') {
         match part {

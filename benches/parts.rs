@@ -1,0 +1,188 @@
+//! Times the recorder's parts and the file, by replaying real records of CPython as if many CPUs had produced them.
+//!
+//! The binary has no library to link, so this compiles its modules again.
+#![allow(dead_code, unused_imports, reason = "only a part of those modules is measured")]
+
+#[path = "../src"]
+mod product {
+    pub mod address;
+    pub mod arch;
+    pub mod collect;
+    pub mod cursor;
+    pub mod elf;
+    pub mod machine;
+    pub mod pattern;
+    pub mod profile;
+    pub mod records;
+    pub mod sampler;
+    pub mod symbolize;
+    pub mod text;
+    pub mod units;
+    pub mod untrusted;
+    pub mod unwind;
+}
+mod measure;
+
+use std::fs::{self, File};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use collect::collector::Collector;
+use collect::output::Output;
+use collect::{Gauges, Pipeline, Settings};
+use measure::{SAMPLER, interpreter, median, run};
+use product::*;
+use profile::{Chunk, Profile, Rate, Run, Samples, Writer};
+use records::{Batch, Input, Record, Stamp};
+use sampler::{Child, Command, Limits, Options, Session, Signals, Sink, Target};
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+const CPUS: u32 = 128;
+
+/// The records of one run.
+#[derive(Default)]
+struct Capture {
+    tasks: Batch,
+    samples: Batch,
+    run: Run,
+}
+
+impl Sink for Capture {
+    fn accept(&mut self, input: Input<'_>) {
+        match input.record {
+            Record::Sample(_) => self.samples.push(input),
+            Record::Exit => {}
+            _ => self.tasks.push(input),
+        }
+    }
+
+    fn end_round(&mut self) {}
+
+    fn wants_stop(&self) -> bool {
+        false
+    }
+
+    fn set_paused(&mut self, _: bool) {}
+
+    fn progress(&self) -> String {
+        String::new()
+    }
+}
+
+fn capture() -> Capture {
+    let signals = Signals::block(|| {}).unwrap();
+    let arguments = interpreter(8).split(' ').map(Into::into).collect();
+    let mut child = Child::hold(&Command { arguments, environment: Vec::new(), user: None }, &signals).unwrap();
+    let events = sampler::Catalog::of_this_machine().parse(&["cpu-clock".to_owned()]).unwrap();
+    let options = Options { events, rate: Some(Rate::Hertz(10_000)), from_exec: true, ..Options::default() };
+    let session = Session::open(&Target::Launched(child.pid()), &options).unwrap();
+    let mut capture = Capture { run: Run { events: session.events.clone(), ..Run::default() }, ..Capture::default() };
+    child.release().unwrap();
+    sampler::run(session, Some(&mut child), &Limits::default(), &signals, None, &mut capture).unwrap();
+    signals.unblock();
+    capture
+}
+
+fn settings() -> Settings {
+    Settings {
+        buffer_size: 1 << 20,
+        origin: (machine::monotonic_now(), machine::calendar_now()),
+        ..Settings::default()
+    }
+}
+
+fn unwinder(capture: &Capture) {
+    let (output, _) = Output::start(Writer::new(std::io::sink()).unwrap(), &settings(), Arc::default()).unwrap();
+    let mut collector = Collector::new(settings(), output);
+    capture.tasks.iter().for_each(|input| collector.accept(input));
+    let (mut frames, count) = (0, capture.samples.iter().count());
+    let pass = |_| {
+        let start = Instant::now();
+        let walk = |input: Input<'_>| {
+            if let Record::Sample(sample) = input.record { collector.unwind(input.stamp, &sample) } else { 0 }
+        };
+        frames = capture.samples.iter().map(walk).sum();
+        start.elapsed().as_nanos() as f64 / frames as f64
+    };
+    let nanoseconds = median((0..9).map(pass));
+    println!("unwinding: {nanoseconds:.1} ns a frame, over {count} samples of {} frames", frames / count);
+}
+
+fn process_cpu() -> Duration {
+    nix::time::clock_gettime(nix::time::ClockId::CLOCK_PROCESS_CPUTIME_ID).unwrap().into()
+}
+
+fn resident_mib() -> f64 {
+    sampler::status_field("self", "RssAnon").unwrap().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+}
+
+/// Feeds the whole pipeline as fast as it takes them, and copies the file at each number of samples.
+fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
+    let mut writer = Writer::new(File::create(folder.join("growing")).unwrap()).unwrap();
+    writer.write(&Chunk::Run(capture.run.clone())).unwrap();
+    let (gauges, origin, memory) = (Arc::new(Gauges::default()), machine::monotonic_now(), resident_mib());
+    let mut pipeline = Pipeline::start(writer, settings(), gauges.clone()).unwrap();
+    capture.tasks.iter().for_each(|input| pipeline.accept(input));
+    let (mut samples, mut sent) = (std::iter::repeat_with(|| capture.samples.iter()).flatten(), 0);
+    for size in sizes {
+        let (start, cpu, count) = (Instant::now(), process_cpu(), (size - sent) as f64);
+        while sent < size {
+            let Input { stamp, record } = samples.next().unwrap();
+            let cpu = sent as u32 % CPUS;
+            let stamp = Stamp {
+                time: origin + sent * 1_000_000_000 / 997 / u64::from(CPUS),
+                tid: stamp.pid + cpu as i32,
+                cpu,
+                ..stamp
+            };
+            pipeline.accept(Input { stamp, record });
+            sent += 1;
+            while sent % 256 == 0 && sent - gauges.samples.load(Relaxed) > 1024 {
+                std::thread::sleep(Duration::from_micros(200));
+            }
+        }
+        let (rate, each) = (count / start.elapsed().as_secs_f64(), (process_cpu() - cpu).as_secs_f64() * 1e6 / count);
+        let (busy, used, lost) = (rate / 997.0, resident_mib() - memory, gauges.lost.load(Relaxed));
+        println!(
+            "recorder, up to {size} samples: {each:.2} µs of CPU each, enough for {busy:.0} busy CPUs, {used:.0} MiB, {lost} lost"
+        );
+        fs::copy(folder.join("growing"), folder.join(size.to_string())).unwrap();
+    }
+    pipeline.finish(Vec::new()).unwrap();
+}
+
+fn file(path: &Path) {
+    let (profile, mut samples) = (Profile::open(&[path.to_owned()]).unwrap(), Vec::with_capacity(2_000_000));
+    let start = Instant::now();
+    profile.for_each_sample(0, 1, |sample| samples.push(*sample)).unwrap();
+    let (reading, mut writer, start) = (start.elapsed(), Writer::new(std::io::sink()).unwrap(), Instant::now());
+    samples.chunks(32_768).for_each(|chunk| writer.write(&Chunk::Samples(Samples(chunk.to_vec()))).unwrap());
+    let each = |time: Duration| time.as_nanos() as f64 / samples.len() as f64;
+    println!("file: {:.0} ns to write a sample and {:.0} ns to read one", each(start.elapsed()), each(reading));
+}
+
+fn readers(folder: &Path, sizes: [u64; 2]) {
+    for command in ["report --view hotspot", "report --view tree", "flamegraph"] {
+        let [small, large] = sizes.map(|size| {
+            let runs: Vec<_> =
+                (0..3).map(|_| run(folder, &format!("/usr/bin/time -f %M {SAMPLER} {command} -i {size}"))).collect();
+            let peak: f64 = runs[0].stderr.lines().last().unwrap().parse().unwrap();
+            (median(runs.iter().map(|ran| ran.seconds)), peak / 1024.0)
+        });
+        let (ratio, [first, second]) =
+            (large.0 / small.0, [small, large].map(|(time, peak)| format!("{time:.2} s and {peak:.0} MiB")));
+        println!("{command}: {first} for {} samples, {second} for {} ({ratio:.1}x the time)", sizes[0], sizes[1]);
+    }
+}
+
+fn main() {
+    let (capture, folder, sizes) = (capture(), tempfile::tempdir().unwrap(), [1_000_000, 10_000_000]);
+    unwinder(&capture);
+    recorder(&capture, folder.path(), sizes);
+    file(&folder.path().join(sizes[0].to_string()));
+    readers(folder.path(), sizes);
+}

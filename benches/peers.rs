@@ -1,0 +1,194 @@
+//! Compares sampler with whichever of perf and samply are installed, in turns on the same work.
+
+mod measure;
+
+use std::fs;
+use std::path::Path;
+
+use measure::{FIXTURES, Ran, SAMPLER, interpreter, median, run, try_run};
+
+struct Tool {
+    name: &'static str,
+    /// With `HZ` for the rate. The command follows.
+    record: String,
+    file: &'static str,
+    report: Option<String>,
+}
+
+impl Tool {
+    fn record(&self, folder: &Path, rate: u32, command: &str) -> Option<Ran> {
+        let _ = fs::remove_file(folder.join(self.file));
+        try_run(folder, &format!("{} {command}", self.record.replace("HZ", &rate.to_string())))
+    }
+
+    /// The samples that its file holds, and those that it lost.
+    fn counts(&self, folder: &Path, recorded: &Ran) -> (f64, Option<f64>) {
+        let number_after = |text: &str, label: &str| {
+            text.rsplit_once(label)?.1.trim_start().split(|c: char| !c.is_ascii_digit()).next()?.parse::<f64>().ok()
+        };
+        match self.name {
+            "sampler" => {
+                let report: serde_json::Value =
+                    serde_json::from_str(&run(folder, &format!("{SAMPLER} report --format json")).stdout).unwrap();
+                (report["samples"].as_f64().unwrap(), report["quality"]["lost"].as_f64())
+            }
+            "perf" => {
+                let totals = run(folder, "perf report --stats").stdout;
+                (
+                    number_after(&totals, " SAMPLE events:").unwrap(),
+                    number_after(&totals, "LOST_SAMPLES events:").or(Some(0.0)),
+                )
+            }
+            _ => {
+                let mut profile = flate2::read::GzDecoder::new(fs::File::open(folder.join(self.file)).unwrap());
+                let profile: serde_json::Value =
+                    serde_json::from_reader(std::io::BufReader::new(&mut profile)).unwrap();
+                let samples = profile["threads"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .filter_map(|thread| thread["samples"]["length"].as_f64());
+                (samples.sum(), number_after(&recorded.stderr, "Lost").or(Some(0.0)))
+            }
+        }
+    }
+}
+
+fn row(label: &str, cells: impl IntoIterator<Item = String>) {
+    println!("{label:44}{}", cells.into_iter().map(|cell| format!("{cell:>20}")).collect::<String>());
+}
+
+/// A row of medians, each after the first with sampler's ratio to it.
+fn compare(label: &str, unit: &str, rounds: &[Vec<Option<f64>>]) {
+    let cell = |tool: usize| {
+        let value = median(rounds.iter().map(|round| round[tool]).collect::<Option<Vec<_>>>()?);
+        let ratio = median(rounds.iter().map(|round| Some(round[0]? / round[tool]?)).collect::<Option<Vec<_>>>()?);
+        Some(if tool == 0 || !ratio.is_finite() {
+            format!("{value:.1}{unit}")
+        } else {
+            format!("{value:.1}{unit} ({ratio:.3}x)")
+        })
+    };
+    row(label, (0..rounds[0].len()).map(|tool| cell(tool).unwrap_or_else(|| "-".to_owned())));
+}
+
+fn in_turns<T>(rounds: usize, tools: &[Tool], measure: impl Fn(&Tool) -> T) -> Vec<Vec<T>> {
+    (0..rounds).map(|_| tools.iter().map(&measure).collect()).collect()
+}
+
+fn costs(folder: &Path, tools: &[Tool]) {
+    let work = interpreter(8);
+    let rounds = in_turns(5, tools, |tool| {
+        let recorded = tool.record(folder, 10_000, &work).unwrap();
+        let own: f64 = recorded.stdout.split_whitespace().nth(1).unwrap().parse().unwrap();
+        let (size, (samples, _)) =
+            (fs::metadata(folder.join(tool.file)).unwrap().len() as f64, tool.counts(folder, &recorded));
+        let report = tool.report.as_ref().map(|report| 1e3 * run(folder, report).seconds);
+        [Some(100.0 * (recorded.cpu_seconds - own) / own), Some(size / samples), Some(size / 1024.0), report]
+    });
+    let labels = [
+        ("recorder's CPU, as a share of the program's", "%"),
+        ("bytes a sample", ""),
+        ("file size", " KiB"),
+        ("time to a call tree", " ms"),
+    ];
+    for (index, (label, unit)) in labels.into_iter().enumerate() {
+        compare(
+            label,
+            unit,
+            &rounds.iter().map(|round| round.iter().map(|figures| figures[index]).collect()).collect::<Vec<_>>(),
+        );
+    }
+    compare(
+        "recording an empty program",
+        " ms",
+        &in_turns(9, tools, |tool| Some(1e3 * tool.record(folder, 997, "true")?.seconds)),
+    );
+    let busy = 2 * std::thread::available_parallelism().unwrap().get();
+    fs::write(folder.join("busy.sh"), format!("{} &\n", interpreter(2)).repeat(busy) + "wait").unwrap();
+    let lost = |tool: &Tool| tool.counts(folder, &tool.record(folder, 10_000, "sh busy.sh")?).1;
+    compare("samples lost with every CPU busy", "", &in_turns(3, tools, lost));
+}
+
+/// At the default rate. perf without stacks is the floor.
+fn slowdown(folder: &Path, mut tools: Vec<Tool>) {
+    tools.iter_mut().for_each(|tool| tool.record = tool.record.replace("--call-graph dwarf", ""));
+    run(folder, &format!("cc -O2 {FIXTURES}/gaps.c -o gaps"));
+    let work = interpreter(1);
+    for (label, command, rounds) in
+        [("time taken from a spinning program", "./gaps", 15), ("slowdown of CPython", &*work, 41)]
+    {
+        let figure = |ran: Ran| ran.stdout.split_whitespace().last().unwrap().parse::<f64>().unwrap();
+        let round = |_| {
+            let alone = figure(run(folder, command));
+            let excess = |sampled| if command == "./gaps" { sampled - alone } else { 100.0 * (sampled / alone - 1.0) };
+            tools.iter().map(|tool| excess(figure(tool.record(folder, 997, command).unwrap()))).collect::<Vec<_>>()
+        };
+        let rounds: Vec<_> = (0..rounds).map(round).collect();
+        let cell = |tool: usize| {
+            let mut values: Vec<_> = rounds.iter().map(|round| round[tool]).collect();
+            values.sort_by(f64::total_cmp);
+            // The order statistics that bound a median with 95% confidence.
+            let (middle, reach) = (values.len() / 2, (0.98 * (values.len() as f64).sqrt()).round() as usize);
+            format!("{:.1}% ± {:.1}", values[middle], (values[middle + reach] - values[middle - reach]) / 2.0)
+        };
+        row(label, (0..tools.len()).map(cell));
+    }
+}
+
+/// The same program, with and without 600 more units of debug information that no sample falls in.
+fn large_dwarf(folder: &Path) {
+    let types: String = (0..6000).map(|n| format!("struct s{n} {{ int a, b, c, d, e, f; }};\n")).collect();
+    fs::write(folder.join("filler.c"), types + "__attribute__((used)) static void filler(void) {}").unwrap();
+    run(folder, "cc -g -fno-eliminate-unused-debug-types -c filler.c");
+    for copies in [0, 600] {
+        run(folder, &format!("cc -O2 -g {FIXTURES}/split.c {} -o split", "filler.o ".repeat(copies)));
+        let recorded = || run(folder, &format!("{SAMPLER} record -F 10000 -- ./split 1000"));
+        let (cpu, said) = (median((0..3).map(|_| recorded().cpu_seconds - 1.0)), recorded().stderr);
+        let (size, lost) = (
+            fs::metadata(folder.join("split")).unwrap().len() >> 20,
+            said.lines().find(|line| line.ends_with(" lost")).unwrap(),
+        );
+        println!("a binary of {size} MiB: {:.0} ms of recorder CPU; {lost}", 1e3 * cpu);
+    }
+}
+
+fn main() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let mut tools = vec![
+        Tool {
+            name: "sampler",
+            record: format!("{SAMPLER} record -F HZ --"),
+            file: "sampler.data",
+            report: Some(format!("{SAMPLER} report --view tree")),
+        },
+        Tool {
+            name: "perf",
+            record: "perf record --no-bpf-event --no-buildid-cache -F HZ --call-graph dwarf".to_owned(),
+            file: "perf.data",
+            report: Some("perf report --stdio --no-inline".to_owned()),
+        },
+        Tool {
+            name: "samply",
+            record: "samply record --rate HZ --save-only -o samply.json.gz".to_owned(),
+            file: "samply.json.gz",
+            report: None,
+        },
+    ];
+    tools.retain(|tool| {
+        let works = tool.record(folder, 997, "true").is_some();
+        assert!(works || tool.name != "sampler", "sampler can't record here");
+        if !works {
+            println!(
+                "{} is left out: it isn't installed, or can't record (samply needs kernel.perf_event_paranoid=1)",
+                tool.name
+            );
+        }
+        works
+    });
+    row("(in brackets: sampler's figure over theirs)", tools.iter().map(|tool| tool.name.to_owned()));
+    costs(folder, &tools);
+    slowdown(folder, tools);
+    large_dwarf(folder);
+}
