@@ -70,7 +70,7 @@ fn draw(text: &str) {
     }
     let (Some(rows), Ok(mut row)) = (rows, ROW.lock()) else { return };
     // Going down and up again scrolls if the cursor is on the last line, and keeps its column.
-    let reserve = if row.replace(rows).is_none() { "\x1bD\x1b[A" } else { "" };
+    let reserve = if row.replace(rows).is_none() { "\x0b\x1b[A" } else { "" };
     let screen = console::screen_of(&io::stderr());
     let text = screen.paint(
         anstyle::Style::new().invert(),

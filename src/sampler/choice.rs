@@ -6,6 +6,7 @@ use super::Options;
 use super::counters::{Abilities, Prepared, Probe};
 use super::diagnosis::{self, Facts};
 use super::event::{Catalog, EventSpec};
+use crate::arch::Arch;
 use crate::machine;
 use crate::profile::{Event, Rate, Unit};
 use crate::units::show_count;
@@ -36,8 +37,12 @@ pub fn choose_events(
     let prepare = |spec: &EventSpec, notes: &mut Vec<String>| {
         let rate = choose_rate(spec, options, notes);
         let parts = abilities.prepare(spec, rate, options.stacks, cpus, probe)?;
-        let precision =
-            parts.iter().map(|part| part.attributes.precise_ip() as u8).min().filter(|_| spec.is_hardware());
+        // Arm's driver accepts any precision, and has none.
+        let precision = parts
+            .iter()
+            .map(|part| if Arch::HOST == Arch::Aarch64 { 0 } else { part.attributes.precise_ip() as u8 })
+            .min()
+            .filter(|_| spec.is_hardware());
         Ok((Event { name: spec.name.clone(), unit: spec.unit(), rate, precision }, parts))
     };
     let explained = |spec: &EventSpec, errno| anyhow!(diagnosis::explain_event(spec, errno, &Facts::gather()));

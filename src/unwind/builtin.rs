@@ -8,18 +8,23 @@ use crate::elf::GoFunction;
 /// The row for the `rt_sigreturn` trampoline that `code` starts with, if it does. musl's has no table, and neither has
 /// the one in aarch64's vDSO. The offsets are those of the kernel's `struct rt_sigframe`.
 pub fn signal_return(arch: Arch, code: &[u8]) -> Option<Row> {
-    let (first_slot, order): (i64, Vec<u8>) = match arch {
+    // The slots of trapno and err come between eax and eip.
+    const I386: [u8; 11] = [7, 6, 5, 4, 3, 2, 1, 0, 32, 32, 8];
+    let (first_slot, order): (i64, Vec<u8>) = match (arch, code) {
         // mov $15, %rax; syscall
-        Arch::X86_64 if code.starts_with(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05]) => {
+        (Arch::X86_64, [0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05, ..]) => {
             (40, vec![8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16])
         }
+        // pop %eax; mov $119, %eax; int $0x80
+        (Arch::X86, [0x58, 0xb8, 119, 0, 0, 0, 0xcd, 0x80, ..]) => (4 + 16, I386.into()),
+        // mov $173, %eax; int $0x80
+        (Arch::X86, [0xb8, 173, 0, 0, 0, 0xcd, 0x80, ..]) => (12 + 128 + 20 + 16, I386.into()),
         // mov x8, #139; svc #0
-        Arch::Aarch64 if code.starts_with(&[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]) => {
-            (128 + 176 + 8, (0..=32).collect())
-        }
+        (Arch::Aarch64, [0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4, ..]) => (128 + 176 + 8, (0..=32).collect()),
         _ => return None,
     };
-    let mut registers: Vec<_> = order.into_iter().zip((first_slot..).step_by(8).map(Source::Saved)).collect();
+    let mut registers: Vec<_> =
+        order.into_iter().zip((first_slot..).step_by(arch.word().into()).map(Source::Saved)).collect();
     let (_, return_address) = registers.pop()?;
     Some(Row { cfa: Cfa::Register(arch.sp(), 0), return_address, registers, is_signal_frame: true, is_framed: false })
 }
@@ -27,6 +32,14 @@ pub fn signal_return(arch: Arch, code: &[u8]) -> Option<Row> {
 /// Where the instructions of that trampoline start, and where it ends.
 pub fn signal_return_offsets(arch: Arch) -> [i64; 3] {
     if arch == Arch::Aarch64 { [0, 4, 8] } else { [0, 7, 9] }
+}
+
+/// Whether `code` is x86 glibc's `__start_context`, which `makecontext` plants as a coroutine's outermost return address.
+/// Its table doesn't say that it is a root.
+pub fn is_context_root(arch: Arch, code: &[u8]) -> bool {
+    let code = code.strip_prefix(&[0xf3, 0x0f, 0x1e]).and_then(|rest| rest.get(1..)).unwrap_or(code);
+    // After any endbr: mov %rbx, %rsp, or lea (%esp,%ebx,4), %esp
+    matches!((arch, code), (Arch::X86_64, [0x48, 0x89, 0xdc, ..]) | (Arch::X86, [0x8d, 0x24, 0x9c, ..]))
 }
 
 pub fn go(arch: Arch, function: &GoFunction<'_>, address: LinkAddress) -> Option<Row> {

@@ -56,7 +56,13 @@ impl Rules {
         };
         if is_caller && !row.as_ref().is_some_and(|row| row.is_signal_frame) && !follows_call() {
             // `makecontext` and coroutine libraries plant the start of a function as the outermost return address.
-            let is_planted = image.unwind_entry(pc).is_some_and(|entry| entry.range().start == pc);
+            // Any function pointer on the stack looks like that, so the function must be one that is known for a root.
+            let planted = image.unwind_entry(pc).filter(|entry| entry.range().start == pc);
+            let is_planted = planted.is_some_and(|entry| {
+                image.bytes_at(pc).is_some_and(|code| builtin::is_context_root(arch, code))
+                    || cfi::row(arch, &entry, pc, &mut self.context)
+                        .is_some_and(|row| row.return_address == Source::Undefined)
+            });
             let is_root = row.is_some_and(|row| row.return_address == Source::Undefined);
             return if is_planted || is_root { (Rule::Root, pc) } else { (Rule::NotAReturnAddress, address) };
         }

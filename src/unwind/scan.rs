@@ -196,7 +196,9 @@ mod tests {
         }
     }
 
-    fn both_ways(arch: Arch, code: &Bytes, address: u64) -> [Option<(Cfa, Source, Vec<(Register, Source)>)>; 2] {
+    type Parts = (Cfa, Source, Vec<(Register, Source)>);
+
+    fn both_ways(arch: Arch, code: &Bytes, address: u64) -> [Option<Parts>; 2] {
         let address = LinkAddress(address);
         [to_return(arch, code, address), from_entry(arch, code, LinkAddress(0), address)]
             .map(|row| row.map(|row| (row.cfa, row.return_address, row.registers)))

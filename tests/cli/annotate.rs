@@ -53,7 +53,7 @@ fn changed_files_are_never_shown_as_if_they_matched() {
     let shows_source = |flags: &str| scratch.ok(&format!("sampler annotate half {flags}")).stdout.contains("BURN");
     scratch.ok("touch src/split.c");
     assert!(shows_source(""), "only the content counts");
-    scratch.ok("cp -r src moved; sed -i 1d src/split.c; cp split kept; cc -O1 -g -I$F src/split.c -o split");
+    scratch.ok("cp -r src moved; sed -i '3i // new' src/split.c; cp split kept; cc -O1 -g -I$F src/split.c -o split");
     let ran = scratch.ok("sampler annotate half --asm");
     assert!(!ran.stdout.contains("BURN") && !ran.stdout.contains("block 0x"), "{}", ran.stdout);
     assert!(ran.stderr.contains("split.c has changed") && ran.stderr.contains("/split has changed"), "{}", ran.stderr);

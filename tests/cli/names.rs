@@ -166,7 +166,9 @@ fn the_top_row_of_a_rust_profile_is_the_users_code() {
         let scratch = Scratch::after(&format!("rustc -O -g {flags} $F/names.rs; sampler record -- ./names"));
         let top = |flags| scratch.report(flags)["rows"][0]["function"].as_str().unwrap().to_owned();
         assert!(top("--view hotspot").starts_with("names::crunch"), "{flags}: {}", top("--view hotspot"));
-        assert!(top("--view hotspot --inline all").contains("core::"), "{flags}");
+        let has_black_box =
+            |flags| scratch.shares(flags).0.keys().any(|name| name.starts_with("core::hint::black_box"));
+        assert!(has_black_box("--inline all") && !has_black_box(""), "{flags}");
     }
 }
 

@@ -37,7 +37,7 @@ fn recursion_counts_once() {
 #[test]
 fn hostile_names_stay_text_everywhere() {
     let scratch = Scratch::after(
-        "rustc -O -g -Csymbol-mangling-version=v0 $F/names.rs; mv names $'-a;\\e[2J\\xff 7'; sampler record -- ./-a*",
+        "rustc -O -g -Csymbol-mangling-version=v0 $F/names.rs; mv -- names $'-a;\\e[2J\\xff 7'; sampler record -- ./-a*",
     );
     for command in
         ["report", "report --view thread --format json", "report --view thread --format csv", "export --format folded"]

@@ -82,9 +82,9 @@ fn unwind_information_is_found_wherever_it_is() {
     for flags in ["-no-pie", "-Wl,--no-eh-frame-hdr", "-Wl,-z,max-page-size=0x200000,-z,noseparate-code", no_tables] {
         Scratch::after(&format!("build chain.c {flags}; sampler record -- ./chain")).stacks("").expect(&[CHAIN]);
     }
-    for flags in ["", "-fno-omit-frame-pointer"] {
-        tricky(&format!("{no_tables} -g0 {flags}"), "epilogue").stacks("").expect(&[";main;mode_epilogue;"]);
-    }
+    tricky(&format!("{no_tables} -g0"), "epilogue").stacks("").expect(&[";main;mode_epilogue;"]);
+    let with_pointers = format!("build chain.c {no_tables} -g0 -fno-omit-frame-pointer -momit-leaf-frame-pointer");
+    Scratch::after(&format!("{with_pointers}; sampler record -- ./chain")).stacks("").expect(&[";main;outer;middle;"]);
 }
 
 #[test]

@@ -1,4 +1,5 @@
 //! Finds an address's inline chain in DWARF. Only the units that are hit get parsed.
+#![expect(clippy::arc_with_non_send_sync, reason = "gimli and addr2line ask for an `Arc`")]
 
 mod declarations;
 mod files;
