@@ -99,14 +99,22 @@ fn unwinder(capture: &Capture) {
     let (output, _) = Output::start(Writer::new(std::io::sink()).unwrap(), &settings(), Arc::default()).unwrap();
     let mut collector = Collector::new(settings(), output);
     capture.tasks.iter().for_each(|input| collector.accept(input));
-    let (mut frames, count) = (0, capture.samples.iter().count());
+    let (mut frames, count, mut batch) = (0, capture.samples.iter().count(), Batch::default());
+    // As in the recorder, each sample has just been copied into a batch.
     let pass = |_| {
-        let start = Instant::now();
-        let walk = |input: Input<'_>| {
-            if let Record::Sample(sample) = input.record { collector.unwind(input.stamp, &sample) } else { 0 }
-        };
-        frames = capture.samples.iter().map(walk).sum();
-        start.elapsed().as_nanos() as f64 / frames as f64
+        let (mut spent, mut samples) = (Duration::ZERO, capture.samples.iter().peekable());
+        frames = 0;
+        while samples.peek().is_some() {
+            samples.by_ref().take(128).for_each(|input| batch.push(input));
+            let start = Instant::now();
+            batch.drain(|input| {
+                if let Record::Sample(sample) = input.record {
+                    frames += collector.unwind(input.stamp, &sample);
+                }
+            });
+            spent += start.elapsed();
+        }
+        spent.as_nanos() as f64 / frames as f64
     };
     let nanoseconds = median((0..9).map(pass));
     println!("unwinding: {nanoseconds:.1} ns a frame, over {count} samples of {} frames", frames / count);
@@ -127,12 +135,12 @@ fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
     let (gauges, origin, memory) = (Arc::new(Gauges::default()), machine::monotonic_now(), resident_mib());
     let mut pipeline = Pipeline::start(writer, settings(), gauges.clone()).unwrap();
     capture.tasks.iter().for_each(|input| pipeline.accept(input));
-    let (mut samples, mut sent) = (std::iter::repeat_with(|| capture.samples.iter()).flatten(), 0);
+    let (mut samples, mut sent) = (std::iter::repeat_with(|| capture.samples.iter().enumerate()).flatten(), 0);
     for size in sizes {
         let (start, cpu, count) = (Instant::now(), process_cpu(), (size - sent) as f64);
         while sent < size {
-            let Input { stamp, record } = samples.next().unwrap();
-            let cpu = sent as u32 % CPUS;
+            let (index, Input { stamp, record }) = samples.next().unwrap();
+            let cpu = index as u32 % CPUS;
             let stamp = Stamp {
                 time: origin + sent * 1_000_000_000 / 997 / u64::from(CPUS),
                 tid: stamp.pid + cpu as i32,

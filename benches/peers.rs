@@ -33,7 +33,7 @@ impl Tool {
                 (report["samples"].as_f64().unwrap(), report["quality"]["lost"].as_f64())
             }
             "perf" => {
-                let totals = run(folder, "perf report --stats").stdout;
+                let totals = run(folder, "perf report -i perf.data --stats").stdout;
                 (
                     number_after(&totals, " SAMPLE events:").unwrap(),
                     number_after(&totals, "LOST_SAMPLES events:").or(Some(0.0)),
@@ -52,6 +52,16 @@ impl Tool {
             }
         }
     }
+}
+
+/// The number that the program printed last. A profiler may print around it.
+fn own_figure(ran: &Ran) -> f64 {
+    ran.stdout
+        .split_whitespace()
+        .rfind(|word| word.contains('.') && word.parse::<f64>().is_ok())
+        .unwrap()
+        .parse()
+        .unwrap()
 }
 
 fn row(label: &str, cells: impl IntoIterator<Item = String>) {
@@ -80,7 +90,7 @@ fn costs(folder: &Path, tools: &[Tool]) {
     let work = interpreter(8);
     let rounds = in_turns(5, tools, |tool| {
         let recorded = tool.record(folder, 10_000, &work).unwrap();
-        let own: f64 = recorded.stdout.split_whitespace().nth(1).unwrap().parse().unwrap();
+        let own: f64 = own_figure(&recorded);
         let (size, (samples, _)) =
             (fs::metadata(folder.join(tool.file)).unwrap().len() as f64, tool.counts(folder, &recorded));
         let report = tool.report.as_ref().map(|report| 1e3 * run(folder, report).seconds);
@@ -118,7 +128,7 @@ fn slowdown(folder: &Path, mut tools: Vec<Tool>) {
     for (label, command, rounds) in
         [("time taken from a spinning program", "./gaps", 15), ("slowdown of CPython", &*work, 41)]
     {
-        let figure = |ran: Ran| ran.stdout.split_whitespace().last().unwrap().parse::<f64>().unwrap();
+        let figure = |ran: Ran| own_figure(&ran);
         let round = |_| {
             let alone = figure(run(folder, command));
             let excess = |sampled| if command == "./gaps" { sampled - alone } else { 100.0 * (sampled / alone - 1.0) };
@@ -165,9 +175,9 @@ fn main() {
         },
         Tool {
             name: "perf",
-            record: "perf record --no-bpf-event --no-buildid-cache -F HZ --call-graph dwarf".to_owned(),
+            record: "perf record --no-bpf-event --no-buildid-cache -o perf.data -F HZ --call-graph dwarf".to_owned(),
             file: "perf.data",
-            report: Some("perf report --stdio --no-inline".to_owned()),
+            report: Some("perf report -i perf.data --stdio --no-inline".to_owned()),
         },
         Tool {
             name: "samply",

@@ -7,7 +7,7 @@ use anyhow::Result;
 use super::{console, reading, sink};
 use crate::pattern::Pattern;
 use crate::views::annotate::{self, Request};
-use crate::views::{self, Selection};
+use crate::views::{self, Apart, Selection};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -42,7 +42,7 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<()> {
     let profile = flags.reading.open()?;
-    let selection = Selection::new(&profile, &flags.reading.filters(), false)?;
+    let selection = Selection::new(&profile, &flags.reading.filters(), Apart::Nothing)?;
     let wants_code = flags.asm || flags.format == Format::Json;
     let request = Request { function: &flags.function, nth: flags.nth, sources: &flags.reading.source, wants_code };
     let annotation = annotate::annotate(&selection, &request, &flags.reading.search())?;

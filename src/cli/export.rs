@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::{console, reading, sink};
-use crate::views::{self, Selection};
+use crate::views::{self, Apart, Selection};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Format {
@@ -33,7 +33,7 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<()> {
     let profile = flags.reading.open()?;
-    let selection = Selection::new(&profile, &flags.reading.filters(), false)?;
+    let selection = Selection::new(&profile, &flags.reading.filters(), Apart::Nothing)?;
     sink::to_path(&flags.output, |output| match flags.format {
         Format::Folded => views::folded(&selection, flags.samples, output),
     })?;

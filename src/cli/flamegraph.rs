@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::recorder::Plan;
 use super::{console, reading, sink};
 use crate::text::os_text;
-use crate::views::{self, Selection};
+use crate::views::{self, Apart, Selection};
 
 /// Draw a flame graph, as an SVG that a browser can search and zoom
 #[derive(clap::Args)]
@@ -42,7 +42,7 @@ pub fn run(flags: Flags) -> Result<()> {
         }
         flags.reading.complete(outcome.profile.context("the recording can't be read back")?)?
     };
-    let selection = Selection::new(&profile, &filters, false)?;
+    let selection = Selection::new(&profile, &filters, Apart::Nothing)?;
     sink::to_path(&flags.output, |output| views::flamegraph(&selection, flags.reverse, output))?;
     console::advise(&views::advise(&selection, false));
     if flags.output != Path::new("-") {

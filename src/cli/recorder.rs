@@ -19,7 +19,7 @@ use crate::symbolize::{self, Search};
 use crate::text::{Text, os_text};
 use crate::units::{counted, show_nanoseconds, show_size};
 use crate::views::render::{self, Screen};
-use crate::views::{self, Filters, Selection, Shape, View};
+use crate::views::{self, Apart, Filters, Selection, Shape, View};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Java {
@@ -205,7 +205,7 @@ impl Plan {
 
     fn summarize(&self, profile: &Profile, name: &Text, size: u64) -> Result<()> {
         let (selection, screen) =
-            (Selection::new(profile, &Filters::default(), false)?, console::screen_of(&io::stderr()));
+            (Selection::new(profile, &Filters::default(), Apart::Nothing)?, console::screen_of(&io::stderr()));
         let (samples, elapsed) = (selection.total().samples, show_nanoseconds(profile.elapsed()));
         let title = format!(
             "Recorded {} of {} in {elapsed} to {name} ({})",

@@ -86,7 +86,7 @@ pub fn run(flags: Flags) -> Result<()> {
         min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
     };
     let profile = flags.reading.open()?;
-    let selection = Selection::new(&profile, &flags.reading.filters(), view == View::Cpu)?;
+    let selection = Selection::new(&profile, &flags.reading.filters(), view.apart())?;
     let report = view.build(&selection, &shape);
     sink::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
     console::advise(&views::advise(&selection, shape.by == By::Line));

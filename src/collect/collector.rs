@@ -152,7 +152,7 @@ impl Collector {
             }
         };
         let (thread_id, thread) = process.sampled_thread(stamp, output);
-        let stack = thread.stacks.intern(thread_id, &walk, kernel_frames, tree, output);
+        let stack = thread.stacks.intern(&walk, kernel_frames, tree, output);
         if thread.stacks.wants_look(&walk, stamp.time) {
             let live = walker.stranded_at().map_or(&[][..], |start| locate::read_stack(stamp.tid, start, live_stack));
             let generated = process.generated.as_deref_mut();

@@ -8,13 +8,12 @@
 //! counts as evidence only if every sample from then until after the look shows the same activation.
 
 use std::collections::hash_map::Entry;
-use std::hash::BuildHasher;
 
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::output::Output;
-use super::stacks::StackTree;
-use crate::profile::{Cut, Ending, FrameId, StackId, ThreadId};
+use super::stacks::{Shape, StackTree};
+use crate::profile::{Cut, Ending, FrameId, StackId};
 use crate::unwind::{Step, Walk};
 
 /// The least time between two looks at one thread's stack, in nanoseconds.
@@ -39,6 +38,11 @@ pub struct ThreadStacks {
     /// The last walk, root first, with the stack up to each step. The next one mostly starts the same.
     last: Vec<(Step, StackId)>,
     last_root: StackId,
+    /// Most threads never have a cut stack. Until one does, a walk whose frames are as large as they were the first
+    /// time is only noted by its last node and that frame's address. `regular` is how much of `last` is like that.
+    folded: FxHashSet<(StackId, u64)>,
+    regular: usize,
+    was_stranded: bool,
     callers: FxHashMap<Activation, Caller>,
     anchors: FxHashMap<(Activation, StackId), StackId>,
     /// The activations that only looks have seen above. They are looked at again, in case there is another caller.
@@ -58,37 +62,66 @@ impl ThreadStacks {
     /// The id of a walk with `kernel_frames`, outermost first, on top.
     pub fn intern(
         &mut self,
-        thread: ThreadId,
         walk: &Walk<'_>,
         kernel_frames: &[FrameId],
         tree: &mut StackTree,
         output: &mut Output,
     ) -> StackId {
-        let root = walk.ending.root();
+        let (root, outermost) = (walk.ending.root(), stranded(walk));
+        if outermost.is_some() && !std::mem::replace(&mut self.was_stranded, true) {
+            self.unfold(tree);
+        }
         let shared =
             std::iter::zip(&self.last, walk.steps.iter().rev()).take_while(|((last, _), step)| last == *step).count();
         self.last.truncate(if std::mem::replace(&mut self.last_root, root) == root { shared } else { 0 });
-        for step in walk.steps.iter().rev().skip(self.last.len()) {
-            let (caller, parent) = match self.last.last() {
-                Some(&(caller, parent)) => (Some(Caller::One(caller)), parent),
-                None => ((!matches!(walk.ending, Ending::Cut(_))).then_some(Caller::Nobody), root),
-            };
+        let known = self.last.len();
+        self.regular = self.regular.min(known);
+        for step in walk.steps.iter().rev().skip(known) {
+            let (above, parent) = self.last.last().map_or((None, root), |&(caller, parent)| (Some(caller), parent));
             let stack = tree.push(parent, step.frame, output);
-            // A node that is met again by the same thread at the same addresses has nothing new to tell.
-            let place = FxBuildHasher.hash_one((thread, step.cfa, self.last.last().map(|(caller, _)| caller.cfa)));
-            if let Some(caller) = caller.filter(|_| tree.mark(stack, place)) {
-                self.observe(step, caller);
+            let distance = above.map_or(Some(0), |caller| u32::try_from(caller.cfa.checked_sub(step.cfa)?).ok());
+            let shape = distance.map(|distance| Shape { parent, frame: step.frame, function: step.function, distance });
+            if !self.was_stranded
+                && self.regular == self.last.len()
+                && shape.is_some_and(|shape| tree.has_shape(stack, shape))
+            {
+                self.regular += 1;
+            } else {
+                self.observe(step, above, root);
             }
             self.last.push((*step, stack));
         }
+        if let Some(&(step, stack)) = self.last[known.min(self.regular)..self.regular].last() {
+            self.folded.insert((stack, step.cfa));
+        }
         let user_part = self.last.last().map_or(root, |&(_, stack)| stack);
         let stack = kernel_frames.iter().fold(user_part, |parent, &frame| tree.push(parent, frame, output));
-        let Some(outermost) = stranded(walk) else { return stack };
+        let Some(outermost) = outermost else { return stack };
         *self.anchors.entry((outermost, stack)).or_insert_with(|| tree.anchor(stack, output))
     }
 
-    fn observe(&mut self, step: &Step, caller: Caller) {
-        if step.cfa != 0 {
+    /// Spells out the walks that were only noted by their ends.
+    fn unfold(&mut self, tree: &StackTree) {
+        let mut done = FxHashSet::default();
+        for (mut stack, mut cfa) in std::mem::take(&mut self.folded) {
+            while let Some(Shape { parent, frame, function, distance }) =
+                tree.shape(stack).filter(|_| done.insert((stack, cfa)))
+            {
+                let step = Step { frame, function, cfa };
+                (stack, cfa) = (parent, cfa + u64::from(distance));
+                self.observe(
+                    &step,
+                    tree.shape(parent).map(|shape| Step { frame: shape.frame, function: shape.function, cfa }),
+                    parent,
+                );
+            }
+        }
+    }
+
+    /// Without a step `above`, this one was the last of a walk that ended in `root`.
+    fn observe(&mut self, step: &Step, above: Option<Step>, root: StackId) {
+        let is_root = root == Ending::Complete.root() || root == Ending::Inferred.root();
+        if let Some(caller) = above.map(Caller::One).or(is_root.then_some(Caller::Nobody)).filter(|_| step.cfa != 0) {
             let known = self.callers.entry(activation(step)).or_insert(caller);
             if *known != caller {
                 *known = Caller::Several;
@@ -104,7 +137,7 @@ impl ThreadStacks {
             } else if time > self.looked_at {
                 let look = std::mem::take(&mut self.look);
                 for (index, step) in look.iter().enumerate() {
-                    self.observe(step, look.get(index + 1).copied().map_or(Caller::Nobody, Caller::One));
+                    self.observe(step, look.get(index + 1).copied(), Ending::Complete.root());
                 }
                 self.looked_above.extend(look.iter().map(activation));
             }

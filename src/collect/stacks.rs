@@ -5,11 +5,22 @@ use rustc_hash::FxHashMap;
 use super::output::Output;
 use crate::profile::{Ending, FrameId, Node, StackId};
 
+/// With these, a node and the address of its frame stand for a whole walk.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Shape {
+    pub parent: StackId,
+    pub frame: FrameId,
+    pub function: u32,
+    /// From this frame's address up to its caller's.
+    pub distance: u32,
+}
+
 #[derive(Clone, Copy, Default)]
 struct Links {
     /// Most nodes have one child, made right after them, so following it stays in the cache. Id 0 means none.
     first_child: (FrameId, StackId),
-    mark: u64,
+    /// What the first walk through this node found there.
+    shape: Option<Shape>,
 }
 
 pub struct StackTree {
@@ -45,9 +56,13 @@ impl StackTree {
         add(&mut self.links, Node { parent, frame: None }, output)
     }
 
-    /// Leaves a number on a node. Returns whether it differs from the one that was there.
-    pub fn mark(&mut self, stack: StackId, mark: u64) -> bool {
-        std::mem::replace(&mut self.links[stack.index()].mark, mark) != mark
+    /// Whether a node has this shape. The first that is offered becomes its own.
+    pub fn has_shape(&mut self, stack: StackId, shape: Shape) -> bool {
+        *self.links[stack.index()].shape.get_or_insert(shape) == shape
+    }
+
+    pub fn shape(&self, stack: StackId) -> Option<Shape> {
+        self.links[stack.index()].shape
     }
 }
 

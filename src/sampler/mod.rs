@@ -16,6 +16,7 @@ mod session;
 mod signals;
 mod syscalls;
 mod totals;
+mod trim;
 
 pub use control::{Request, Server, send};
 pub use diagnosis::{Finding, examine};

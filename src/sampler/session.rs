@@ -16,6 +16,7 @@ use super::diagnosis::{self, Facts, Reach};
 use super::event::EventSpec;
 use super::rings::{Lane, RingError, Rings};
 use super::syscalls::{Counter, Scope};
+use super::trim::Trimmer;
 use super::{choice, proc, totals};
 use crate::machine;
 use crate::profile::{Count, Event, Rate, StackMode};
@@ -77,6 +78,7 @@ pub struct Session {
     speakers: Option<FxHashMap<(i32, u32, usize), u64>>,
     /// What happened before the first drain.
     backlog: Batch,
+    trimmer: Trimmer,
     /// The losses that the rings have reported, of task records and of samples.
     reported_loss: [u64; 2],
 }
@@ -161,11 +163,22 @@ impl Session {
             prepared.attributes.set_inherit((reach == Reach::OwnProcesses).into());
             prepared.attributes.set_enable_on_exec((is_launched && (options.from_exec || *lane == Lane::Tasks)).into());
         }
-        let (open, ids, speakers, backlog, reported_loss) = Default::default();
+        let (open, ids, speakers, trimmer, backlog, reported_loss) = Default::default();
         let kernel_refused = !abilities.kernel
             && (options.events.is_empty() || options.events.iter().any(|event| event.modes.is_none()));
-        let mut session =
-            Self { events, kernel_refused, notes, rings, templates, open, ids, speakers, backlog, reported_loss };
+        let mut session = Self {
+            events,
+            kernel_refused,
+            notes,
+            rings,
+            templates,
+            open,
+            ids,
+            speakers,
+            trimmer,
+            backlog,
+            reported_loss,
+        };
         match target {
             Target::Launched(pid) => session.open_on(Scope::Task(*pid), Scope::Task(*pid)).map_err(refused)?,
             Target::Processes(pids) => session.attach(pids)?,
@@ -332,6 +345,7 @@ impl Session {
                     speakers.retain(|&(tid, ..), _| tid != speaker);
                 }
             }
+            self.trimmer.trim(&mut input);
             accept(input);
         });
     }

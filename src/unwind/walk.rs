@@ -90,6 +90,8 @@ impl Walker {
         self.unapplied.clear();
         self.stranded = None;
         let arch = if sample.is_32_bit && Arch::HOST == Arch::X86_64 { Arch::X86 } else { Arch::HOST };
+        // Each step's read depends on the last. Touching the lines first lets their cache misses overlap.
+        std::hint::black_box(sample.stack.iter().step_by(64).take(96).fold(0, |sum, byte| sum ^ byte));
         let registers = Registers::of(sample, arch);
         let ending = match (registers.get(arch.pc()), registers.get(arch.sp())) {
             (Some(pc), Some(sp)) => {

@@ -27,6 +27,7 @@ pub use hotspot::By;
 pub use quality::{Advice, advise, verdict};
 pub use selection::Selection;
 pub use table::{Report, Shape, Sort};
+pub use tally::Apart;
 pub use time_range::TimeRange;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
@@ -53,6 +54,14 @@ pub enum View {
 }
 
 impl View {
+    pub fn apart(self) -> Apart {
+        match self {
+            Self::Summary | Self::Thread => Apart::Threads,
+            Self::Cpu => Apart::Cpus,
+            _ => Apart::Nothing,
+        }
+    }
+
     pub fn build(self, selection: &Selection<'_>, shape: &Shape) -> Report {
         let (name, table) = match self {
             Self::Summary => return summary::summary(selection, shape),

@@ -5,7 +5,7 @@ use anyhow::{Result, bail};
 use super::Filters;
 use super::quality::Quality;
 use super::steps::Steps;
-use super::tally::{Cost, Key, Tally};
+use super::tally::{Apart, Cost, Key, Tally};
 use crate::profile::{Event, FrameId, Function, FunctionId, Location, Module, ModuleId, Profile, Unit};
 use crate::text::{Text, printable};
 use crate::units::{show_magnitude, show_nanoseconds};
@@ -37,10 +37,9 @@ pub struct Stack<'a> {
 }
 
 impl<'a> Selection<'a> {
-    /// Keeping CPUs apart multiplies the entries, so it is only done `by_cpu`.
-    pub fn new(profile: &'a Profile, filters: &Filters, by_cpu: bool) -> Result<Self> {
+    pub fn new(profile: &'a Profile, filters: &Filters, apart: Apart) -> Result<Self> {
         let Tally { mut entries, cpus, span, sampled_events } =
-            Tally::of(profile, &filters.for_samples(profile), by_cpu)?;
+            Tally::of(profile, &filters.for_samples(profile), apart)?;
         let event = match &filters.event {
             Some(name) => find_event(&profile.events, name)?,
             None => sampled_events.iter().position(|&has_samples| has_samples).unwrap_or(0),

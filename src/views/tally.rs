@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use rustc_hash::FxHashMap;
 
 use super::filter::SampleFilter;
-use crate::profile::{Profile, StackId, ThreadId};
+use crate::profile::{Profile, StackId, Thread, ThreadId};
 
 /// Below this many chunks for each, another thread costs more than it saves.
 const CHUNKS_A_THREAD: usize = 8;
@@ -29,10 +29,19 @@ impl AddAssign for Cost {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Key {
     pub stack: StackId,
+    /// Unless threads are kept apart, the first of its process.
     pub thread: ThreadId,
-    /// 0 unless the tally is by CPU.
+    /// 0 unless CPUs are kept apart.
     pub cpu: u32,
     pub event: u16,
+}
+
+/// What is kept apart besides stacks and processes. Each multiplies the entries, so only its own view asks for it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Apart {
+    Nothing,
+    Threads,
+    Cpus,
 }
 
 #[derive(Default)]
@@ -46,14 +55,14 @@ pub struct Tally {
 }
 
 impl Tally {
-    pub fn of(profile: &Profile, filter: &SampleFilter, by_cpu: bool) -> Result<Self> {
+    pub fn of(profile: &Profile, filter: &SampleFilter, apart: Apart) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let workers = (profile.sample_chunks() / CHUNKS_A_THREAD).clamp(1, cores.min(16));
         let mut whole = std::thread::scope(|scope| {
             let others: Vec<_> = (1..workers)
-                .map(|first| scope.spawn(move || Self::part(profile, filter, by_cpu, first, workers)))
+                .map(|first| scope.spawn(move || Self::part(profile, filter, apart, first, workers)))
                 .collect();
-            let mut whole = Self::part(profile, filter, by_cpu, 0, workers)?;
+            let mut whole = Self::part(profile, filter, apart, 0, workers)?;
             for other in others {
                 whole.absorb(other.join().map_err(|_| anyhow!("a thread that read samples crashed"))??);
             }
@@ -67,7 +76,16 @@ impl Tally {
         Ok(whole)
     }
 
-    fn part(profile: &Profile, filter: &SampleFilter, by_cpu: bool, first: usize, step: usize) -> Result<Self> {
+    fn part(profile: &Profile, filter: &SampleFilter, apart: Apart, first: usize, step: usize) -> Result<Self> {
+        let mut firsts = FxHashMap::default();
+        let stand_in = |(index, thread): (usize, &Thread)| {
+            if apart == Apart::Threads {
+                ThreadId::new(index)
+            } else {
+                *firsts.entry(thread.process).or_insert(ThreadId::new(index))
+            }
+        };
+        let threads: Vec<_> = profile.threads.iter().enumerate().map(stand_in).collect();
         let mut sums = FxHashMap::<Key, Cost>::default();
         let (mut cpus, mut recent_cpus) = (BTreeSet::new(), [None; 256]);
         let (mut earliest, mut latest, mut sampled_events) = (u64::MAX, 0, vec![false; profile.events.len()]);
@@ -80,8 +98,8 @@ impl Tally {
             if filter.keeps(sample) {
                 let key = Key {
                     stack: sample.stack,
-                    thread: sample.thread,
-                    cpu: if by_cpu { sample.cpu } else { 0 },
+                    thread: threads[sample.thread.index()],
+                    cpu: if apart == Apart::Cpus { sample.cpu } else { 0 },
                     event: sample.event,
                 };
                 *sums.entry(key).or_default() += Cost { samples: 1, weight: sample.weight };

@@ -25,7 +25,7 @@ fn rendered(
     format: Format,
     width: Option<usize>,
 ) -> String {
-    let (selection, mut output) = (Selection::new(profile, filters, view == View::Cpu).unwrap(), Vec::new());
+    let (selection, mut output) = (Selection::new(profile, filters, view.apart()).unwrap(), Vec::new());
     let report = view.build(&selection, &Shape { for_people: format == Format::Table, ..shape });
     render::write(&report, format, Screen { width, has_color: false }, &mut output).unwrap();
     String::from_utf8(output).unwrap()
@@ -37,7 +37,7 @@ fn table(view: View, shape: Shape) -> String {
 
 fn folded_with(filters: Filters) -> String {
     let mut output = Vec::new();
-    folded(&Selection::new(&draft().open(), &filters, false).unwrap(), true, &mut output).unwrap();
+    folded(&Selection::new(&draft().open(), &filters, Apart::Nothing).unwrap(), true, &mut output).unwrap();
     String::from_utf8(output).unwrap()
 }
 
@@ -103,7 +103,7 @@ fn every_shortcoming_is_told_with_its_remedy() {
     (draft.progress.lost, draft.progress.throttled, draft.progress.finished, draft.run.kernel_refused) =
         (12, 2, false, true);
     let profile = draft.open();
-    let told = |filters| format!("{:#?}", advise(&Selection::new(&profile, &filters, false).unwrap(), false));
+    let told = |filters| format!("{:#?}", advise(&Selection::new(&profile, &filters, Apart::Nothing).unwrap(), false));
     insta::assert_snapshot!(told(Filters::default()));
     assert!(told(Filters { cpus: vec![7], ..Filters::default() }).contains("--cpu 7 matches nothing; there is: 0, 1"));
     assert!(told(Filters { times: vec!["..50ms".parse().unwrap()], ..Filters::default() }).contains("only 50 samples"));
@@ -136,7 +136,7 @@ fn ratios_need_enough_samples_and_multiplexed_events_are_scaled() {
         Format::Table,
         None
     ));
-    let told = format!("{:?}", advise(&Selection::new(&profile, &Filters::default(), false).unwrap(), true));
+    let told = format!("{:?}", advise(&Selection::new(&profile, &Filters::default(), Apart::Nothing).unwrap(), true));
     assert!(told.contains("branches was multiplexed") && told.contains("skid"), "{told}");
 }
 
@@ -151,7 +151,7 @@ fn the_flame_graph_adapter_defeats_each_trap_and_colours_by_origin() {
     let profile = draft.open();
     let draw = || {
         let mut svg = Vec::new();
-        flamegraph(&Selection::new(&profile, &Filters::default(), false).unwrap(), false, &mut svg).unwrap();
+        flamegraph(&Selection::new(&profile, &Filters::default(), Apart::Nothing).unwrap(), false, &mut svg).unwrap();
         String::from_utf8(svg).unwrap()
     };
     let svg = draw();
