@@ -3,6 +3,7 @@
 mod annotate;
 mod console;
 mod control;
+mod diff;
 mod doctor;
 mod events;
 mod export;
@@ -42,6 +43,7 @@ enum Command {
     Report(report::Flags),
     Flamegraph(flamegraph::Flags),
     Annotate(annotate::Flags),
+    Diff(diff::Flags),
     Export(export::Flags),
     Control(control::Flags),
     Events(events::Flags),
@@ -71,6 +73,7 @@ pub fn run() -> u8 {
         Command::Report(flags) => report::run(flags).map(|()| 0),
         Command::Flamegraph(flags) => flamegraph::run(flags).map(|()| 0),
         Command::Annotate(flags) => annotate::run(flags).map(|()| 0),
+        Command::Diff(flags) => diff::run(flags),
         Command::Export(flags) => export::run(flags).map(|()| 0),
         Command::Control(flags) => control::run(flags).map(|()| 0),
         Command::Events(flags) => events::run(flags).map(|()| 0),

@@ -30,6 +30,9 @@ pub struct Flags {
     /// Show recovered stacks as cut
     #[arg(long)]
     no_recover: bool,
+    /// Include the waits of threads that sat idle for the whole run
+    #[arg(long)]
+    idle: bool,
     /// Also look for binaries and debug files here
     #[arg(long, value_name = "DIR")]
     symbols: Vec<PathBuf>,
@@ -106,6 +109,8 @@ impl Flags {
             hide: self.hide.clone(),
             inline: self.inline,
             no_recover: self.no_recover,
+            with_idle: self.idle,
+            run: None,
         }
     }
 }

@@ -56,6 +56,9 @@ pub struct Flags {
     /// Events between samples
     #[arg(short = 'c', long, value_name = "N", value_parser = parse_count, group = "rate", help_heading = "Sampling")]
     period: Option<u64>,
+    /// Also record where threads wait, and for what
+    #[arg(long, conflicts_with_all = ["all", "cgroup"], help_heading = "Sampling")]
+    wall: bool,
     /// How to find each sample's callers
     #[arg(
         long,
@@ -110,6 +113,9 @@ pub struct Flags {
     /// Stop when the file nears this size
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Control")]
     max_size: Option<u64>,
+    /// Run the command this many times, keeping the runs apart for `sampler diff`
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=200), conflicts_with = "running", help_heading = "Control")]
+    repeat: Option<u16>,
     /// On stopping, end the command instead of waiting for it
     #[arg(long, requires = "command", help_heading = "Control")]
     kill: bool,
@@ -177,6 +183,7 @@ pub fn run(flags: Flags) -> Result<u8> {
     let running = flags.running_target()?;
     let mut plan = Plan::of_command(flags.command, &flags.event)?;
     plan.running = running;
+    (plan.options.wall, plan.later_runs) = (flags.wall, flags.repeat.map_or(0, |runs| runs - 1));
     plan.path = Some(expand(&flags.output)?);
     (plan.user, plan.java, plan.kill, plan.is_quiet) = (flags.user, flags.java_options, flags.kill, flags.quiet);
     plan.options.rate = flags.frequency.map(Rate::Hertz).or(flags.period.map(Rate::Period));

@@ -13,7 +13,7 @@ use super::status_line::{self, StatusLine};
 use super::{WrongCall, console};
 use crate::collect::{Gauges, Pipeline, Settings};
 use crate::machine;
-use crate::profile::{Chunk, Destination, Profile, Run, Writer};
+use crate::profile::{Chunk, Count, Destination, Event, Profile, Run, Writer};
 use crate::sampler::{self, Catalog, Child, Command, Ended, Limits, Options, Server, Session, Signals, Target};
 use crate::symbolize::{self, Search};
 use crate::text::{Text, os_text};
@@ -42,6 +42,8 @@ pub struct Plan {
     pub user: Option<String>,
     pub java: Java,
     pub kill: bool,
+    /// How many times the command is run after the first.
+    pub later_runs: u16,
     pub is_quiet: bool,
     pub options: Options,
     pub limits: Limits,
@@ -65,7 +67,11 @@ impl Plan {
 
     pub fn record(mut self) -> Result<Outcome> {
         let signals = Signals::block(status_line::clear)?;
-        let mut child = self.hold_command(&signals)?;
+        let mut child = self.hold_command(&signals, true)?;
+        // Forking is only safe while there is one thread, so every run's process is made now.
+        let later = (0..self.later_runs)
+            .filter_map(|_| self.hold_command(&signals, false).transpose())
+            .collect::<Result<Vec<_>>>()?;
         let mut destination = self.path.as_deref().map_or_else(Destination::scratch, Destination::claim)?;
         let name = self.path.as_ref().map_or("the recording".into(), os_text);
         let target = self.running.take().unwrap_or_else(|| Target::Launched(child.as_ref().map_or(0, Child::pid)));
@@ -78,6 +84,7 @@ impl Plan {
 
         (self.settings.origin, self.settings.stacks) =
             ((machine::monotonic_now(), machine::calendar_now()), self.options.stacks);
+        self.settings.wait_event = Event::find_measured(&session.events, Event::WAIT);
         let mut writer =
             Writer::new(destination.file().try_clone()?).map_err(|error| cannot_write(&name, &error, false))?;
         writer
@@ -96,9 +103,18 @@ impl Plan {
             let committed =
                 scope.spawn(|| destination.commit().inspect_err(|_| gauges.wants_stop.store(true, Relaxed)));
             let _status_line = (!self.is_quiet).then(|| StatusLine::start(gauges.clone()));
-            let sampled = sampler::run(session, child.as_mut(), &self.limits, &signals, control.ok(), &mut pipeline);
+            let sampled =
+                sampler::run(session, child.as_mut(), &self.limits, &signals, control.as_ref().ok(), &mut pipeline);
+            let sampled = sampled.and_then(|first| {
+                self.repeat(first, &mut child, later, |session, next| {
+                    pipeline.next_run();
+                    next.release()?;
+                    sampler::run(session, Some(next), &self.limits, &signals, control.as_ref().ok(), &mut pipeline)
+                })
+            });
             committed.join().map_err(|_| anyhow!("the recorder crashed"))?.and(sampled)
         });
+        drop(control);
         let is_killed = self.kill && sampled.as_ref().is_ok_and(|(ended, _)| *ended == Ended::Early);
         let finished = sampled.and_then(|(_, counts)| {
             let finishing = std::thread::spawn(move || pipeline.finish(counts));
@@ -129,10 +145,32 @@ impl Plan {
         Ok(Outcome { status, profile: profile? })
     }
 
-    fn hold_command(&self, signals: &Signals) -> Result<Option<Child>> {
+    /// Runs the command again for as long as it ends well. Returns how the last run ended, and the totals of all.
+    fn repeat(
+        &self,
+        (mut ended, mut counts): (Ended, Vec<Count>),
+        child: &mut Option<Child>,
+        later: Vec<Child>,
+        mut sample: impl FnMut(Session, &mut Child) -> Result<(Ended, Vec<Count>)>,
+    ) -> Result<(Ended, Vec<Count>)> {
+        for mut next in later {
+            if ended != Ended::ByItself || child.as_mut().and_then(Child::poll) != Some(0) {
+                console::warn("the command failed or was stopped, so it isn't repeated");
+                break;
+            }
+            let session = Session::open(&Target::Launched(next.pid()), &self.options)?;
+            let more;
+            (ended, more) = sample(session, &mut next)?;
+            counts = std::iter::zip(counts, more).map(|(sum, count)| sum.plus(count)).collect();
+            *child = Some(next);
+        }
+        Ok((ended, counts))
+    }
+
+    fn hold_command(&self, signals: &Signals, announces: bool) -> Result<Option<Child>> {
         let Some(program) = self.command.first() else { return Ok(None) };
         let is_java = self.java == Java::Always || (self.java == Java::Auto && sampler::is_java_launcher(program));
-        if is_java {
+        if is_java && announces {
             console::note(&format!(
                 "adding {} to JAVA_TOOL_OPTIONS; `record --java-options never` doesn't",
                 sampler::JAVA_OPTIONS
@@ -159,6 +197,7 @@ impl Plan {
     }
 
     fn describe(&self, target: &Target, session: &Session) -> Result<Run> {
+        let follows_tasks = matches!(target, Target::Launched(_) | Target::Processes(_));
         let list = |numbers: Vec<String>| numbers.join(",");
         let target = match target {
             Target::Launched(_) => self.command.iter().map(|word| quoted(&os_text(word))).collect::<Vec<_>>().join(" "),
@@ -176,6 +215,7 @@ impl Plan {
             started: self.settings.origin.1,
             stacks: self.options.stacks,
             kernel_refused: session.kernel_refused,
+            follows_tasks,
             events: session.events.clone(),
         })
     }
@@ -225,7 +265,13 @@ impl Plan {
             );
         }
         console::advise(&views::advise(&selection, false));
-        if samples > 0 {
+        if self.options.wall {
+            let input = self.input_flag();
+            console::say(&format!(
+                "{} sampler report --view waits{input}   or   sampler flamegraph --event wall{input}",
+                screen.paint(Screen::BOLD, "Next:")
+            ));
+        } else if samples > 0 {
             let input = self.input_flag();
             console::say(&format!(
                 "{} sampler report --view hotspot{input}   or   sampler flamegraph{input}",

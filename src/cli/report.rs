@@ -5,11 +5,13 @@ use std::io;
 use anyhow::Result;
 
 use super::{WrongCall, console, reading, sink};
+use crate::pattern::Pattern;
+use crate::profile::Event;
 use crate::views::render::{self, Format};
 use crate::views::{self, By, Selection, Shape, Sort, View};
 
 /// How many rows a terminal gets unless the user says otherwise.
-const SCREENFUL: usize = 25;
+pub const SCREENFUL: usize = 25;
 
 /// Show where the samples went
 #[derive(clap::Args)]
@@ -28,6 +30,9 @@ pub struct Flags {
     /// Turn the tree bottom-up: each hotspot, then its callers
     #[arg(long)]
     reverse: bool,
+    /// The subject of the callers view; it also narrows the call sites
+    #[arg(long, value_name = "NAME")]
+    function: Vec<Pattern>,
     /// How to write the result
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     format: Format,
@@ -57,6 +62,7 @@ impl Flags {
         let owners = [
             ("by", self.by.is_some(), View::Hotspot),
             ("reverse", self.reverse, View::Tree),
+            ("function", !self.function.is_empty() && self.view != Some(View::CallSite), View::Callers),
             ("min-percent", self.min_percent.is_some(), View::Tree),
         ];
         let mut given = owners.into_iter().filter(|(_, is_given, _)| *is_given);
@@ -65,6 +71,9 @@ impl Flags {
             Some((flag, _, owner)) => Err(WrongCall(
                 format!("--{flag} doesn't apply to this view\nhint: use it with --view {owner:?}").to_lowercase(),
             )),
+            None if view == View::Callers && self.function.is_empty() => {
+                Err(WrongCall("the callers view is of one function\nhint: name it with --function".to_owned()))
+            }
             None => Ok(view),
         }
     }
@@ -72,7 +81,9 @@ impl Flags {
 
 pub fn run(flags: Flags) -> Result<()> {
     let (view, screen, for_people) = (flags.view()?, console::screen_of(&io::stdout()), flags.format == Format::Table);
-    let fills_screen = for_people && screen.width.is_some() && !matches!(view, View::Summary | View::Tree);
+    let fills_screen = for_people
+        && screen.width.is_some()
+        && !matches!(view, View::Summary | View::Tree | View::Callers | View::CriticalPath);
     let shape = Shape {
         for_people,
         sort: flags.sort,
@@ -83,10 +94,16 @@ pub fn run(flags: Flags) -> Result<()> {
         by: flags.by.unwrap_or_default(),
         self_only: false,
         reverse: flags.reverse,
+        function: flags.function,
         min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
     };
     let profile = flags.reading.open()?;
-    let selection = Selection::new(&profile, &flags.reading.filters(), view.apart())?;
+    let mut filters = flags.reading.filters();
+    filters.event = filters.event.or((view == View::Waits).then(|| Event::WAIT.to_owned()));
+    // These views have a row for each thread or process, so an idle one hides nothing.
+    filters.with_idle |= matches!(view, View::Thread | View::Process);
+    let mut selection = Selection::new(&profile, &filters, view.apart())?;
+    selection.warnings.extend(views::unmatched("function", &shape.function, &profile));
     let report = view.build(&selection, &shape);
     sink::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
     console::advise(&views::advise(&selection, shape.by == By::Line));

@@ -3,9 +3,10 @@
 use super::generated::Generated;
 use super::modules::Modules;
 use super::output::Output;
-use super::space::{AddressSpace, Backing, Mapping};
+use super::space::{AddressSpace, Backing};
 use crate::address::RuntimeAddress;
-use crate::unwind::{Code, CodeAddress, Rules, Site};
+use crate::profile::FrameId;
+use crate::unwind::{Code, CodeAddress, Rule, Rules, Site};
 
 pub struct ProcessCode<'a> {
     pub space: &'a AddressSpace,
@@ -13,28 +14,61 @@ pub struct ProcessCode<'a> {
     pub modules: &'a mut Modules,
     pub output: &'a mut Output,
     pub time: u64,
-    /// Where the last frame was. Most callers are in the same mapping.
-    pub recent: Option<&'a Mapping>,
+    pub recent: &'a mut RecentCallers,
 }
 
-impl Code for ProcessCode<'_> {
-    #[inline]
-    fn site(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Site> {
-        let (address, is_caller) = match address {
-            CodeAddress::Interrupted(address) => (address, false),
-            CodeAddress::Return(address) => (RuntimeAddress(address.0.wrapping_sub(1)), true),
-        };
-        let mapping = self.recent.filter(|mapping| mapping.contains(address)).or_else(|| self.space.find(address))?;
-        self.recent = Some(mapping);
+/// The return addresses met lately, by their runtime address. It spares most frames the search for their mapping and the
+/// lookup in its module, and is small enough to stay in the cache.
+pub struct RecentCallers(Box<[(u64, u64, Site); RECENT]>);
+
+const RECENT: usize = 2048;
+
+impl Default for RecentCallers {
+    /// No address space has the version `u64::MAX`.
+    fn default() -> Self {
+        Self(Box::new([(0, u64::MAX, Site { frame: FrameId(0), function: 0, rule: Rule::Unknown }); RECENT]))
+    }
+}
+
+impl ProcessCode<'_> {
+    /// Also says whether the site lasts as long as the mappings do.
+    #[inline(never)]
+    fn look_up(&mut self, address: RuntimeAddress, is_caller: bool, rules: &mut Rules) -> Option<(Site, bool)> {
+        let mapping = self.space.find(address)?;
         match mapping.backing {
             Backing::Module(index) => {
-                self.modules.site(index, mapping.offset_of(address), is_caller, rules, self.output)
+                Some((self.modules.site(index, mapping.offset_of(address), is_caller, rules, self.output)?, true))
             }
             Backing::Generated => {
                 let module = self.modules.generated_module(self.output);
-                Some(self.generated.as_mut()?.site(address, self.time, module, rules, self.output))
+                Some((self.generated.as_mut()?.site(address, self.time, module, rules, self.output), false))
             }
         }
+    }
+}
+
+impl Code for ProcessCode<'_> {
+    #[inline(always)]
+    fn site(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Site> {
+        let (address, is_caller) = address.inside();
+        let (slot, version) = ((address.0 ^ address.0 >> 11) as usize % RECENT, self.space.version());
+        match self.recent.0[slot] {
+            (known, its_version, site) if is_caller && known == address.0 && its_version == version => Some(site),
+            _ => {
+                let (site, is_lasting) = self.look_up(address, is_caller, rules)?;
+                if is_caller && is_lasting {
+                    self.recent.0[slot] = (address.0, version, site);
+                }
+                Some(site)
+            }
+        }
+    }
+
+    fn rule_from_sp(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Rule> {
+        let (address, _) = address.inside();
+        let mapping = self.space.find(address)?;
+        let Backing::Module(index) = mapping.backing else { return None };
+        self.modules.rule_from_sp(index, mapping.offset_of(address), rules)
     }
 
     fn address_mask(&self) -> u64 {

@@ -2,18 +2,20 @@
 
 use std::rc::Rc;
 
-use super::code::ProcessCode;
+use super::code::{ProcessCode, RecentCallers};
 use super::generated::Generated;
 use super::locate;
 use super::modules::Modules;
 use super::output::Output;
 use super::space::{Backing, Mapping};
 use super::tasks::Tasks;
+use super::wall::Wall;
 use crate::address::RuntimeAddress;
 use crate::machine;
 use crate::pattern::Pattern;
-use crate::profile::{self, Cut, Ending, FrameId, StackMode};
+use crate::profile::{self, Cut, Ending, FrameId, StackId, StackMode, ThreadId};
 use crate::records::{Input, Map, Record, Sample, Stamp};
+use crate::sampler::read_memory;
 use crate::unwind::{Step, Walk, Walker};
 
 #[derive(Clone, Default)]
@@ -27,6 +29,8 @@ pub struct Settings {
     /// Of the first event.
     pub max_samples: Option<u64>,
     pub max_size: Option<u64>,
+    /// The index of the event `wait`, if there is one.
+    pub wait_event: Option<u16>,
 }
 
 impl Settings {
@@ -36,11 +40,16 @@ impl Settings {
     }
 }
 
+/// The most of a live stack that is read.
+const LIVE_STACK: usize = 2 << 20;
+
 pub struct Collector {
-    settings: Settings,
-    tasks: Tasks,
-    modules: Modules,
+    pub(super) settings: Settings,
+    pub(super) tasks: Tasks,
+    pub(super) modules: Modules,
+    pub(super) wall: Option<Wall>,
     walker: Walker,
+    recent: RecentCallers,
     pub output: Output,
     kernel_frames: Vec<FrameId>,
     live_stack: Vec<u8>,
@@ -50,10 +59,12 @@ pub struct Collector {
 impl Collector {
     pub fn new(settings: Settings, output: Output) -> Self {
         Self {
+            wall: settings.wait_event.map(|event| Wall::new(event, settings.origin.0)),
             settings,
             tasks: Tasks::default(),
             modules: Modules::new(),
             walker: Walker::default(),
+            recent: RecentCallers::default(),
             output,
             kernel_frames: Vec::new(),
             live_stack: Vec::new(),
@@ -63,17 +74,27 @@ impl Collector {
 
     pub fn accept(&mut self, Input { stamp, record }: Input<'_>) {
         self.latest = self.latest.max(stamp.time);
-        match record {
-            Record::Sample(sample) => self.sample(stamp, &sample),
-            Record::Map(map) => self.map(stamp, &map),
-            Record::Name { name, exec: true } => self.tasks.exec(stamp, name, &mut self.output),
-            Record::Name { name, exec: false } => self.tasks.rename(stamp, name, &mut self.output),
-            Record::Fork { parent_pid, parent_tid } => self.tasks.fork(stamp, parent_pid, parent_tid, &mut self.output),
+        self.before(stamp, &record);
+        match &record {
+            Record::Sample(sample) => self.sample(stamp, sample),
+            Record::Map(map) => self.map(stamp, map),
+            Record::Name { name, exec: true } => self.tasks.exec(stamp, name.clone(), &mut self.output),
+            Record::Name { name, exec: false } => self.tasks.rename(stamp, name.clone(), &mut self.output),
+            &Record::Fork { parent_pid, parent_tid } => {
+                self.tasks.fork(stamp, parent_pid, parent_tid, &mut self.output)
+            }
             Record::Exit => self.tasks.exit(stamp),
-            Record::LostSamples(count) => self.output.lose_samples(count),
+            &Record::LostSamples(count) => self.output.lose_samples(count),
             Record::LostTaskRecords(count) => self.output.progress.lost_task_records += count,
             Record::Throttled => self.output.progress.throttled += 1,
+            Record::SwitchIn | Record::SwitchOut { .. } | Record::Blocked(_) | Record::Sampling(_) => {}
         }
+        self.after(stamp, &record);
+    }
+
+    /// Another run of the command begins.
+    pub fn next_run(&mut self, now: u64) {
+        self.output.progress.later_runs.push(now.saturating_sub(self.settings.origin.0));
     }
 
     fn map(&mut self, stamp: Stamp, map: &Map) {
@@ -106,14 +127,20 @@ impl Collector {
     }
 
     fn sample(&mut self, stamp: Stamp, sample: &Sample<'_>) {
-        let Self { settings, tasks, modules, walker, output, kernel_frames, live_stack, .. } = self;
+        let Some((thread, stack)) = self.stack_of(stamp, sample) else { return };
+        let (time, Sample { period: weight, event, .. }) = (stamp.time.saturating_sub(self.settings.origin.0), *sample);
+        self.output.sample(profile::Sample { time, weight, thread, stack, cpu: stamp.cpu, event, wait: None });
+        if event == 0 {
+            self.sampled(stamp, stack);
+        }
+    }
+
+    /// `None` for a sample that isn't wanted.
+    pub(super) fn stack_of(&mut self, stamp: Stamp, sample: &Sample<'_>) -> Option<(ThreadId, StackId)> {
+        let Self { settings, tasks, modules, walker, output, kernel_frames, live_stack, recent, .. } = self;
         let (process, tree) = tasks.process(stamp.pid);
-        let patterns = &settings.processes;
-        let is_wanted = process.is_wanted.get_or_insert_with(|| {
-            patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&process.name))
-        });
-        if !*is_wanted || output.is_full() {
-            return;
+        if !process.is_wanted(&settings.processes) || output.is_full() {
+            return None;
         }
         kernel_frames.clear();
         if sample.in_kernel {
@@ -128,8 +155,7 @@ impl Collector {
             process.generated = Some(Box::new(Generated::new(stamp.pid, stamp.tid, started)));
         }
         let generated = process.generated.as_deref_mut();
-        let mut code =
-            ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent: None };
+        let mut code = ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent };
         let unknown;
         let walk = match walker.walk(sample, settings.stacks, &mut code) {
             walk if !walk.steps.is_empty() => {
@@ -154,22 +180,16 @@ impl Collector {
         let (thread_id, thread) = process.sampled_thread(stamp, output);
         let stack = thread.stacks.intern(&walk, kernel_frames, tree, output);
         if thread.stacks.wants_look(&walk, stamp.time) {
-            let live = walker.stranded_at().map_or(&[][..], |start| locate::read_stack(stamp.tid, start, live_stack));
+            let live = walker
+                .stranded_at()
+                .and_then(|start| read_memory(stamp.tid, start, LIVE_STACK, live_stack).ok())
+                .unwrap_or_default();
             let generated = process.generated.as_deref_mut();
-            let mut code =
-                ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent: None };
+            let mut code = ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent };
             let look = walker.resume(live, &mut code);
             process.sampled_thread(stamp, output).1.stacks.note_look(look, machine::monotonic_now());
         }
-        let time = stamp.time.saturating_sub(settings.origin.0);
-        output.sample(profile::Sample {
-            time,
-            weight: sample.period,
-            thread: thread_id,
-            stack,
-            cpu: stamp.cpu,
-            event: sample.event,
-        });
+        Some((thread_id, stack))
     }
 
     /// Only walks a sample's stack, for the benchmarks. Returns the number of frames.
@@ -177,12 +197,14 @@ impl Collector {
     #[allow(dead_code, reason = "unit tests share this configuration with the benchmarks")]
     pub fn unwind(&mut self, stamp: Stamp, sample: &Sample<'_>) -> usize {
         let (space, modules, output) = (&*self.tasks.process(stamp.pid).0.space, &mut self.modules, &mut self.output);
-        let mut code = ProcessCode { space, generated: None, modules, output, time: stamp.time, recent: None };
+        let mut code =
+            ProcessCode { space, generated: None, modules, output, time: stamp.time, recent: &mut self.recent };
         self.walker.walk(sample, self.settings.stacks, &mut code).steps.len()
     }
 
     /// Writes out what has gathered. `now` is on the records' clock.
     pub fn flush(&mut self, now: u64) {
+        self.flush_waits(now);
         self.tasks.tidy(self.latest, &mut self.output);
         self.output.progress.elapsed = now.saturating_sub(self.settings.origin.0);
         self.output.flush_with_progress();

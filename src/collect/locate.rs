@@ -1,15 +1,10 @@
-//! Reaches into a live process: for the very file that it mapped, even in a container or deleted since, and for its stack.
+//! Opens the very file that a process mapped, even if that is in a container or has been deleted since.
 
 use std::fs;
-use std::io::IoSliceMut;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nix::sys::uio::{RemoteIoVec, process_vm_readv};
-use nix::unistd::Pid;
-
-use crate::address::RuntimeAddress;
 use crate::elf::Image;
 use crate::machine;
 use crate::records::{FileIdentity, Map};
@@ -81,18 +76,4 @@ fn is_visible(tid: i32) -> bool {
 pub fn read_vdso(tid: i32, map: &Map) -> Result<Binary, String> {
     let range = map.start.0..map.start.0.saturating_add(map.length);
     if map.start.0 >> 32 == 0 { Binary::vdso(&tid.to_string(), range) } else { Binary::own_vdso() }
-}
-
-/// As much of a thread's stack from `start` up as can be read, which may be none. The thread isn't stopped.
-pub fn read_stack(tid: i32, start: RuntimeAddress, buffer: &mut Vec<u8>) -> &[u8] {
-    const MOST: usize = 2 << 20;
-    buffer.resize(MOST, 0);
-    // Only whole pieces are promised, so each is a page.
-    let piece = machine::page_size();
-    let bounds =
-        (0..=MOST / piece).map(|index| (start.0 as usize / piece + index).saturating_mul(piece).max(start.0 as usize));
-    let bounds: Vec<_> = bounds.collect();
-    let pieces: Vec<_> = bounds.windows(2).map(|pair| RemoteIoVec { base: pair[0], len: pair[1] - pair[0] }).collect();
-    let length = process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &pieces).unwrap_or(0);
-    &buffer[..length]
 }

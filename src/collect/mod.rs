@@ -1,5 +1,6 @@
 //! Owns the pipeline from inputs to file: follows tasks and their mappings over time, unwinds, names and writes.
 
+mod clock;
 mod code;
 pub mod collector;
 mod generated;
@@ -10,7 +11,9 @@ mod pipeline;
 mod recover;
 mod space;
 mod stacks;
+mod switches;
 mod tasks;
+mod wall;
 
 pub use collector::Settings;
 pub use output::Gauges;

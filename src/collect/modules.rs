@@ -6,10 +6,10 @@ use rustc_hash::FxHashMap;
 
 use super::locate;
 use super::output::Output;
-use super::space::Backing;
+use super::space::{Backing, Mapping};
 use crate::address::{FileOffset, LinkAddress, RuntimeAddress};
 use crate::machine;
-use crate::profile::{FrameId, Module, ModuleId, ModuleKind};
+use crate::profile::{FrameId, Module, ModuleId, ModuleKind, Placeholder};
 use crate::records::{FileIdentity, Map};
 use crate::symbolize::{Binary, kernel_module};
 use crate::text::Text;
@@ -23,11 +23,14 @@ struct Loaded {
     /// By twice the file offset, plus one for a caller.
     sites: FxHashMap<u64, Site>,
     functions: FxHashMap<LinkAddress, u32>,
+    rules_from_sp: FxHashMap<FileOffset, Option<Rule>>,
+    variables: FxHashMap<LinkAddress, Text>,
 }
 
 impl Loaded {
     fn new(module: Module, binary: Result<Arc<Binary>, String>) -> Self {
-        Self { module, binary, id: None, sites: FxHashMap::default(), functions: FxHashMap::default() }
+        let (sites, functions, rules_from_sp, variables) = Default::default();
+        Self { module, binary, id: None, sites, functions, rules_from_sp, variables }
     }
 
     fn id(&mut self, output: &mut Output) -> ModuleId {
@@ -44,19 +47,31 @@ impl Loaded {
 const KERNEL: usize = 0;
 const GENERATED: usize = 1;
 const UNKNOWN: usize = 2;
+const NO_STACK: usize = 3;
 
 pub struct Modules {
     loaded: Vec<Loaded>,
     known: FxHashMap<(Text, FileIdentity), usize>,
     /// The frames of the kernel, and at 0 the one for unknown code.
     frames: FxHashMap<RuntimeAddress, FrameId>,
+    placeholders: [Option<FrameId>; Placeholder::ALL.len()],
 }
 
 impl Modules {
     pub fn new() -> Self {
-        let special = [kernel_module(), Module::special(ModuleKind::Jit), Module::special(ModuleKind::Unknown)];
+        let special = [
+            kernel_module(),
+            Module::special(ModuleKind::Jit),
+            Module::special(ModuleKind::Unknown),
+            Module::special(ModuleKind::NoStack),
+        ];
         let loaded = special.map(|module| Loaded::new(module, Err("nothing was known to be mapped there".to_owned())));
-        Self { loaded: loaded.into(), known: FxHashMap::default(), frames: FxHashMap::default() }
+        Self {
+            loaded: loaded.into(),
+            known: FxHashMap::default(),
+            frames: FxHashMap::default(),
+            placeholders: Default::default(),
+        }
     }
 
     /// Opens what a thread has mapped, unless it is open already. `mapped_at` is in nanoseconds since 1970.
@@ -151,6 +166,32 @@ impl Modules {
 
     pub fn unknown_frame(&mut self, output: &mut Output) -> FrameId {
         self.kernel_frame(RuntimeAddress(0), output)
+    }
+
+    pub fn placeholder_frame(&mut self, placeholder: Placeholder, output: &mut Output) -> FrameId {
+        *self.placeholders[placeholder as usize]
+            .get_or_insert_with(|| self.loaded[NO_STACK].frame(placeholder as u64, output))
+    }
+
+    pub fn rule_from_sp(&mut self, index: usize, offset: FileOffset, rules: &mut Rules) -> Option<Rule> {
+        let Loaded { binary, rules_from_sp, .. } = &mut self.loaded[index];
+        let image = &binary.as_ref().ok()?.image;
+        *rules_from_sp.entry(offset).or_insert_with(|| rules.derive_from_sp(image, image.link_address(offset)?))
+    }
+
+    /// The name of the variable at `address`, if it belongs to the module whose code is in `mapping`.
+    pub fn variable(&mut self, mapping: &Mapping, address: RuntimeAddress) -> Option<Text> {
+        let Backing::Module(index) = mapping.backing else { return None };
+        let Loaded { binary, variables, .. } = &mut self.loaded[index];
+        let binary = binary.as_ref().ok()?;
+        let address = binary
+            .image
+            .mapped_at(mapping.offset, mapping.end.0 - mapping.start.0)?
+            .plus((address.0 - mapping.start.0) as i64);
+        variables
+            .get(&address)
+            .cloned()
+            .or_else(|| Some(variables.entry(address).or_insert(binary.variable(address)?).clone()))
     }
 
     pub fn generated_module(&mut self, output: &mut Output) -> ModuleId {

@@ -168,6 +168,16 @@ impl Output {
         self.flush_if_full();
     }
 
+    pub fn cause(&mut self, cause: Cause) {
+        self.tables.causes.push(cause);
+    }
+
+    /// Time that was measured belongs to the recording even if no more samples do.
+    pub fn measured(&mut self, sample: Sample) {
+        self.samples.0.push(sample);
+        self.flush_if_full();
+    }
+
     pub fn lose_samples(&mut self, count: u64) {
         if !self.is_full() {
             self.progress.lost = self.progress.lost.saturating_add(count);

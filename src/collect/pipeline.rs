@@ -33,6 +33,7 @@ fn new_batch() -> Batch {
 enum Message {
     /// With the time at which it was sent.
     Inputs(Batch, u64),
+    NextRun(u64),
     Finish(u64, Vec<Count>),
 }
 
@@ -60,6 +61,7 @@ impl<W: Write + Send + 'static> Pipeline<W> {
             let mut collector = Collector::new(settings, output);
             for message in messages {
                 match message {
+                    Message::NextRun(now) => collector.next_run(now),
                     Message::Finish(now, counts) => return collector.finish(now, counts),
                     Message::Inputs(mut batch, now) => {
                         let size = batch.size();
@@ -75,6 +77,12 @@ impl<W: Write + Send + 'static> Pipeline<W> {
             }
         })?;
         Ok(Self { batch: new_batch(), dropped: [0; 2], queued, queue, spares, gauges, collecting, written })
+    }
+
+    /// What follows belongs to another run of the command.
+    pub fn next_run(&mut self) {
+        self.end_round();
+        let _ = self.queue.send(Message::NextRun(machine::monotonic_now()));
     }
 
     /// Waits until everything is named and written.

@@ -1,5 +1,7 @@
 //! The executable mappings of one process.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
 use crate::address::{FileOffset, RuntimeAddress};
 
 /// What is mapped.
@@ -20,10 +22,6 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub fn contains(&self, address: RuntimeAddress) -> bool {
-        (self.start..self.end).contains(&address)
-    }
-
     pub fn offset_of(&self, address: RuntimeAddress) -> FileOffset {
         FileOffset(self.offset.0.wrapping_add(address.0 - self.start.0))
     }
@@ -31,33 +29,50 @@ impl Mapping {
 
 /// Sorted, and never overlapping. The kernel doesn't report unmapping, so a mapping stays until another covers it.
 #[derive(Clone, Default)]
-pub struct AddressSpace(Vec<Mapping>);
+pub struct AddressSpace {
+    mappings: Vec<Mapping>,
+    version: u64,
+}
 
 impl AddressSpace {
+    /// Two spaces of one version have the same mappings.
+    pub fn version(&self) -> u64 {
+        self.version
+    }
+
     pub fn insert(&mut self, new: Mapping) {
-        let first = self.0.partition_point(|old| old.end <= new.start);
-        let overlapped = first..self.0.partition_point(|old| old.start < new.end).max(first);
-        let old = &self.0[overlapped.clone()];
+        static VERSIONS: AtomicU64 = AtomicU64::new(1);
+        self.version = VERSIONS.fetch_add(1, Relaxed);
+        let first = self.mappings.partition_point(|old| old.end <= new.start);
+        let overlapped = first..self.mappings.partition_point(|old| old.start < new.end).max(first);
+        let old = &self.mappings[overlapped.clone()];
         let before = old.first().filter(|old| old.start < new.start).map(|old| Mapping { end: new.start, ..*old });
         let after = old.last().filter(|old| old.end > new.end).map(|old| Mapping {
             start: new.end,
             offset: old.offset_of(new.end),
             ..*old
         });
-        self.0.splice(overlapped, [before, Some(new), after].into_iter().flatten());
+        self.mappings.splice(overlapped, [before, Some(new), after].into_iter().flatten());
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.mappings.is_empty()
     }
 
     pub fn find(&self, address: RuntimeAddress) -> Option<&Mapping> {
-        self.0.get(self.0.partition_point(|mapping| mapping.end <= address)).filter(|mapping| mapping.start <= address)
+        self.mappings
+            .get(self.mappings.partition_point(|mapping| mapping.end <= address))
+            .filter(|mapping| mapping.start <= address)
+    }
+
+    /// Only code is tracked, and a module's variables come after its code.
+    pub fn nearest_below(&self, address: RuntimeAddress) -> Option<&Mapping> {
+        self.mappings[..self.mappings.partition_point(|mapping| mapping.start <= address)].last()
     }
 
     /// All the bits that an address in this process can have. Arm keeps a return address's signature in the others.
     pub fn address_mask(&self) -> u64 {
-        self.0.last().map_or(u64::MAX, |highest| u64::MAX >> (highest.end.0 - 1).leading_zeros().min(32))
+        self.mappings.last().map_or(u64::MAX, |highest| u64::MAX >> (highest.end.0 - 1).leading_zeros().min(32))
     }
 }
 

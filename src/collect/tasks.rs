@@ -4,11 +4,13 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use super::clock::ThreadClock;
 use super::generated::Generated;
 use super::output::Output;
 use super::recover::ThreadStacks;
 use super::space::AddressSpace;
 use super::stacks::StackTree;
+use crate::pattern::Pattern;
 use crate::profile::{self, ProcessId, ThreadId};
 use crate::records::Stamp;
 use crate::text::Text;
@@ -32,7 +34,7 @@ pub struct Process {
     /// Between an exec and the program's first instruction, the user registers still belong to the old program.
     pub is_starting: bool,
     /// Whether `--process` keeps it, once that has been asked.
-    pub is_wanted: Option<bool>,
+    is_wanted: Option<bool>,
     /// Given with its first sample.
     id: Option<ProcessId>,
     threads: FxHashMap<i32, Thread>,
@@ -41,6 +43,9 @@ pub struct Process {
 #[derive(Default)]
 pub struct Thread {
     pub stacks: ThreadStacks,
+    pub clock: ThreadClock,
+    /// Where it last ran.
+    pub cpu: u32,
     name: Text,
     id: Option<ThreadId>,
     exited: Option<u64>,
@@ -57,6 +62,12 @@ impl Process {
                 .get_or_insert_with(|| output.thread(profile::Thread { process, tid, name: thread.name.clone() })),
             thread,
         )
+    }
+
+    pub fn is_wanted(&mut self, patterns: &[Pattern]) -> bool {
+        *self
+            .is_wanted
+            .get_or_insert_with(|| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&self.name)))
     }
 
     /// Gives a name that the kernel cut short its full length, from the file name of the program.
@@ -94,6 +105,22 @@ impl Tasks {
             self.processes.entry(pid).or_insert_with(|| Process { name: name().into(), ..Process::default() }),
             &mut self.tree,
         )
+    }
+
+    /// The pid and tid of each thread that hasn't exited, in one process or in all.
+    pub fn living(&self, only: Option<i32>) -> Vec<(i32, i32)> {
+        let threads = |(&pid, process): (&i32, &Process)| {
+            process
+                .threads
+                .iter()
+                .filter(|(_, thread)| thread.exited.is_none())
+                .map(|(&tid, _)| (pid, tid))
+                .collect::<Vec<_>>()
+        };
+        match only {
+            Some(pid) => self.processes.get_key_value(&pid).map(threads).unwrap_or_default(),
+            None => self.processes.iter().flat_map(threads).collect(),
+        }
     }
 
     fn replace(&mut self, Stamp { pid, tid, .. }: Stamp, mut process: Process, thread_name: Text, output: &mut Output) {

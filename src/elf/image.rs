@@ -99,6 +99,14 @@ impl Image {
         Some(LinkAddress(segment.address.wrapping_add(offset.0 - segment.file.start)))
     }
 
+    /// The link-time address of the start of a mapping of code, which begins at a page and not at its segment.
+    pub fn mapped_at(&self, offset: FileOffset, length: u64) -> Option<LinkAddress> {
+        let mut segments = self.headers.segments.iter().filter(|segment| segment.is_executable);
+        let segment = segments
+            .find(|segment| segment.file.start < offset.0.saturating_add(length) && offset.0 < segment.file.end)?;
+        Some(LinkAddress(segment.address.wrapping_add(offset.0).wrapping_sub(segment.file.start)))
+    }
+
     /// The loaded bytes before `address` and from it on, within its segment.
     pub fn bytes_around(&self, address: LinkAddress) -> Option<(&[u8], &[u8])> {
         self.headers.segments.iter().find_map(|segment| {

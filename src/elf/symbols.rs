@@ -107,6 +107,25 @@ impl Image {
         shared.contains(name)
     }
 
+    /// The variable that holds `address`, and the offset in it. This searches the whole table, so keep the answer.
+    pub fn variable(&self, address: LinkAddress) -> Option<(&[u8], u64)> {
+        let sections = &self.headers.sections;
+        sections
+            .iter()
+            .find(|section| section.is_loaded && section.contains(address))
+            .filter(|_| self.headers.is_64_bit)?;
+        sections.iter().filter(|section| matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM)).find_map(|table| {
+            let raw = self.raw(table);
+            let (symbols, _) =
+                object::slice_from_bytes::<elf::Sym64<LE>>(raw, raw.len() / size_of::<elf::Sym64<LE>>()).ok()?;
+            let offset = |symbol: &elf::Sym64<LE>| address.0.wrapping_sub(symbol.st_value(LE));
+            let index = symbols
+                .iter()
+                .position(|symbol| symbol.st_type() == elf::STT_OBJECT && offset(symbol) < symbol.st_size(LE))?;
+            Some((self.symbol_name(table, index)?, offset(&symbols[index])))
+        })
+    }
+
     /// The name of entry `index` in a symbol table.
     pub(super) fn symbol_name(&self, table: &Section, index: usize) -> Option<&[u8]> {
         let size = if self.headers.is_64_bit { size_of::<elf::Sym64<LE>>() } else { size_of::<elf::Sym32<LE>>() };

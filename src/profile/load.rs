@@ -29,6 +29,7 @@ pub struct Profile {
     pub frames: Vec<Frame>,
     pub functions: Vec<Function>,
     pub files: Vec<SourceFile>,
+    pub causes: Vec<Cause>,
     pub(super) nodes: Vec<Node>,
     /// By stack id, less the roots: the root that each leads to.
     pub(super) roots: Vec<u8>,
@@ -55,6 +56,7 @@ pub struct Recording {
     processes: Range<u32>,
     threads: Range<u32>,
     nodes: Range<u32>,
+    causes: Range<u32>,
     names: NameIds,
 }
 
@@ -120,6 +122,7 @@ impl Profile {
             processes: empty(self.processes.len()),
             threads: empty(self.threads.len()),
             nodes: empty(self.nodes.len()),
+            causes: empty(self.causes.len()),
             names: NameIds { first_frame: self.frames.len() as u32, ..NameIds::default() },
         };
         loop {
@@ -176,6 +179,8 @@ impl Profile {
             });
             recording.names.modules.push(id);
         }
+        self.causes.extend(tables.causes);
+        recording.causes.end = self.causes.len() as u32;
         self.processes.extend(tables.processes);
         recording.processes.end = self.processes.len() as u32;
         for thread in tables.threads {
@@ -199,7 +204,11 @@ impl Profile {
             let frame = node.frame.map_or(Some(None), |frame| shifted(frame.0, &frames).map(|id| Some(FrameId(id))))?;
             // A parent always comes before its child, so the tree has no cycle.
             let parent = recording.stack(node.parent)?;
-            self.roots.push(self.root_of(parent).0 as u8);
+            // A stack with a placeholder in it is an estimate, however its walk ended.
+            let is_placeholder = |frame: FrameId| self.is_placeholder(frame);
+            let root = Some(self.root_of(parent))
+                .filter(|&root| root != Ending::Complete.root() || !frame.is_some_and(is_placeholder));
+            self.roots.push(root.unwrap_or(Ending::Inferred.root()).0 as u8);
             self.nodes.push(Node { parent, frame });
             recording.nodes.end += 1;
         }
@@ -257,6 +266,10 @@ impl Profile {
         &self.locations[chain.start as usize..chain.end as usize]
     }
 
+    pub fn is_placeholder(&self, frame: FrameId) -> bool {
+        self.modules[self.frames[frame.index()].module.index()].kind == ModuleKind::NoStack
+    }
+
     pub fn function(&self, function: FunctionId) -> &Function {
         &self.functions[function.index()]
     }
@@ -276,13 +289,21 @@ impl Profile {
         self.recordings.iter().map(end).max().unwrap_or(0) - self.started()
     }
 
+    /// The stretch of time that each run of a single recording took.
+    pub fn runs(&self) -> Vec<Range<u64>> {
+        let later = self.recordings.iter().flat_map(|recording| &recording.progress.later_runs).copied();
+        std::iter::zip([0].into_iter().chain(later.clone()), later.chain([u64::MAX]))
+            .map(|(start, end)| start..end)
+            .collect()
+    }
+
     pub fn sample_chunks(&self) -> usize {
         self.recordings.iter().map(|recording| recording.sample_chunks.len()).sum()
     }
 
     /// Visits the samples of every `step`th chunk from `first` on, so that threads can share the work.
     pub fn for_each_sample(&self, first: usize, step: usize, mut visit: impl FnMut(&Sample)) -> Result<()> {
-        let started = self.started();
+        let (started, wall) = (self.started(), Event::find_measured(&self.events, Event::WALL));
         let chunks = self.recordings.iter().flat_map(|part| part.sample_chunks.iter().map(move |&at| (part, at)));
         for (recording, offset) in chunks.skip(first).step_by(step) {
             let damaged = || {
@@ -294,14 +315,22 @@ impl Profile {
             let scales: Vec<_> = recording.progress.counts.iter().map(Count::scale).collect();
             for sample in samples.0 {
                 let scale = scales.get(usize::from(sample.event)).copied().flatten();
-                visit(&Sample {
+                let wait = sample
+                    .wait
+                    .map(|wait| Some(Wait { cause: CauseId(shifted(wait.cause.0, &recording.causes)?), ..wait }));
+                let sample = Sample {
+                    wait: wait.map(|wait| wait.ok_or_else(damaged)).transpose()?,
                     time: sample.time.saturating_add(recording.run.started - started),
                     weight: scale.map_or(sample.weight, |scale| (sample.weight as f64 * scale) as u64),
                     thread: ThreadId(shifted(sample.thread.0, &recording.threads).ok_or_else(damaged)?),
                     stack: recording.stack(sample.stack).ok_or_else(damaged)?,
                     cpu: sample.cpu,
                     event: *recording.events.get(usize::from(sample.event)).ok_or_else(damaged)?,
-                });
+                };
+                visit(&sample);
+                if let (Some(_), Some(event)) = (sample.wait, wall) {
+                    visit(&Sample { event, ..sample });
+                }
             }
         }
         Ok(())

@@ -10,6 +10,7 @@ mod samples;
 mod stacks;
 #[cfg(test)]
 pub mod testing;
+mod waits;
 
 pub use chunk::{Chunk, Writer};
 pub use destination::{Destination, give_to_sudo_user, is_recording};
@@ -18,3 +19,4 @@ pub use model::*;
 pub use names::{Fingerprint, Function, Location, NameSource, Names, SourceFile};
 pub use samples::{Sample, Samples};
 pub use stacks::{Cut, Ending, Node, Verdict};
+pub use waits::{Cause, Placeholder, Wait, WaitKind};

@@ -25,7 +25,7 @@ macro_rules! ids {
     )*};
 }
 
-ids!(ModuleId, FrameId, StackId, ProcessId, ThreadId, FunctionId, FileId);
+ids!(ModuleId, FrameId, StackId, ProcessId, ThreadId, FunctionId, FileId, CauseId);
 
 /// What is known when recording starts.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -42,6 +42,8 @@ pub struct Run {
     pub stacks: StackMode,
     /// Whether the system refused to let the kernel's own code be sampled.
     pub kernel_refused: bool,
+    /// Whether the events follow tasks, so that they are only enabled while those run, as opposed to watching CPUs.
+    pub follows_tasks: bool,
     pub events: Vec<Event>,
 }
 
@@ -72,6 +74,24 @@ pub enum Unit {
 pub enum Rate {
     Hertz(u64),
     Period(u64),
+    /// Not sampled, but measured from context switches: the events [`Event::WAIT`] and [`Event::WALL`].
+    Measured,
+}
+
+impl Event {
+    /// Time off a CPU.
+    pub const WAIT: &str = "wait";
+    /// All time. The file only holds its part on a CPU, and readers add the waits.
+    pub const WALL: &str = "wall";
+
+    pub fn measured(name: &str) -> Self {
+        Self { name: name.to_owned(), unit: Unit::Nanoseconds, rate: Rate::Measured, precision: None }
+    }
+
+    /// Where the measured event of this name is among `events`.
+    pub fn find_measured(events: &[Self], name: &str) -> Option<u16> {
+        events.iter().position(|event| event.rate == Rate::Measured && event.name == name).map(|index| index as u16)
+    }
 }
 
 /// Running totals. The last in the file holds.
@@ -82,6 +102,8 @@ pub struct Progress {
     pub lost_task_records: u64,
     pub throttled: u64,
     pub finished: bool,
+    /// When each run of `--repeat` after the first began.
+    pub later_runs: Vec<u64>,
     /// One for each event, once the counters have been read.
     pub counts: Vec<Count>,
 }
@@ -97,6 +119,16 @@ pub struct Count {
 }
 
 impl Count {
+    pub fn plus(self, other: Self) -> Self {
+        let Self { value, wanted, running, skipped } = other;
+        Self {
+            value: self.value + value,
+            wanted: self.wanted + wanted,
+            running: self.running + running,
+            skipped: self.skipped + skipped,
+        }
+    }
+
     /// What to multiply by, if the event had to share its counter.
     pub fn scale(&self) -> Option<f64> {
         let scale = self.wanted as f64 / self.running as f64;
@@ -126,6 +158,8 @@ pub enum ModuleKind {
     Kernel,
     Jit,
     Unknown,
+    /// Its frames are [`super::Placeholder`]s.
+    NoStack,
 }
 
 impl Module {
@@ -135,6 +169,7 @@ impl Module {
             ModuleKind::Vdso => "[vdso]",
             ModuleKind::Kernel => "[kernel]",
             ModuleKind::Jit => "[jit]",
+            ModuleKind::NoStack => "[no stack]",
             ModuleKind::File | ModuleKind::UnreadFile | ModuleKind::Unknown => "[unknown]",
         };
         Self { kind, path: name.into(), build_id: Vec::new(), size: 0, modified: 0 }
@@ -181,12 +216,13 @@ pub struct Tables {
     pub nodes: Vec<Node>,
     /// An anchored stack, and the stack that was found to lead to it.
     pub joins: Vec<(StackId, StackId)>,
+    pub causes: Vec<super::Cause>,
 }
 
 impl Tables {
     pub fn is_empty(&self) -> bool {
-        let Self { modules, processes, threads, process_names, thread_names, frames, nodes, joins } = self;
+        let Self { modules, processes, threads, process_names, thread_names, frames, nodes, joins, causes } = self;
         let tasks = processes.len() + threads.len() + process_names.len() + thread_names.len();
-        modules.len() + tasks + frames.len() + nodes.len() + joins.len() == 0
+        modules.len() + tasks + frames.len() + nodes.len() + joins.len() + causes.len() == 0
     }
 }

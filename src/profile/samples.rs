@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::columns::{deltas, same_length, sums};
-use super::{StackId, ThreadId};
+use super::{StackId, ThreadId, Wait};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sample {
@@ -15,6 +15,7 @@ pub struct Sample {
     pub stack: StackId,
     pub cpu: u32,
     pub event: u16,
+    pub wait: Option<Wait>,
 }
 
 /// The content of one chunk.
@@ -30,6 +31,8 @@ struct Columns {
     stacks: Vec<u64>,
     cpus: Vec<u32>,
     events: Vec<u16>,
+    /// Empty if no sample has one.
+    waits: Vec<Option<Wait>>,
 }
 
 impl Serialize for Samples {
@@ -47,6 +50,11 @@ impl Serialize for Samples {
             stacks: samples().map(stack).collect(),
             cpus: samples().map(|sample| sample.cpu).collect(),
             events: samples().map(|sample| sample.event).collect(),
+            waits: if samples().any(|sample| sample.wait.is_some()) {
+                samples().map(|sample| sample.wait).collect()
+            } else {
+                Vec::new()
+            },
         };
         columns.serialize(serializer)
     }
@@ -54,7 +62,7 @@ impl Serialize for Samples {
 
 impl<'de> Deserialize<'de> for Samples {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let Columns { times, weights, threads, stacks, cpus, events } = Columns::deserialize(deserializer)?;
+        let Columns { times, weights, threads, stacks, cpus, events, waits } = Columns::deserialize(deserializer)?;
         same_length(&[times.len(), weights.len(), threads.len(), stacks.len(), cpus.len(), events.len()])?;
         let mut highest = 0_u32;
         let mut samples = Vec::with_capacity(times.len());
@@ -70,6 +78,7 @@ impl<'de> Deserialize<'de> for Samples {
                 stack,
                 cpu: cpus[index],
                 event: events[index],
+                wait: waits.get(index).copied().flatten(),
             });
         }
         Ok(Self(samples))
@@ -87,7 +96,7 @@ mod tests {
         #[test]
         fn samples_survive_their_columns(rows: Vec<(u64, u64, u32, u32, u32, u16)>) {
             let sample = |(time, weight, thread, stack, cpu, event)| {
-                Sample { time, weight, thread: ThreadId(thread), stack: StackId(stack), cpu, event }
+                Sample { time, weight, thread: ThreadId(thread), stack: StackId(stack), cpu, event, wait: (event % 2 == 0).then_some(Wait { cause: super::super::CauseId(cpu), count: thread, longest: time }) }
             };
             let samples = Samples(rows.into_iter().map(sample).collect());
             let bytes = postcard::to_stdvec(&samples).unwrap();

@@ -94,6 +94,7 @@ impl Draft {
                 stack,
                 cpu: thread.0,
                 event,
+                wait: None,
             });
             self.progress.elapsed += 1_000_000;
         }

@@ -1,6 +1,6 @@
 //! Inputs copied out of the kernel's rings, on their way to another thread.
 
-use super::{Input, Record, Sample, Words};
+use super::{Blocked, Input, Record, Sample, Words};
 
 /// Reusable storage: the variable parts of all samples share one allocation.
 #[derive(Default)]
@@ -8,6 +8,8 @@ pub struct Batch {
     /// Each input without its borrowed parts, and their lengths in `bytes`.
     inputs: Vec<(Input<'static>, [usize; 3])>,
     bytes: Vec<u8>,
+    /// The size of the stacks that inputs own.
+    owned: usize,
 }
 
 impl Batch {
@@ -16,6 +18,7 @@ impl Batch {
         Self {
             inputs: Vec::with_capacity(size / size_of::<(Input<'_>, [usize; 3])>()),
             bytes: Vec::with_capacity(size),
+            owned: 0,
         }
     }
 
@@ -37,6 +40,13 @@ impl Batch {
             Record::LostSamples(count) => Record::LostSamples(count),
             Record::LostTaskRecords(count) => Record::LostTaskRecords(count),
             Record::Throttled => Record::Throttled,
+            Record::SwitchIn => Record::SwitchIn,
+            Record::SwitchOut { is_preempted } => Record::SwitchOut { is_preempted },
+            Record::Blocked(blocked) => {
+                self.owned += if let Blocked::At { stack, .. } = &*blocked { stack.len() } else { 0 };
+                Record::Blocked(blocked)
+            }
+            Record::Sampling(is_on) => Record::Sampling(is_on),
         };
         self.inputs.push((Input { stamp, record }, lengths));
     }
@@ -59,11 +69,12 @@ impl Batch {
         self.iter().for_each(accept);
         self.inputs.clear();
         self.bytes.clear();
+        self.owned = 0;
     }
 
     /// The memory in use.
     pub fn size(&self) -> usize {
-        self.bytes.len() + size_of_val(self.inputs.as_slice())
+        self.bytes.len() + self.owned + size_of_val(self.inputs.as_slice())
     }
 }
 

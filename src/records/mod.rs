@@ -47,6 +47,38 @@ pub enum Record<'a> {
     /// Records about mappings and tasks were dropped.
     LostTaskRecords(u64),
     Throttled,
+    SwitchIn,
+    SwitchOut {
+        is_preempted: bool,
+    },
+    /// What the thread was found to be doing during the wait that it is in.
+    Blocked(Box<Blocked>),
+    /// Sampling was switched on or off, and with it the records of switches.
+    Sampling(bool),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Blocked {
+    /// The system doesn't let us look.
+    Forbidden,
+    At {
+        sp: RuntimeAddress,
+        pc: RuntimeAddress,
+        stack: Vec<u8>,
+        awaited: Awaited,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Awaited {
+    Time,
+    /// With the name of the file, pipe or socket.
+    Io(Option<Text>),
+    Futex(RuntimeAddress),
+    /// Another kind of lock, with the name of its file.
+    Lock(Option<Text>),
+    Child(Option<i32>),
+    Other(Option<Text>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

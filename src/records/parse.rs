@@ -68,6 +68,10 @@ impl Layout {
                 Record::LostSamples(count)
             }
             sys::PERF_RECORD_LOST_SAMPLES => Record::LostSamples(body.u64()?),
+            sys::PERF_RECORD_SWITCH if misc & sys::PERF_RECORD_MISC_SWITCH_OUT == 0 => Record::SwitchIn,
+            sys::PERF_RECORD_SWITCH => {
+                Record::SwitchOut { is_preempted: misc & sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0 }
+            }
             sys::PERF_RECORD_THROTTLE => Record::Throttled,
             _ => return None,
         };

@@ -28,13 +28,16 @@ pub struct Demand {
     pub stack: u64,
     /// The user's choice.
     pub ring: Option<u64>,
+    pub has_switches: bool,
 }
 
-/// Sizes in bytes. Each CPU has one ring for samples and one for records about tasks and mappings.
+/// Sizes in bytes. Each CPU has a ring for samples, one for records about tasks and mappings, and perhaps one for switches.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Plan {
     pub sample_ring: u64,
     pub task_ring: u64,
+    /// 0 if there is none.
+    pub switch_ring: u64,
     pub stack: u64,
 }
 
@@ -45,6 +48,12 @@ fn power_of_two_within(limit: u64) -> u64 {
 impl Demand {
     pub fn plan(&self) -> Plan {
         let each_cpu = self.lockable.unwrap_or(LARGEST_TOTAL) / self.cpus.max(1);
+        let switch_ring =
+            if self.has_switches { power_of_two_within(each_cpu / 4).clamp(self.page, 1 << 20) } else { 0 };
+        Plan { switch_ring, ..self.share_out(each_cpu.saturating_sub(switch_ring + switch_ring.min(self.page))) }
+    }
+
+    fn share_out(&self, each_cpu: u64) -> Plan {
         // Each ring has a control page, and the smallest task ring is another.
         let affordable = power_of_two_within(each_cpu.saturating_sub(3 * self.page));
         let room = self.samples_in(COMFORTABLE_MS).saturating_mul(self.stack + SAMPLE_OVERHEAD);
@@ -63,8 +72,10 @@ impl Demand {
 
     /// What to try when the kernel refuses `plan`, as it does when another recorder holds part of the allowance.
     pub fn halved(&self, plan: Plan) -> Option<Plan> {
-        (plan.sample_ring > self.page)
-            .then(|| self.sized(plan.sample_ring / 2, plan.task_ring.min(plan.sample_ring / 2)))
+        (plan.sample_ring > self.page).then(|| Plan {
+            switch_ring: plan.switch_ring.min(plan.sample_ring / 2),
+            ..self.sized(plan.sample_ring / 2, plan.task_ring.min(plan.sample_ring / 2))
+        })
     }
 
     /// At any rate, a ring should hold a few.
@@ -76,7 +87,7 @@ impl Demand {
         let sample_ring = sample_ring.max(self.page);
         let stack =
             (sample_ring / self.samples_in(TOLERABLE_MS)).max(SMALLEST_STACK).min(sample_ring / 4).min(self.stack) & !7;
-        Plan { sample_ring, task_ring: task_ring.min(512 << 10).max(self.page), stack }
+        Plan { sample_ring, task_ring: task_ring.min(512 << 10).max(self.page), switch_ring: 0, stack }
     }
 }
 
@@ -89,18 +100,18 @@ mod tests {
     /// An ordinary user at the kernel's defaults: 516 KiB a CPU, and `memlock` more.
     fn ordinary(cpus: u64, memlock: u64, page: u64) -> Demand {
         let lockable = Some(cpus * ((512 << 10) + page) + memlock);
-        Demand { page, cpus, lockable, samples_a_second: 997, stack: LARGEST_STACK, ring: None }
+        Demand { page, cpus, lockable, samples_a_second: 997, stack: LARGEST_STACK, ring: None, has_switches: false }
     }
 
     #[test]
     fn a_laptop_copies_whole_stacks() {
         assert_eq!(
             ordinary(2, 8 << 20, 4096).plan(),
-            Plan { sample_ring: 4 << 20, task_ring: 256 << 10, stack: LARGEST_STACK }
+            Plan { sample_ring: 4 << 20, task_ring: 256 << 10, switch_ring: 0, stack: LARGEST_STACK }
         );
         assert_eq!(
             ordinary(8, 8 << 20, 4096).plan(),
-            Plan { sample_ring: 1 << 20, task_ring: 256 << 10, stack: LARGEST_STACK }
+            Plan { sample_ring: 1 << 20, task_ring: 256 << 10, switch_ring: 0, stack: LARGEST_STACK }
         );
     }
 
@@ -108,11 +119,11 @@ mod tests {
     fn a_large_server_trades_stack_for_slack() {
         assert_eq!(
             ordinary(128, 8 << 20, 4096).plan(),
-            Plan { sample_ring: 512 << 10, task_ring: 32 << 10, stack: 32 << 10 }
+            Plan { sample_ring: 512 << 10, task_ring: 32 << 10, switch_ring: 0, stack: 32 << 10 }
         );
         assert_eq!(
             ordinary(128, 0, 4096).plan(),
-            Plan { sample_ring: 256 << 10, task_ring: 128 << 10, stack: 16 << 10 }
+            Plan { sample_ring: 256 << 10, task_ring: 128 << 10, switch_ring: 0, stack: 16 << 10 }
         );
     }
 
@@ -131,10 +142,11 @@ mod tests {
             memlock in prop_oneof![Just(0), Just(64 << 10), 0..1_u64 << 30],
             page in prop_oneof![Just(4096_u64), Just(16_384), Just(65_536)],
             samples_a_second in 1..200_000_u64,
+            has_switches: bool,
         ) {
-            let demand = Demand { samples_a_second, ..ordinary(cpus, memlock, page) };
+            let demand = Demand { samples_a_second, has_switches, ..ordinary(cpus, memlock, page) };
             for plan in std::iter::successors(Some(demand.plan()), |&plan| demand.halved(plan)) {
-                prop_assert!(cpus * (plan.sample_ring + plan.task_ring + 2 * page) <= demand.lockable.unwrap());
+                prop_assert!(cpus * (plan.sample_ring + plan.task_ring + plan.switch_ring + (2 + u64::from(has_switches)) * page) <= demand.lockable.unwrap());
                 prop_assert!([plan.sample_ring, plan.task_ring].iter().all(|size| size.is_power_of_two() && *size >= page));
                 prop_assert!(plan.stack % 8 == 0 && (1024..=plan.sample_ring / 4).contains(&plan.stack));
             }

@@ -18,6 +18,7 @@ const DEFAULT_RATE: Rate = Rate::Hertz(997);
 pub fn expected_rate(event: &Event) -> u64 {
     match (event.rate, event.unit) {
         (Rate::Hertz(frequency), _) => frequency,
+        (Rate::Measured, _) => 0,
         (Rate::Period(period), Unit::Nanoseconds) => 1_000_000_000 / period.max(1),
         (Rate::Period(period), Unit::Count) => {
             (3_000_000_000 / period.max(1)).min(if event.precision.is_some() { 100_000 } else { 20_000 })
@@ -74,7 +75,7 @@ fn choose_rate(spec: &EventSpec, options: &Options, notes: &mut Vec<String>) -> 
     let capped = match rate {
         Rate::Hertz(frequency) => Rate::Hertz(frequency.min(cap)),
         Rate::Period(period) if spec.unit() == Unit::Nanoseconds => Rate::Period(period.max(1_000_000_000 / cap)),
-        Rate::Period(_) => rate,
+        Rate::Period(_) | Rate::Measured => rate,
     };
     if capped != rate {
         notes.push(format!(

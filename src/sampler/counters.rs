@@ -94,6 +94,13 @@ impl Abilities {
         attributes
     }
 
+    /// The event that reports every context switch, which anyone may have for their own tasks.
+    pub fn switches(&self) -> perf_event_attr {
+        let mut attributes = self.base();
+        attributes.set_context_switch(1);
+        attributes
+    }
+
     /// One entry for each type of core among `cpus`. The error is why the event can't be had.
     pub fn prepare(
         &self,
@@ -145,6 +152,7 @@ impl Abilities {
             }
             // A software event that reports its period ignores a fixed one, and samples every occurrence.
             Rate::Period(period) => attributes.__bindgen_anon_1.sample_period = period,
+            Rate::Measured => {}
         }
         if stacks != StackMode::None {
             attributes.sample_type |=

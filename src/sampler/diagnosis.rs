@@ -14,6 +14,7 @@ use crate::units::show_size;
 use crate::{machine, symbolize};
 
 const CAP_IPC_LOCK: u32 = 14;
+const CAP_SYS_PTRACE: u32 = 19;
 const CAP_SYS_ADMIN: u32 = 21;
 const CAP_PERFMON: u32 = 38;
 
@@ -205,6 +206,20 @@ pub fn examine() -> Vec<Finding> {
             "`sudo sysctl kernel.perf_event_mlock_kb=8192`".to_owned(),
         )),
     };
+    let waits = match (machine::kernel_setting("yama/ptrace_scope").unwrap_or(0), facts.has(CAP_SYS_PTRACE)) {
+        (..=0, _) | (1 | 2, true) => Ok("--wall can read them, on launch and on attach".to_owned()),
+        (3.., _) => Err((
+            "kernel.yama.ptrace_scope=3 forbids reading them".to_owned(),
+            "reboot with a lower setting".to_owned(),
+        )),
+        (scope, _) => Err((
+            format!(
+                "kernel.yama.ptrace_scope={scope} forbids reading them{}",
+                if scope == 1 { " on attach" } else { "" }
+            ),
+            "`sudo sysctl kernel.yama.ptrace_scope=0`, or run sampler under sudo".to_owned(),
+        )),
+    };
     let held = [(CAP_SYS_ADMIN, "CAP_SYS_ADMIN"), (CAP_PERFMON, "CAP_PERFMON"), (CAP_IPC_LOCK, "CAP_IPC_LOCK")];
     let held: Vec<_> = held.iter().filter(|(capability, _)| facts.has(*capability)).map(|(_, name)| *name).collect();
     let seccomp = match own {
@@ -219,6 +234,7 @@ pub fn examine() -> Vec<Finding> {
         finding("kernel names", names),
         finding("the whole machine", allowed(machine, Reach::Machine)),
         finding("hardware counters", counters),
+        finding("stacks of waits", waits),
         finding("locked memory", memory),
         finding("paranoid level", Ok(format!("kernel.perf_event_paranoid={level}"))),
         finding("capabilities", Ok(if held.is_empty() { "none".to_owned() } else { held.join(", ") })),

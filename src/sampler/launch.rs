@@ -59,7 +59,7 @@ pub enum LaunchError {
 pub struct Child {
     pid: Pid,
     program: Text,
-    /// A byte here lets the child exec; closing it without one makes it leave.
+    /// A 1 here lets the child exec. Anything else, or the pipe's end, makes it leave.
     gate: Option<File>,
     /// Closes when the exec works, and carries errno when it doesn't.
     report: File,
@@ -110,7 +110,8 @@ impl Child {
             }
             ForkResult::Child => {
                 drop(gate);
-                if gate_exit.read_exact(&mut [0]).is_ok() {
+                let mut verdict = [0];
+                if gate_exit.read_exact(&mut verdict).is_ok() && verdict == [1] {
                     let Err(errno) = become_command(&arguments, &environment, user.as_ref(), signals);
                     let _ = report_entry.write_all(&(errno as i32).to_ne_bytes());
                 }
@@ -209,7 +210,8 @@ impl Child {
 
 impl Drop for Child {
     fn drop(&mut self) {
-        if self.gate.take().is_some() {
+        if let Some(mut gate) = self.gate.take() {
+            let _ = gate.write_all(&[0]);
             self.reap(0);
         }
     }

@@ -1,5 +1,6 @@
 //! Talks to the kernel: events, rings, launch, attach and run control. Yields inputs in time order.
 
+mod blocked;
 mod budget;
 mod choice;
 mod control;
@@ -17,12 +18,13 @@ mod signals;
 mod syscalls;
 mod totals;
 mod trim;
+mod watcher;
 
 pub use control::{Request, Server, send};
 pub use diagnosis::{Finding, examine};
 pub use event::Catalog;
 pub use launch::{Child, Command, LaunchError};
-pub use proc::{processes_of, status_field};
+pub use proc::{processes_of, read_memory, status_field};
 pub use run::{Ended, Limits, Sink, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
 pub use session::{Options, Session, Target, is_supported};

@@ -1,9 +1,12 @@
-//! Reads from `/proc` what the kernel would have reported, had we been watching since each process began.
+//! Asks about running processes: their state and memory, and what the kernel would have reported since they began.
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::IoSliceMut;
 
 use anyhow::{Context, Result};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 
 use crate::address::{FileOffset, RuntimeAddress};
 use crate::records::{FileIdentity, Input, Map, Record, Stamp};
@@ -55,6 +58,19 @@ pub fn family(roots: &[i32]) -> Vec<i32> {
         next += 1;
     }
     family
+}
+
+/// Up to `most` bytes of a thread's memory, as far as it can be read from `start` on. The thread isn't stopped.
+pub fn read_memory(tid: i32, start: RuntimeAddress, most: usize, buffer: &mut Vec<u8>) -> nix::Result<&[u8]> {
+    buffer.resize(most, 0);
+    // Only whole pieces are promised, so each is a page.
+    let (start, page) = (start.0 as usize, crate::machine::page_size());
+    let bound = |index: usize| (start / page + index).saturating_mul(page).max(start);
+    let pieces: Vec<_> = (0..=most / page)
+        .map(|index| RemoteIoVec { base: bound(index), len: bound(index + 1) - bound(index) })
+        .collect();
+    let length = process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &pieces)?;
+    Ok(&buffer[..length])
 }
 
 /// The records that describe a running process, stamped with time 0.

@@ -23,13 +23,14 @@ use crate::records::Record;
 pub enum Lane {
     Tasks,
     Samples,
+    Switches,
 }
 
 impl Lane {
     pub fn loss(self, count: u64) -> Record<'static> {
         match self {
             Self::Tasks => Record::LostTaskRecords(count),
-            Self::Samples => Record::LostSamples(count),
+            Self::Samples | Self::Switches => Record::LostSamples(count),
         }
     }
 }
@@ -53,7 +54,11 @@ impl Rings {
         // A mapping is reported at once, so that its file can be opened before the program deletes it.
         let tasks = cpus.iter().map(|&cpu| (Lane::Tasks, cpu, plan.task_ring, 1));
         let samples = sampled_cpus.iter().map(|&cpu| (Lane::Samples, cpu, plan.sample_ring, plan.sample_ring / 4));
-        let rings = tasks.chain(samples).map(|(lane, cpu, size, watermark)| {
+        let switches = cpus
+            .iter()
+            .filter(|_| plan.switch_ring > 0)
+            .map(|&cpu| (Lane::Switches, cpu, plan.switch_ring, plan.switch_ring / 4));
+        let rings = tasks.chain(samples).chain(switches).map(|(lane, cpu, size, watermark)| {
             let mut attributes = owner;
             attributes.set_watermark(1);
             attributes.__bindgen_anon_2.wakeup_watermark = watermark as u32;

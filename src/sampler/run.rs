@@ -14,6 +14,9 @@ use crate::units::show_nanoseconds;
 /// The longest that a record waits in its ring.
 const TICK: Duration = Duration::from_millis(100);
 
+/// How often to look for blocked threads. A wait that is longer than this gets a stack.
+const WAIT_TICK: Duration = Duration::from_millis(1);
+
 /// How long a command may take to wind up after Ctrl-C, and still be sampled.
 const WIND_UP: Duration = Duration::from_secs(1);
 
@@ -59,7 +62,10 @@ impl Stopwatch {
         self.total + self.since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    fn switch(&mut self, on: bool, session: &Session, sink: &mut impl Sink) {
+    fn switch(&mut self, on: bool, session: &mut Session, sink: &mut impl Sink) {
+        if on == self.since.is_some() {
+            return;
+        }
         session.set_sampling(on);
         sink.set_paused(!on);
         *self = Self { total: self.elapsed(), since: on.then(Instant::now) };
@@ -72,26 +78,25 @@ pub fn run(
     mut child: Option<&mut Child>,
     limits: &Limits,
     signals: &Signals,
-    control: Option<Server>,
+    control: Option<&Server>,
     sink: &mut impl Sink,
 ) -> Result<(Ended, Vec<Count>)> {
     const RING: u64 = 0;
     const OTHER: u64 = 1;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-    let others =
-        [signals.as_fd()].into_iter().chain(control.as_ref().map(AsFd::as_fd)).map(|descriptor| (descriptor, OTHER));
+    let others = [signals.as_fd()].into_iter().chain(control.map(AsFd::as_fd)).map(|descriptor| (descriptor, OTHER));
     for (descriptor, tag) in session.descriptors().map(|descriptor| (descriptor, RING)).chain(others) {
         epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, tag))?;
     }
     let mut ready = vec![EpollEvent::empty(); session.descriptors().count() + 2];
     let mut stopwatch = Stopwatch { total: Duration::ZERO, since: None };
     let mut start_at = (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
-    let (mut stop_at, mut next_check) = (None, Instant::now());
+    let (mut stop_at, mut next_check, mut handed_over) = (None, Instant::now(), Instant::now());
     sink.set_paused(true);
     let ended = loop {
         let now = Instant::now();
         if start_at.take_if(|at| *at <= now).is_some() {
-            stopwatch.switch(true, &session, sink);
+            stopwatch.switch(true, &mut session, sink);
         }
         let left = limits
             .duration
@@ -110,10 +115,16 @@ pub fn run(
             }
         }
         let deadlines = [start_at, stop_at].into_iter().flatten().map(|at| at - now);
-        let timeout = deadlines.chain(left).fold(TICK, Duration::min);
+        let timeout = deadlines
+            .chain(left)
+            .fold(if session.watches_waits() && stopwatch.since.is_some() { WAIT_TICK } else { TICK }, Duration::min);
         let count = epoll.wait(&mut ready, timeout.as_micros().div_ceil(1000) as u16).unwrap_or(0);
         session.drain(|input| sink.accept(input));
-        sink.end_round();
+        // Waking the collector at every look would cost more than the looks.
+        if count > 0 || handed_over.elapsed() > TICK / 5 {
+            sink.end_round();
+            handed_over = Instant::now();
+        }
         if ready[..count].iter().all(|event| event.data() == RING) {
             continue;
         }
@@ -121,7 +132,7 @@ pub fn run(
             stop_at = Some(if child.is_some() && stop_at.is_none() { Instant::now() + WIND_UP } else { now });
         }
         if child.as_mut().is_some_and(|child| child.poll().is_some()) {
-            break Ended::ByItself;
+            break if stop_at.is_some() { Ended::BySignal } else { Ended::ByItself };
         }
         let mut is_stopped = false;
         control.iter().for_each(|server| {
@@ -129,7 +140,7 @@ pub fn run(
                 is_stopped |= request == Request::Stop;
                 if request != Request::Status {
                     start_at = None;
-                    stopwatch.switch(request == Request::Resume, &session, sink);
+                    stopwatch.switch(request == Request::Resume, &mut session, sink);
                 }
                 let state = match (stopwatch.since, start_at) {
                     _ if is_stopped => "stopped",

@@ -17,10 +17,11 @@ use super::event::EventSpec;
 use super::rings::{Lane, RingError, Rings};
 use super::syscalls::{Counter, Scope};
 use super::trim::Trimmer;
+use super::watcher::Watcher;
 use super::{choice, proc, totals};
 use crate::machine;
 use crate::profile::{Count, Event, Rate, StackMode};
-use crate::records::{self, Batch, Input, Layout, Record};
+use crate::records::{self, Batch, Input, Layout, Record, Stamp};
 use crate::text::os_text;
 use crate::units::{parse_list, show_size};
 
@@ -47,6 +48,8 @@ pub struct Options {
     pub interval: Option<Duration>,
     pub stacks: StackMode,
     pub ring_size: Option<u64>,
+    /// Also record where threads wait.
+    pub wall: bool,
     /// Whether a launched command is sampled from its first instruction.
     pub from_exec: bool,
 }
@@ -79,8 +82,9 @@ pub struct Session {
     /// What happened before the first drain.
     backlog: Batch,
     trimmer: Trimmer,
-    /// The losses that the rings have reported, of task records and of samples.
-    reported_loss: [u64; 2],
+    /// The losses that the rings have reported, by lane.
+    reported_loss: [u64; 3],
+    watcher: Option<Watcher>,
 }
 
 pub fn online_cpus() -> Result<Vec<u32>> {
@@ -124,7 +128,7 @@ impl Session {
         let mut notes = Vec::new();
         let chosen = choice::choose_events(options, abilities, &sampled, &probe, &mut notes)?;
 
-        let events: Vec<_> = chosen.iter().map(|(event, _)| event.clone()).collect();
+        let mut events: Vec<_> = chosen.iter().map(|(event, _)| event.clone()).collect();
         let demand = Demand {
             page: machine::page_size() as u64,
             cpus: online.len() as u64,
@@ -136,6 +140,7 @@ impl Session {
                 StackMode::None => 0,
             },
             ring: options.ring_size,
+            has_switches: options.wall,
         };
         let (rings, plan) = map_rings(&demand, &online, &sampled, &mut notes).map_err(|error| match error {
             RingError::Open(errno) => refused(errno),
@@ -145,7 +150,7 @@ impl Session {
             ),
         })?;
 
-        let tracker = Prepared { attributes: abilities.tracker(), cpus: online };
+        let tracker = Prepared { attributes: abilities.tracker(), cpus: online.clone() };
         let mut templates = vec![Template {
             layout: counters::layout(&tracker.attributes, 0, None),
             prepared: tracker,
@@ -157,6 +162,20 @@ impl Session {
                 let layout = counters::layout(&prepared.attributes, index as u16, Some(event.rate));
                 templates.push(Template { prepared, lane: Lane::Samples, layout });
             }
+        }
+        let watcher = match target {
+            Target::Launched(pid) if options.wall => Some(Watcher::new(vec![*pid])),
+            Target::Processes(pids) if options.wall => Some(Watcher::new(pids.clone())),
+            _ => None,
+        };
+        if watcher.is_some() {
+            let prepared = Prepared { attributes: abilities.switches(), cpus: online };
+            templates.push(Template {
+                layout: counters::layout(&prepared.attributes, 0, None),
+                prepared,
+                lane: Lane::Switches,
+            });
+            events.extend([Event::WAIT, Event::WALL].map(Event::measured));
         }
         let is_launched = matches!(target, Target::Launched(_));
         for Template { prepared, lane, .. } in &mut templates {
@@ -178,6 +197,7 @@ impl Session {
             trimmer,
             backlog,
             reported_loss,
+            watcher,
         };
         match target {
             Target::Launched(pid) => session.open_on(Scope::Task(*pid), Scope::Task(*pid)).map_err(refused)?,
@@ -272,24 +292,50 @@ impl Session {
         self.rings.descriptors()
     }
 
-    pub fn set_sampling(&self, enabled: bool) {
-        for open in self.open.iter().filter(|open| self.templates[open.template].lane == Lane::Samples) {
+    pub fn watches_waits(&self) -> bool {
+        self.watcher.is_some()
+    }
+
+    /// What this tells of the threads' states comes with the next drain.
+    pub fn set_sampling(&mut self, enabled: bool) {
+        let before = machine::monotonic_now();
+        for open in self.open.iter().filter(|open| self.templates[open.template].lane != Lane::Tasks) {
             // This only fails for an event whose CPU has gone.
             let _ = open.counter.set_enabled(enabled);
         }
+        let Some(watcher) = &self.watcher else { return };
+        let change = |time| Input { stamp: Stamp { time, ..Stamp::default() }, record: Record::Sampling(enabled) };
+        let mut backlog = std::mem::take(&mut self.backlog);
+        if enabled {
+            [change(before)].into_iter().chain(watcher.already_blocked(before)).for_each(|input| backlog.push(input));
+        } else {
+            self.read_rings(true, |input| backlog.push(input));
+            backlog.push(change(machine::monotonic_now()));
+        }
+        self.backlog = backlog;
     }
 
     /// Passes on what has happened since the last call, in time order.
-    pub fn drain(&mut self, mut accept: impl FnMut(Input<'_>)) {
-        self.backlog.drain(&mut accept);
-        self.read_rings(false, accept);
+    pub fn drain(&mut self, accept: impl FnMut(Input<'_>)) {
+        self.round(false, accept);
+    }
+
+    fn round(&mut self, is_last: bool, mut accept: impl FnMut(Input<'_>)) {
+        let mut watcher = self.watcher.take();
+        let mut pass = |input: Input<'_>| match &mut watcher {
+            Some(watcher) => watcher.pass(input, &mut accept),
+            None => accept(input),
+        };
+        self.backlog.drain(&mut pass);
+        self.read_rings(is_last, pass);
+        watcher.iter_mut().for_each(|watcher| watcher.end_round(&mut accept));
+        self.watcher = watcher;
     }
 
     /// Stops sampling, passes on all that is left, and gives each event's exact total.
     pub fn finish(mut self, mut accept: impl FnMut(Input<'_>)) -> Vec<Count> {
         self.set_sampling(false);
-        self.backlog.drain(&mut accept);
-        self.read_rings(true, &mut accept);
+        self.round(true, &mut accept);
         let readings = self
             .open
             .iter()
@@ -306,10 +352,13 @@ impl Session {
                 readings.iter().filter(|(template, ..)| is_its(template)).map(|&(_, scope, reading)| (scope, reading));
             totals::add_up(its, event.precision.is_some() && !is_partial)
         };
-        let mut counts: Vec<_> = self.events.iter().enumerate().map(count).collect();
+        let mut counts: Vec<_> =
+            self.events.iter().enumerate().filter(|(_, event)| event.rate != Rate::Measured).map(count).collect();
         // The counters know of every sample that went missing. Those that no full ring explains were never taken.
         let mut lost = self.reported_loss;
-        for lane in [Lane::Tasks, Lane::Samples].into_iter().filter(|&lane| self.rings.may_hide_loss(lane)) {
+        for lane in
+            [Lane::Tasks, Lane::Samples, Lane::Switches].into_iter().filter(|&lane| self.rings.may_hide_loss(lane))
+        {
             let missing: u64 =
                 readings.iter().filter(|(template, ..)| template.lane == lane).map(|(.., reading)| reading.lost).sum();
             let untold = missing.saturating_sub(lost[lane as usize]);

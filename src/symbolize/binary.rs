@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use super::Search;
+use super::demangle::demangle;
+use crate::address::LinkAddress;
 use crate::cursor::Cursor;
 use crate::elf::Image;
 use crate::text::{Text, hex, os_text};
@@ -58,6 +60,13 @@ impl Binary {
 
     pub(super) fn with_debug_file(self, file: Arc<Image>, how: &'static str) -> Self {
         Self { debug: Lookup { found: Some((file, how)), rejected: Vec::new() }.into(), ..self }
+    }
+
+    /// `table_lock` or `server+0x40`, for an address in a variable.
+    pub fn variable(&self, address: LinkAddress) -> Option<Text> {
+        let (name, offset) = self.image.variable(address).or_else(|| self.debug_file()?.variable(address))?;
+        let suffix = if offset == 0 { String::new() } else { format!("+{offset:#x}") };
+        Some([demangle(name).bytes(), suffix.as_bytes()].concat().into())
     }
 
     pub fn debug_file(&self) -> Option<&Image> {

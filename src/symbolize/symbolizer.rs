@@ -12,7 +12,7 @@ use super::{Binary, Identity, Level, Search, jit};
 use crate::address::{LinkAddress, RuntimeAddress};
 use crate::profile::{
     FileId, Fingerprint, FrameId, Function, FunctionId, Location, Module, ModuleId, ModuleKind, NameSource, Names,
-    SourceFile,
+    Placeholder, SourceFile,
 };
 use crate::text::Text;
 use crate::{machine, untrusted};
@@ -135,6 +135,9 @@ impl Entry {
         match (&mut self.source, self.module.kind) {
             (Source::Binary(resolver), _) => resolver.resolve(LinkAddress(address), search),
             (Source::Kernel(symbols), _) => vec![symbols.resolve(RuntimeAddress(address))],
+            (_, ModuleKind::NoStack) => {
+                vec![Level::bare(Placeholder::ALL.get(address as usize).map_or("[no stack]", |it| it.name()), true)]
+            }
             (_, ModuleKind::Jit) => vec![jit::unnamed()],
             (_, ModuleKind::Kernel | ModuleKind::Unknown) => vec![Level::bare(self.module.name(), false)],
             _ => vec![Level::bare([self.module.name().bytes(), format!("+{address:#x}").as_bytes()].concat(), false)],
@@ -145,6 +148,9 @@ impl Entry {
         let description = match &self.source {
             Source::Binary(resolver) => return resolver.describe(),
             Source::Kernel(symbols) => symbols.describe(),
+            Source::Nothing(_) if self.module.kind == ModuleKind::NoStack => {
+                "stands for time without a stack".to_owned()
+            }
             Source::Nothing(reason) => format!("none: {reason}"),
         };
         NameSource { description, ..NameSource::default() }

@@ -89,6 +89,17 @@ impl Rules {
         (row.map_or(Rule::Guess, |row| self.intern(arch, row)), symbol.map_or(address, |symbol| symbol.range.start))
     }
 
+    /// Works out the size of the frame at `address` from its function's prologue.
+    pub fn derive_from_sp(&mut self, image: &Image, address: LinkAddress) -> Option<Rule> {
+        let entry = image
+            .unwind_entry(address)
+            .map(|entry| entry.range())
+            .or_else(|| Some(image.symbol(address)?.range))?
+            .start;
+        let row = scan::from_entry_by_sp(image.arch()?, image, entry, address)?;
+        Some(self.intern(image.arch()?, row))
+    }
+
     /// The rule at `offset` in code of `size` bytes that a runtime generated and named.
     pub fn for_generated_code(&mut self, name: &[u8], offset: u64, size: u64) -> Rule {
         let row = builtin::python_trampoline(Arch::HOST, offset, size).filter(|_| name.starts_with(b"py::"));

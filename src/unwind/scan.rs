@@ -148,14 +148,37 @@ pub fn to_return(arch: Arch, code: &impl Listing, address: LinkAddress) -> Optio
 
 /// Runs from the `entry` of its function to `address`.
 pub fn from_entry(arch: Arch, code: &impl Listing, entry: LinkAddress, address: LinkAddress) -> Option<Row> {
+    run_until(arch, code, entry, &[arch.fp(), arch.sp()], |instruction| instruction.covers(address))
+}
+
+/// Like [`from_entry`], in terms of the stack pointer alone. An address that only a switch leads to is taken to be as deep
+/// in the frame as the function's first call.
+pub fn from_entry_by_sp(arch: Arch, code: &impl Listing, entry: LinkAddress, address: LinkAddress) -> Option<Row> {
+    let mut is_reached = false;
+    let exact = run_until(arch, code, entry, &[arch.sp()], |instruction| {
+        is_reached |= instruction.covers(address);
+        instruction.covers(address)
+    });
+    let at_first_call =
+        || run_until(arch, code, entry, &[arch.sp()], |instruction| matches!(instruction.flow, Flow::Call(_)));
+    if is_reached { exact } else { at_first_call() }
+}
+
+/// `bases` are the registers that the row may start from, best first.
+fn run_until(
+    arch: Arch,
+    code: &impl Listing,
+    entry: LinkAddress,
+    bases: &[Register],
+    mut is_goal: impl FnMut(&Instruction) -> bool,
+) -> Option<Row> {
     search(arch, code, entry, |instruction, state| {
-        if !(instruction.address..instruction.next()).contains(&address) {
+        if !is_goal(instruction) {
             return None;
         }
         let (sp, cfa) = (arch.sp(), pushed(arch));
-        let (base, offset) = [arch.fp(), sp]
-            .into_iter()
-            .find_map(|base| Some((base, state.place(base, 0).filter(|at| at.0 == sp)?.1)))?;
+        let (base, offset) =
+            bases.iter().find_map(|&base| Some((base, state.place(base, 0).filter(|at| at.0 == sp)?.1)))?;
         let source = |register: Register| {
             let original = Value::At((register, 0));
             match state.stores.iter().find(|&&((from, _), value)| from == sp && value == original) {

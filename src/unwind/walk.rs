@@ -29,6 +29,17 @@ pub enum CodeAddress {
     Return(RuntimeAddress),
 }
 
+impl CodeAddress {
+    /// An address inside the instruction that the frame is at, and whether that is a call.
+    #[inline]
+    pub fn inside(self) -> (RuntimeAddress, bool) {
+        match self {
+            Self::Interrupted(address) => (address, false),
+            Self::Return(address) => (RuntimeAddress(address.0.wrapping_sub(1)), true),
+        }
+    }
+}
+
 /// What is known of one address, in the form that is cached.
 #[derive(Clone, Copy, Debug)]
 pub struct Site {
@@ -42,6 +53,10 @@ pub struct Site {
 pub trait Code {
     /// `None` if nothing executable is mapped there.
     fn site(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Site>;
+    /// A rule for a frame that is normally found through the frame pointer, when that isn't known.
+    fn rule_from_sp(&mut self, _address: CodeAddress, _rules: &mut Rules) -> Option<Rule> {
+        None
+    }
     /// The bits that a user address can have. The others may hold a signature.
     fn address_mask(&self) -> u64;
 }
@@ -134,7 +149,13 @@ impl Walker {
                 _ => return Ending::Cut(Cut::BadReturnAddress),
             };
             let mut step = Step { frame: site.frame, function: site.function, cfa: 0 };
-            let outcome = match site.rule {
+            let rule = match site.rule {
+                Rule::Simple(simple) if simple.from_fp && at.fp == 0 => {
+                    code.rule_from_sp(at.address, &mut self.rules).unwrap_or(site.rule)
+                }
+                rule => rule,
+            };
+            let outcome = match rule {
                 Rule::Simple(simple) if mode == StackMode::FramePointers && simple.is_framed => {
                     Err(Missing::Memory(at.fp))
                 }

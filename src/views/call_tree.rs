@@ -8,12 +8,14 @@ use super::Selection;
 use super::tally::Cost;
 use crate::profile::FunctionId;
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Layout {
     /// Start from the sampled function, and go up to its callers.
     pub reverse: bool,
     /// Put the process's name above each stack's root.
     pub with_process: bool,
+    /// End the stack of a wait in a frame that says what it was for.
+    pub with_waits: bool,
 }
 
 pub struct Branch {
@@ -52,6 +54,8 @@ impl CallTree {
             functions.clear();
             functions.extend(layout.with_process.then(|| selection.steps.process_label(process)));
             functions.extend(stack.path.iter().map(|step| step.function));
+            functions
+                .extend(stack.key.cause.filter(|_| layout.with_waits).map(|cause| selection.steps.wait_label(cause)));
             if layout.reverse {
                 functions.reverse();
             }

@@ -22,12 +22,15 @@ pub struct Row<K> {
     own: SmallVec<[Cost; 2]>,
     /// Of the chosen event, with callees.
     pub total: Cost,
+    /// The time suspended, with callees.
+    total_wait: u64,
     /// The last stack that was added to `total`, so that recursion counts once.
     last_stack: usize,
 }
 
 pub struct Costs<'a, K> {
     selection: &'a Selection<'a>,
+    wait_event: Option<u16>,
     rows: Vec<Row<K>>,
     index: FxHashMap<K, usize>,
     /// The key and row last seen at each depth. Neighbouring stacks mostly agree, which saves the lookup.
@@ -37,7 +40,14 @@ pub struct Costs<'a, K> {
 
 impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
     pub fn new(selection: &'a Selection<'a>) -> Self {
-        Self { selection, rows: Vec::new(), index: FxHashMap::default(), recent: Vec::new(), stacks: 0 }
+        Self {
+            selection,
+            wait_event: selection.wait_event(),
+            rows: Vec::new(),
+            index: FxHashMap::default(),
+            recent: Vec::new(),
+            stacks: 0,
+        }
     }
 
     fn row(&mut self, key: K) -> usize {
@@ -46,6 +56,7 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
                 key,
                 own: smallvec![Cost::default(); self.selection.totals.len()],
                 total: Cost::default(),
+                total_wait: 0,
                 last_stack: 0,
             });
             self.rows.len() - 1
@@ -58,7 +69,8 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
             let at = self.row(own);
             self.rows[at].own[usize::from(event)] += cost;
         }
-        if event != self.selection.event {
+        let (is_chosen, is_wait) = (event == self.selection.event, Some(event) == self.wait_event);
+        if !is_chosen && !is_wait {
             return;
         }
         self.stacks += 1;
@@ -71,7 +83,8 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
             }
             let row = &mut self.rows[self.recent[depth].1];
             if std::mem::replace(&mut row.last_stack, stack) != stack {
-                row.total += cost;
+                row.total += if is_chosen { cost } else { Cost::default() };
+                row.total_wait = row.total_wait.saturating_add(if is_wait { cost.weight } else { 0 });
             }
         }
     }
@@ -79,8 +92,8 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
     pub fn sorted(mut self, sort: Sort) -> Vec<Row<K>> {
         let event = usize::from(self.selection.event);
         self.rows.sort_unstable_by_key(|row| match sort {
-            Sort::Own => (Reverse((row.own[event].weight, row.total.weight)), row.key),
-            Sort::Total => (Reverse((row.total.weight, row.own[event].weight)), row.key),
+            Sort::Own => (Reverse((row.own[event].weight, row.total.weight, row.total_wait)), row.key),
+            Sort::Total => (Reverse((row.total.weight, row.own[event].weight, row.total_wait)), row.key),
         });
         self.rows
     }
@@ -98,6 +111,20 @@ pub fn weight_heading(selection: &Selection<'_>) -> String {
         Event { unit: Unit::Nanoseconds, .. } if selection.totals.len() == 1 => "Time".to_owned(),
         event => printable(&event.name).into_owned(),
     }
+}
+
+/// The columns that show one cost of each row.
+pub fn gauge<'a, R>(
+    builder: Builder<'a, R>,
+    heading: &str,
+    selection: &Selection<'_>,
+    cost: impl Fn(&R) -> Cost,
+) -> Builder<'a, R> {
+    let whole = selection.total().weight;
+    builder
+        .column(heading, Style::Percent, |row| percent(cost(row).weight, whole))
+        .column("", Style::Bar, |row| percent(cost(row).weight, whole))
+        .column(&weight_heading(selection), Style::Weight(selection.chosen().unit), |row| cost(row).weight)
 }
 
 /// The fields that every row of costs ends with.
@@ -130,6 +157,7 @@ pub fn table<'a, K>(
     let first = |row: &Row<K>| if by_total { row.total } else { row.own(selection) }.weight;
     let second = |row: &Row<K>| if by_total { row.own(selection) } else { row.total }.weight;
     let headings = if by_total { ["Total", "Self"] } else { [if has_total { "Self" } else { "Share" }, "Total"] };
+    let has_waits = selection.wait_event().is_some();
     let mut builder = Builder::new(title, rows, shape)
         .column(headings[0], Style::Percent, |row| percent(first(row), whole))
         .column("", Style::Bar, |row| percent(first(row), whole))
@@ -137,12 +165,19 @@ pub fn table<'a, K>(
     if has_total {
         builder = builder.column(headings[1], Style::Percent, |row| percent(second(row), whole));
     }
+    if has_total && has_waits && !by_total {
+        builder = builder.column("total time", Style::Weight(selection.chosen().unit), second);
+    }
     let more_events = |mut builder: Builder<'a, Row<K>>| {
         for (index, event) in events.iter().enumerate().filter(|_| events.len() > 1) {
-            if !shape.for_people || index != usize::from(selection.event) {
+            let is_redundant = index == usize::from(selection.event) || (has_total && event.name == Event::WALL);
+            if !shape.for_people || !is_redundant {
                 builder = builder
                     .both(&event.name, &printable(&event.name), Style::Weight(event.unit), |row| row.own[index].weight);
             }
+        }
+        if has_total && has_waits && (!shape.for_people || selection.wait_event() != Some(selection.event)) {
+            builder = builder.both("total_wait", "total wait", Style::Weight(Unit::Nanoseconds), |row| row.total_wait);
         }
         for ratio in ratios(events) {
             builder = builder.both(&ratio.field, &ratio.heading, ratio.style, |row| ratio.of(&row.own));

@@ -38,6 +38,10 @@ pub struct Filters {
     pub hide: Vec<Pattern>,
     pub inline: Inline,
     pub no_recover: bool,
+    /// Keep the waits of threads that sat idle for the whole run.
+    pub with_idle: bool,
+    /// One run of a repeated command.
+    pub run: Option<Range<u64>>,
 }
 
 /// The filters that look at a sample, as opposed to its stack.
@@ -46,13 +50,27 @@ pub struct SampleFilter {
     /// Sorted.
     cpus: Vec<u32>,
     times: Vec<Range<u64>>,
+    run: Range<u64>,
+    /// By thread: whether its waits are left out.
+    pub set_apart: Vec<bool>,
 }
 
 impl SampleFilter {
-    pub fn keeps(&self, sample: &Sample) -> bool {
-        self.threads[sample.thread.index()]
+    /// A wait counts for as much of it as lies within `--time`.
+    pub fn kept_weight(&self, sample: &Sample) -> Option<u64> {
+        let is_kept = self.threads[sample.thread.index()]
             && (self.cpus.is_empty() || self.cpus.binary_search(&sample.cpu).is_ok())
-            && (self.times.is_empty() || self.times.iter().any(|range| range.contains(&sample.time)))
+            && self.run.contains(&sample.time)
+            && !(sample.wait.is_some() && self.set_apart[sample.thread.index()]);
+        if !is_kept || self.times.is_empty() {
+            return is_kept.then_some(sample.weight);
+        }
+        if sample.wait.is_none() {
+            return self.times.iter().any(|range| range.contains(&sample.time)).then_some(sample.weight);
+        }
+        let end = sample.time.saturating_add(sample.weight);
+        let overlaps = self.times.iter().map(|range| range.end.min(end).saturating_sub(range.start.max(sample.time)));
+        Some(overlaps.fold(0, u64::saturating_add).min(sample.weight)).filter(|&weight| weight > 0)
     }
 }
 
@@ -77,7 +95,13 @@ impl Filters {
             self.times.iter().map(|range| range.resolve(profile.started(), profile.elapsed(), &TimeZone::system()));
         let mut cpus = self.cpus.clone();
         cpus.sort_unstable();
-        SampleFilter { threads: (0..profile.threads.len()).map(keeps_thread).collect(), cpus, times: times.collect() }
+        SampleFilter {
+            threads: (0..profile.threads.len()).map(keeps_thread).collect(),
+            cpus,
+            times: times.collect(),
+            run: self.run.clone().unwrap_or(0..u64::MAX),
+            set_apart: vec![false; profile.threads.len()],
+        }
     }
 
     pub fn keeps_module(&self, module: &Module) -> bool {
@@ -113,12 +137,7 @@ impl Filters {
         });
         let has_module = |pattern: &Pattern| profile.modules.iter().any(|module| matches_module(pattern, module));
         names("module", &self.modules, &has_module, &|| profile.modules.iter().map(Module::name).collect());
-        let functions = || profile.functions.iter().map(|function| &function.name);
-        for (flag, patterns) in [("focus", &self.focus), ("hide", &self.hide)] {
-            names(flag, patterns, &|pattern| functions().any(|name| pattern.matches_function(name)), &|| {
-                functions().cloned().collect()
-            });
-        }
+        warnings.extend(unmatched("focus", &self.focus, profile).chain(unmatched("hide", &self.hide, profile)));
         if !allows(&self.for_samples(profile).times, |range| range.start < span.end && span.start < range.end) {
             let start = jiff::Timestamp::from_nanosecond(profile.started().into())
                 .unwrap_or_default()
@@ -131,6 +150,15 @@ impl Filters {
         }
         warnings
     }
+}
+
+/// A warning for each of a flag's patterns that matches no function.
+pub fn unmatched(flag: &str, patterns: &[Pattern], profile: &Profile) -> impl Iterator<Item = String> {
+    let names = || profile.functions.iter().map(|function| &function.name);
+    let lonely = patterns.iter().filter(move |pattern| !names().any(|name| pattern.matches_function(name)));
+    lonely.map(move |pattern| {
+        format!("--{flag} {pattern} matches nothing; there is: {}", nearest(pattern, names().cloned().collect()))
+    })
 }
 
 /// The names that are most like what was typed come first.

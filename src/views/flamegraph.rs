@@ -4,6 +4,7 @@
 //! lines as plain text, which puts `foo::bar` between `foo` and `foo;baz`. So each name is made printable, has its `;`
 //! swapped for a stand-in, and ends in one of the tags that inferno removes again before it shows the name.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
@@ -29,6 +30,7 @@ enum Origin {
     Kernel,
     Generated,
     Process,
+    Wait,
     /// A cut, or what was hidden.
     Gap,
 }
@@ -36,14 +38,18 @@ enum Origin {
 impl Origin {
     fn of(selection: &Selection<'_>, id: FunctionId) -> Self {
         let Some(function) = selection.function(id) else {
-            return if selection.steps.is_process(id) { Self::Process } else { Self::Gap };
+            return match id {
+                _ if selection.steps.is_process(id) => Self::Process,
+                _ if selection.steps.is_wait(id) => Self::Wait,
+                _ => Self::Gap,
+            };
         };
         let module = selection.module(function.module);
         let is_shared = || module.name().decoded().split('.').skip(1).any(|part| part == "so");
         match module.kind {
             ModuleKind::Kernel => Self::Kernel,
             ModuleKind::Jit => Self::Generated,
-            ModuleKind::Unknown => Self::Gap,
+            ModuleKind::Unknown | ModuleKind::NoStack => Self::Gap,
             ModuleKind::Vdso => Self::Library,
             _ if is_shared()
                 || function.file.is_some_and(|file| is_system_source(&selection.profile.files[file.index()].path)) =>
@@ -59,7 +65,7 @@ impl Origin {
             Self::Program | Self::Generated => "_[j]",
             Self::Library => "_[i]",
             Self::Kernel => "_[k]",
-            Self::Process | Self::Gap => "_[w]",
+            Self::Process | Self::Wait | Self::Gap => "_[w]",
         }
     }
 
@@ -71,6 +77,7 @@ impl Origin {
             Self::Kernel => ([110, 160, 230], [160, 204, 242]),
             Self::Generated => ([190, 140, 224], [222, 180, 236]),
             Self::Process => ([214, 214, 210], [214, 214, 210]),
+            Self::Wait => ([236, 120, 170], [246, 160, 200]),
             Self::Gap => ([160, 160, 166], [160, 160, 166]),
         };
         let shade = crc32fast::hash(name.as_bytes()) % 256;
@@ -80,56 +87,98 @@ impl Origin {
     }
 }
 
-pub fn flamegraph(selection: &Selection<'_>, reverse: bool, output: &mut dyn Write) -> io::Result<()> {
-    let (event, total) = (selection.chosen(), selection.total());
-    let (mut palette, mut origins) = (PaletteMap::default(), Vec::new());
-    palette.insert("", Origin::Process.color(""));
-    let (mut lines, mut line, mut lengths) = (Vec::new(), String::new(), vec![0]);
-    let (least, mut drawn) = ((total.weight as f64 * NARROWEST / 100.0) as u64, 0_u64);
-    CallTree::new(selection, Layout { reverse, with_process: true }).walk(least, |visit| {
-        let (name, origin) =
-            (selection.name(visit.branch.function).to_string(), Origin::of(selection, visit.branch.function));
-        // inferno trims each line, and takes one that starts with `# ` for a comment.
-        let name = if visit.depth == 0 { name.replace("# ", "#\u{a0}") } else { name };
-        let frame = name.trim_start().replace(';', SEMICOLON) + origin.tag();
-        palette.insert(&frame, origin.color(&name));
-        origins.extend(Some(origin).filter(|origin| !origins.contains(origin)));
-        lengths.truncate(visit.depth + 1);
-        line.truncate(lengths[visit.depth]);
-        line.extend([if visit.depth > 0 { ";" } else { "" }, &frame]);
-        lengths.push(line.len());
-        if let weight @ 1.. = visit.branch.ending.weight.saturating_add(visit.pruned) {
-            lines.push(format!("{line} {weight}"));
+/// Stacks in inferno's terms, each with its weight.
+#[derive(Default)]
+struct Stacks {
+    lines: BTreeMap<String, u64>,
+    palette: PaletteMap,
+    origins: Vec<Origin>,
+}
+
+impl Stacks {
+    fn add(&mut self, selection: &Selection<'_>, layout: Layout) {
+        let total = selection.total().weight;
+        let (mut line, mut lengths, mut drawn) = (String::new(), vec![0], 0_u64);
+        CallTree::new(selection, layout).walk((total as f64 * NARROWEST / 100.0) as u64, |visit| {
+            let (name, origin) =
+                (selection.name(visit.branch.function).to_string(), Origin::of(selection, visit.branch.function));
+            // inferno trims each line, and takes one that starts with `# ` for a comment.
+            let name = if visit.depth == 0 { name.replace("# ", "#\u{a0}") } else { name };
+            let frame = name.trim_start().replace(';', SEMICOLON) + origin.tag();
+            self.palette.insert(&frame, origin.color(&name));
+            self.origins.extend(Some(origin).filter(|origin| !self.origins.contains(origin)));
+            lengths.truncate(visit.depth + 1);
+            line.truncate(lengths[visit.depth]);
+            line.extend([if visit.depth > 0 { ";" } else { "" }, &frame]);
+            lengths.push(line.len());
+            let weight = visit.branch.ending.weight.saturating_add(visit.pruned);
+            self.charge(&line, weight);
             drawn = drawn.saturating_add(weight);
-        }
-    });
-    if drawn < total.weight || lines.is_empty() {
-        let frame = if total.samples == 0 { "[no samples]_[w]" } else { "[too narrow to draw]_[w]" };
-        palette.insert(frame, Origin::Gap.color(""));
-        lines.push(format!("{frame} {}", total.weight.saturating_sub(drawn).max(1)));
+        });
+        let rest = if total == 0 { "[no samples]_[w]" } else { "[too narrow to draw]_[w]" };
+        self.palette.insert(rest, Origin::Gap.color(""));
+        self.charge(rest, total.saturating_sub(drawn).max((total == 0).into()));
     }
 
+    fn charge(&mut self, line: &str, weight: u64) {
+        if weight > 0 {
+            let sum = self.lines.entry(line.to_owned()).or_default();
+            *sum = sum.saturating_add(weight);
+        }
+    }
+}
+
+pub fn flamegraph(selection: &Selection<'_>, reverse: bool, output: &mut dyn Write) -> io::Result<()> {
+    let mut stacks = Stacks::default();
+    stacks.add(selection, Layout { reverse, with_process: true, with_waits: true });
     let key = [
         (Origin::Program, "orange: program"),
         (Origin::Library, "green: libraries"),
         (Origin::Kernel, "blue: kernel"),
         (Origin::Generated, "purple: generated"),
+        (Origin::Wait, "pink: waiting"),
     ];
-    let mut subtitle = vec![format!("{} of {}", counted(total.samples, "sample"), printable(&event.name))];
-    subtitle.extend((total.samples > 0).then(|| quality::verdict(selection)));
-    subtitle.extend(key.iter().filter(|(origin, _)| origins.contains(origin)).map(|(_, text)| (*text).to_owned()));
+    let samples = selection.total().samples;
+    let mut subtitle = vec![format!("{} of {}", counted(samples, "sample"), printable(&selection.chosen().name))];
+    subtitle.extend((samples > 0).then(|| quality::verdict(selection)));
+    subtitle
+        .extend(key.iter().filter(|(origin, _)| stacks.origins.contains(origin)).map(|(_, text)| (*text).to_owned()));
+    stacks.palette.insert("", Origin::Process.color(""));
     let mut options = Options::default();
-    options.title = selection.profile.recordings[0].run.target.to_string().chars().take(90).collect();
     options.subtitle = Some(subtitle.join(" · "));
-    (options.count_name, options.factor) = match event.unit {
-        Unit::Nanoseconds => ("µs".to_owned(), 1e-3),
-        Unit::Count => (printable(&event.name).into_owned(), 1.0),
-    };
     options.direction = if reverse { Direction::Inverted } else { Direction::Straight };
+    options.palette_map = Some(&mut stacks.palette);
+    draw(selection, options, stacks.lines.iter().map(|(line, weight)| format!("{line} {weight}")).collect(), output)
+}
+
+/// The new runs' graph, coloured by how each stack's own cost changed. Processes are left out, as rebuilds rename them.
+pub fn differential(sides: [&[Selection<'_>]; 2], output: &mut dyn Write) -> io::Result<()> {
+    let [old, new] = sides.map(|runs| {
+        let mut stacks = Stacks::default();
+        runs.iter().for_each(|run| stacks.add(run, Layout { with_waits: true, ..Layout::default() }));
+        stacks.lines.values_mut().for_each(|weight| *weight = weight.div_ceil(runs.len() as u64));
+        stacks.lines
+    });
+    let lines = new.iter().map(|(line, weight)| format!("{line} {} {weight}", old.get(line).unwrap_or(&0))).collect();
+    let mut options = Options::default();
+    options.subtitle = Some("widths: a new run · red: costs more than in an old run · blue: costs less".to_owned());
+    draw(&sides[1][0], options, lines, output)
+}
+
+fn draw(
+    selection: &Selection<'_>,
+    mut options: Options<'_>,
+    lines: Vec<String>,
+    output: &mut dyn Write,
+) -> io::Result<()> {
+    options.title = selection.profile.recordings[0].run.target.to_string().chars().take(90).collect();
+    (options.count_name, options.factor) = match selection.chosen().unit {
+        Unit::Nanoseconds => ("µs".to_owned(), 1e-3),
+        Unit::Count => (printable(&selection.chosen().name).into_owned(), 1.0),
+    };
     options.text_truncate_direction = TextTruncateDirection::Right;
     options.bgcolors = Some(BackgroundColor::Flat(Color { r: 252, g: 252, b: 250 }));
     options.min_width = 0.0;
-    options.palette_map = Some(&mut palette);
     let mut svg = Vec::new();
     inferno::flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
     output.write_all(String::from_utf8_lossy(&svg).replace(SEMICOLON, ";").as_bytes())

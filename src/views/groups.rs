@@ -6,7 +6,7 @@ use super::Selection;
 use super::costs::{self, Costs, Row};
 use super::table::{Shape, Style, Table};
 use super::tally::Key;
-use crate::profile::{FrameId, ModuleId, ProcessId, ThreadId};
+use crate::profile::{Event, FrameId, ModuleId, ProcessId, ThreadId, Unit, WaitKind};
 use crate::text::hex;
 
 fn grouped<K: Copy + Ord + Hash>(selection: &Selection<'_>, shape: &Shape, group: impl Fn(&Key) -> K) -> Vec<Row<K>> {
@@ -32,7 +32,18 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
     let profile = selection.profile;
     let rows = grouped(selection, shape, |key| key.thread);
     let thread = |row: &Row<ThreadId>| &profile.threads[row.key.index()];
-    costs::table("Threads", &rows, (selection, shape), false, |table| {
+    // Running, blocked and preempted.
+    let mut states = vec![[0_u64; 3]; profile.threads.len()];
+    let wall = Event::find_measured(&profile.events, Event::WALL);
+    for (key, cost) in selection.entries().iter().filter(|(key, _)| Some(key.event) == wall) {
+        let state =
+            key.cause.map_or(0, |cause| if profile.causes[cause.index()].kind == WaitKind::Preempted { 2 } else { 1 });
+        states[key.thread.index()][state] = states[key.thread.index()][state].saturating_add(cost.weight);
+    }
+    costs::table("Threads", &rows, (selection, shape), false, |mut table| {
+        for (state, name) in ["running", "blocked", "preempted"].into_iter().enumerate().filter(|_| wall.is_some()) {
+            table = table.both(name, name, Style::Weight(Unit::Nanoseconds), |row| states[row.key.index()][state]);
+        }
         table
             .both("pid", "PID", Style::Id, |row| profile.process_of(row.key).pid)
             .both("tid", "TID", Style::Id, |row| thread(row).tid)

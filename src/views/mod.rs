@@ -1,13 +1,16 @@
 //! Filters a profile, aggregates it, and renders the result.
 
 pub mod annotate;
+mod call_graph;
 mod call_tree;
 mod costs;
+pub mod diff;
 mod filter;
 mod flamegraph;
 mod folded;
 mod groups;
 mod hotspot;
+mod idle;
 mod quality;
 pub mod render;
 mod selection;
@@ -19,9 +22,10 @@ mod tally;
 mod tests;
 mod time_range;
 mod tree;
+mod waits;
 
-pub use filter::{Filters, Inline};
-pub use flamegraph::flamegraph;
+pub use filter::{Filters, Inline, unmatched};
+pub use flamegraph::{differential, flamegraph};
 pub use folded::folded;
 pub use hotspot::By;
 pub use quality::{Advice, advise, verdict};
@@ -51,6 +55,15 @@ pub enum View {
     Hotspot,
     /// The call tree, top-down or with --reverse bottom-up
     Tree,
+    /// Each caller and callee of --function
+    Callers,
+    /// Each place where one function calls another
+    #[value(alias = "call-sites")]
+    CallSite,
+    /// Each step of the costliest call sequence
+    CriticalPath,
+    /// Each kind, object and function of waiting; needs `record --wall`
+    Waits,
 }
 
 impl View {
@@ -71,6 +84,10 @@ impl View {
             Self::Module => ("module", groups::modules(selection, shape)),
             Self::Hotspot => ("hotspot", hotspot::hotspots(selection, shape)),
             Self::Tree => ("tree", tree::tree(selection, shape)),
+            Self::Callers => ("callers", call_graph::callers(selection, shape)),
+            Self::CallSite => ("call-site", call_graph::call_sites(selection, shape)),
+            Self::CriticalPath => ("critical-path", call_graph::critical_path(selection, shape)),
+            Self::Waits => ("waits", waits::waits(selection, shape)),
         };
         Report::of(name, selection, table)
     }

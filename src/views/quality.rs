@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Selection;
-use crate::profile::{Cut, FrameId, ModuleKind, Profile, Rate, Recording, StackMode, Verdict};
+use crate::profile::{Cut, Frame, FrameId, ModuleKind, Placeholder, Profile, Rate, Recording, StackMode, Verdict};
 use crate::text::{os_text, printable};
 use crate::units::{counted, percent, show_count};
 
@@ -110,6 +110,7 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
     about_recordings(selection, &mut advice);
     about_stacks(selection, &mut advice);
     about_names(selection, &mut advice);
+    about_waits(selection, &mut advice);
     let (event, samples) = (selection.chosen(), selection.total().samples);
     let name = printable(&event.name);
     if !selection.has_samples {
@@ -117,7 +118,7 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
         advice.push(Advice::Warning(format!(
             "there are no samples of {name}: {why}; run it for longer, or sample more often with -F"
         )));
-    } else if (1..ENOUGH_SAMPLES).contains(&samples) && event.rate != Rate::Period(1) {
+    } else if (1..ENOUGH_SAMPLES).contains(&samples) && !matches!(event.rate, Rate::Period(1) | Rate::Measured) {
         let text = format!(
             "only {}, too few to trust the percentages; run for longer, or sample more often with -F",
             counted(samples, "sample")
@@ -213,6 +214,23 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
     ));
 }
 
+fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
+    let profile = selection.profile;
+    if selection.idle > 0 {
+        let threads = counted(selection.idle, "thread");
+        advice.push(Advice::Note(format!(
+            "the waits of {threads} that sat idle for the whole run are set apart; --idle includes them"
+        )));
+    }
+    let is_forbidden = |frame: &Frame| {
+        profile.modules[frame.module.index()].kind == ModuleKind::NoStack
+            && frame.address == Placeholder::Forbidden as u64
+    };
+    if profile.frames.iter().any(is_forbidden) {
+        advice.push(Advice::Warning("the system forbade reading the stacks of some waits; their durations are exact, and `sampler doctor` says how to get the rest".to_owned()));
+    }
+}
+
 fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
     let (profile, quality, samples) = (selection.profile, &selection.quality, selection.total().samples);
     let mut order: Vec<_> = (0..profile.modules.len()).collect();
@@ -228,9 +246,11 @@ fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             ModuleKind::Jit => {
                 "have the runtime write a perf map (node --perf-basic-prof, python -X perf, record --java-options always)"
             }
-            ModuleKind::Kernel | ModuleKind::UnreadFile | ModuleKind::Vdso | ModuleKind::Unknown => {
-                "`sampler report --view module` says why"
-            }
+            ModuleKind::Kernel
+            | ModuleKind::UnreadFile
+            | ModuleKind::Vdso
+            | ModuleKind::Unknown
+            | ModuleKind::NoStack => "`sampler report --view module` says why",
         };
         let text = format!(
             "{} of samples are in code without names ({}); {remedy}",

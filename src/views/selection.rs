@@ -3,6 +3,7 @@
 use anyhow::{Result, bail};
 
 use super::Filters;
+use super::idle::idle_threads;
 use super::quality::Quality;
 use super::steps::Steps;
 use super::tally::{Apart, Cost, Key, Tally};
@@ -21,6 +22,8 @@ pub struct Selection<'a> {
     pub warnings: Vec<String>,
     /// Whether the chosen event had samples before filtering.
     pub has_samples: bool,
+    /// How many threads' waits were set apart.
+    pub idle: u64,
     pub(super) steps: Steps,
     entries: Vec<(Key, Cost)>,
     recover: bool,
@@ -38,8 +41,12 @@ pub struct Stack<'a> {
 
 impl<'a> Selection<'a> {
     pub fn new(profile: &'a Profile, filters: &Filters, apart: Apart) -> Result<Self> {
-        let Tally { mut entries, cpus, span, sampled_events } =
-            Tally::of(profile, &filters.for_samples(profile), apart)?;
+        let mut filter = filters.for_samples(profile);
+        if !filters.with_idle && filters.tids.is_empty() && filters.threads.is_empty() {
+            filter.set_apart = idle_threads(profile)?;
+        }
+        let idle = filter.set_apart.iter().filter(|&&is_idle| is_idle).count() as u64;
+        let Tally { mut entries, cpus, span, sampled_events } = Tally::of(profile, &filter, apart)?;
         let event = match &filters.event {
             Some(name) => find_event(&profile.events, name)?,
             None => sampled_events.iter().position(|&has_samples| has_samples).unwrap_or(0),
@@ -81,6 +88,7 @@ impl<'a> Selection<'a> {
             quality,
             warnings,
             has_samples,
+            idle,
             steps: Steps::new(profile, filters),
             entries,
             recover,
@@ -89,6 +97,11 @@ impl<'a> Selection<'a> {
 
     pub fn chosen(&self) -> &Event {
         &self.profile.events[usize::from(self.event)]
+    }
+
+    /// The index of the event `wait`, in a recording made with `--wall`.
+    pub fn wait_event(&self) -> Option<u16> {
+        Event::find_measured(&self.profile.events, Event::WAIT)
     }
 
     pub fn total(&self) -> Cost {
@@ -153,7 +166,9 @@ fn find_event(events: &[Event], name: &str) -> Result<usize> {
         (Some(exact), _) | (None, &[exact]) => Ok(exact),
         _ => {
             let names: Vec<_> = events.iter().map(|event| printable(&event.name)).collect();
-            bail!("the recording has no event `{}`\nhint: it has {}", printable(name), names.join(", "))
+            let remedy =
+                if [Event::WAIT, Event::WALL].contains(&name) { "; `record --wall` adds wait and wall" } else { "" };
+            bail!("the recording has no event `{}`\nhint: it has {}{remedy}", printable(name), names.join(", "))
         }
     }
 }

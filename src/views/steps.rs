@@ -39,6 +39,8 @@ pub struct Steps {
     labels: Vec<Text>,
     /// By process.
     process_labels: Vec<FunctionId>,
+    /// The label of the first cause of waiting. The others follow it.
+    first_wait: usize,
 }
 
 const HIDDEN: usize = Cut::ALL.len();
@@ -80,7 +82,12 @@ impl Steps {
                 FunctionId::new(first_label + labels.len() - 1)
             })
         });
-        Self { ranges, steps, first_label, process_labels: process_labels.collect(), labels }
+        let (process_labels, first_wait) = (process_labels.collect(), first_label + labels.len());
+        labels.extend(profile.causes.iter().map(|cause| {
+            let object = cause.object.as_ref().map_or(String::new(), |object| format!(" {}", object.decoded()));
+            format!("[wait: {}{object}]", cause.kind.name()).into()
+        }));
+        Self { ranges, steps, first_label, process_labels, first_wait, labels }
     }
 
     /// Replaces `path` with the steps of `frames`, root first. It is never empty.
@@ -106,7 +113,15 @@ impl Steps {
     }
 
     pub fn is_process(&self, id: FunctionId) -> bool {
-        id.index() > self.first_label + HIDDEN
+        id.index() > self.first_label + HIDDEN && !self.is_wait(id)
+    }
+
+    pub fn is_wait(&self, id: FunctionId) -> bool {
+        id.index() >= self.first_wait
+    }
+
+    pub fn wait_label(&self, cause: crate::profile::CauseId) -> FunctionId {
+        FunctionId::new(self.first_wait + cause.index())
     }
 
     pub fn process_label(&self, process: crate::profile::ProcessId) -> FunctionId {

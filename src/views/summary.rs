@@ -27,9 +27,21 @@ fn count(profile: &Profile, event: usize) -> Option<(u64, bool)> {
         .try_fold((0_u64, false), |sum, one| Some((sum.0.saturating_add(one?.0), sum.1 || one?.1)))
 }
 
+/// The CPU time of all the tasks, and how many CPUs that kept busy. An event that follows tasks is enabled while they run.
+fn cpu_time(profile: &Profile) -> Option<(u64, f64)> {
+    let in_one = |recording: &Recording| {
+        recording.progress.counts.first().filter(|_| recording.run.follows_tasks).map(|count| count.wanted)
+    };
+    let time = profile.recordings.iter().map(in_one).try_fold(0_u64, |sum, time| Some(sum.saturating_add(time?)))?;
+    Some((time, time as f64 / profile.elapsed().max(1) as f64))
+}
+
 fn describe_event(selection: &Selection<'_>, index: usize) -> String {
     let (event, cost) = (&selection.profile.events[index], selection.totals[index]);
     let rate = match event.rate {
+        Rate::Measured => {
+            return format!("{}: {}, measured from context switches", event.name, show_nanoseconds(cost.weight));
+        }
         Rate::Hertz(frequency) => format!("at {} Hz", show_count(frequency)),
         Rate::Period(period) => format!("one every {}", show_weight(period, event.unit)),
     };
@@ -50,10 +62,13 @@ fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
         [only] => os_text(&only.path).to_string(),
         all => counted(all.len() as u64, "file"),
     };
+    let busy = cpu_time(profile).map_or(String::new(), |(time, cpus)| {
+        format!(", with {} of CPU time: {cpus:.2} CPUs busy on average", show_nanoseconds(time))
+    });
     let mut facts = vec![
         ("Target", run.target.to_string()),
         ("Recorded", format!("{} on {} (Linux {}), in {files}", started.strftime("%F %T"), run.host, run.kernel)),
-        ("Elapsed", show_nanoseconds(profile.elapsed())),
+        ("Elapsed", show_nanoseconds(profile.elapsed()) + &busy),
     ];
     facts.extend(
         (0..profile.events.len())
@@ -89,6 +104,9 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
     };
     report.set("target", json!(profile.recordings[0].run.target.decoded()));
     report.set("elapsed", json!(profile.elapsed()));
+    let (time, cpus) = cpu_time(profile).unzip();
+    report.set("cpu_time", json!(time));
+    report.set("busy_cpus", json!(cpus));
     report.set("events", profile.events.iter().enumerate().map(event).collect());
     if shape.for_people {
         report.facts = facts(selection);

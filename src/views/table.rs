@@ -29,6 +29,8 @@ pub struct Shape {
     /// Leave total costs out of the hotspots, which spares walking every stack.
     pub self_only: bool,
     pub reverse: bool,
+    /// The subject of the callers view.
+    pub function: Vec<crate::pattern::Pattern>,
     /// Smaller branches of a tree are left out.
     pub min_percent: f64,
 }

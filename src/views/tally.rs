@@ -7,7 +7,7 @@ use anyhow::{Result, anyhow};
 use rustc_hash::FxHashMap;
 
 use super::filter::SampleFilter;
-use crate::profile::{Profile, StackId, Thread, ThreadId};
+use crate::profile::{CauseId, Profile, StackId, Thread, ThreadId};
 
 /// Below this many chunks for each, another thread costs more than it saves.
 const CHUNKS_A_THREAD: usize = 8;
@@ -17,12 +17,17 @@ pub struct Cost {
     pub samples: u64,
     /// The sum of the samples' periods.
     pub weight: u64,
+    /// How many waits there were, and the longest.
+    pub waits: u64,
+    pub longest: u64,
 }
 
 impl AddAssign for Cost {
     fn add_assign(&mut self, other: Self) {
         self.samples = self.samples.saturating_add(other.samples);
         self.weight = self.weight.saturating_add(other.weight);
+        self.waits = self.waits.saturating_add(other.waits);
+        self.longest = self.longest.max(other.longest);
     }
 }
 
@@ -34,6 +39,8 @@ pub struct Key {
     /// 0 unless CPUs are kept apart.
     pub cpu: u32,
     pub event: u16,
+    /// Only for time spent waiting.
+    pub cause: Option<CauseId>,
 }
 
 /// What is kept apart besides stacks and processes. Each multiplies the entries, so only its own view asks for it.
@@ -95,14 +102,16 @@ impl Tally {
             }
             (earliest, latest) = (earliest.min(sample.time), latest.max(sample.time.saturating_add(1)));
             sampled_events[usize::from(sample.event)] = true;
-            if filter.keeps(sample) {
+            if let Some(weight) = filter.kept_weight(sample) {
                 let key = Key {
                     stack: sample.stack,
                     thread: threads[sample.thread.index()],
                     cpu: if apart == Apart::Cpus { sample.cpu } else { 0 },
                     event: sample.event,
+                    cause: sample.wait.map(|wait| wait.cause),
                 };
-                *sums.entry(key).or_default() += Cost { samples: 1, weight: sample.weight };
+                let (waits, longest) = sample.wait.map_or((0, 0), |wait| (wait.count.into(), wait.longest));
+                *sums.entry(key).or_default() += Cost { samples: 1, weight, waits, longest };
             }
         })?;
         Ok(Self { entries: sums.into_iter().collect(), cpus, span: earliest..latest, sampled_events })

@@ -168,3 +168,14 @@ fn the_flame_graph_adapter_defeats_each_trap_and_colours_by_origin() {
         frames.collect::<std::collections::BTreeSet<_>>().into_iter().collect::<Vec<_>>().join("\n")
     );
 }
+
+#[test]
+fn the_call_graph_counts_recursion_once() {
+    let of_parse = || Shape { function: vec!["parse".parse().unwrap()], ..Shape::default() };
+    let tables = [
+        table(View::Callers, of_parse()),
+        table(View::CallSite, of_parse()),
+        table(View::CriticalPath, Shape::default()),
+    ];
+    insta::assert_snapshot!(tables.join("\n"));
+}

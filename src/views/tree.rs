@@ -2,7 +2,7 @@
 
 use super::Selection;
 use super::call_tree::{CallTree, Layout};
-use super::costs::{cost_fields, weight_heading};
+use super::costs::{cost_fields, gauge};
 use super::table::{Builder, Cell, Shape, Style, Table};
 use super::tally::Cost;
 use crate::profile::FunctionId;
@@ -18,7 +18,7 @@ struct Row {
 }
 
 pub fn tree(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let tree = CallTree::new(selection, Layout { reverse: shape.reverse, with_process: false });
+    let tree = CallTree::new(selection, Layout { reverse: shape.reverse, ..Layout::default() });
     let whole = selection.total().weight;
     let (mut rows, mut guides) = (Vec::new(), Vec::<&str>::new());
     tree.walk((whole as f64 * shape.min_percent / 100.0).ceil() as u64, |visit| {
@@ -39,10 +39,8 @@ pub fn tree(selection: &Selection<'_>, shape: &Shape) -> Table {
         };
         rows.push(Row { function: visit.branch.function, depth: visit.depth, own, total: visit.branch.total, guide });
     });
-    let builder = Builder::new(if shape.reverse { "Callers of each hotspot" } else { "Call tree" }, &rows, shape)
-        .column("Total", Style::Percent, |row| percent(row.total.weight, whole))
-        .column("", Style::Bar, |row| percent(row.total.weight, whole))
-        .column(&weight_heading(selection), Style::Weight(selection.chosen().unit), |row| row.total.weight)
+    let title = if shape.reverse { "Callers of each hotspot" } else { "Call tree" };
+    let builder = gauge(Builder::new(title, &rows, shape), "Total", selection, |row| row.total)
         .column("Self", Style::Percent, |row| (row.own.samples > 0).then(|| percent(row.own.weight, whole)))
         .column("Function", Style::Name, |row| Cell::Indented(row.guide.clone(), selection.name(row.function).clone()))
         .field("function", |row| selection.name(row.function))

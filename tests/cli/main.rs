@@ -3,6 +3,7 @@
 mod annotate;
 mod control;
 mod debuginfod;
+mod diff;
 mod events;
 mod files;
 mod guest;
@@ -14,3 +15,4 @@ mod scratch;
 mod stacks;
 mod targets;
 mod terminal;
+mod waits;

@@ -18,6 +18,10 @@ pub struct Instruction {
 }
 
 impl Instruction {
+    pub fn covers(&self, address: LinkAddress) -> bool {
+        (self.address..self.next()).contains(&address)
+    }
+
     pub fn next(&self) -> LinkAddress {
         self.address.plus(self.length.into())
     }

@@ -1,0 +1,172 @@
+//! Accounts for every nanosecond of one thread's life as running, blocked or preempted.
+//!
+//! Context switches give the exact times. A blocked wait gets the stack that was read during it. Running and preempted
+//! time go to the stack of the thread's next sample, which is right on average, because both strike where it computes.
+//!
+//! Of the short waits only some are caught, and the longer ones more often. So they are a fair sample only of the waits of
+//! about their own length, and each stands for those of its thread that are missed soon after it.
+
+use crate::profile::{CauseId, StackId, Wait};
+
+/// Waits are gathered for this many nanoseconds, so that the file grows with time and not with the number of switches.
+const WINDOW: u64 = 20_000_000;
+/// For how long a wait that was caught stands for others.
+const RESEMBLANCE: u64 = 50_000_000;
+/// Waits are alike if their lengths have the same highest bit. From 4 ms on, one that was missed is no accident.
+const LENGTHS: usize = 22;
+
+type Place = (StackId, CauseId);
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Activity {
+    Running,
+    Preempted,
+    /// With what was found, once it has been.
+    Blocked(Option<Place>),
+    /// A wait that was missed, with the place of one like it.
+    BlockedLike(Place),
+}
+
+/// Some of the thread's time, ready to become a sample.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Part {
+    pub activity: Activity,
+    pub start: u64,
+    pub duration: u64,
+    count: u32,
+    longest: u64,
+}
+
+impl Part {
+    fn is_runnable(&self) -> bool {
+        matches!(self.activity, Activity::Running | Activity::Preempted)
+    }
+
+    pub fn wait(&self, cause: CauseId) -> Wait {
+        Wait { cause, count: self.count, longest: self.longest }
+    }
+}
+
+#[derive(Default)]
+pub struct ThreadClock {
+    /// What the thread is doing, when it began that, and up to when that has been accounted for.
+    state: Option<(Activity, u64, u64)>,
+    parts: Vec<Part>,
+    /// By length: the last short wait that was caught, and when it ended.
+    examples: Vec<Option<(Place, u64)>>,
+    pub last_stack: Option<StackId>,
+}
+
+impl ThreadClock {
+    /// `None` is a state that isn't known: the thread has ended, or sampling is off.
+    pub fn enter(&mut self, activity: Option<Activity>, time: u64) {
+        if let Some((ending, began, _)) = &mut self.state
+            && let Activity::Blocked(found) = *ending
+            && let length @ ..LENGTHS = time.saturating_sub(*began).max(1).ilog2() as usize
+        {
+            self.examples.resize(LENGTHS, None);
+            match (found, self.examples[length]) {
+                (Some(place), _) => self.examples[length] = Some((place, time)),
+                (None, Some((place, seen))) if time < seen + RESEMBLANCE => *ending = Activity::BlockedLike(place),
+                (None, _) => {}
+            }
+        }
+        self.catch_up(time);
+        self.state = activity.map(|activity| (activity, time, time));
+    }
+
+    /// The thread is on a CPU at `time`. If we hadn't seen it get there, it has run since `known_since`.
+    pub fn is_running(&mut self, time: u64, known_since: u64) {
+        match self.state {
+            Some((Activity::Running, ..)) => {}
+            None => self.state = Some((Activity::Running, known_since.min(time), known_since.min(time))),
+            Some(_) => self.enter(Some(Activity::Running), time),
+        }
+    }
+
+    pub fn found(&mut self, stack: StackId, cause: CauseId) {
+        if let Some((Activity::Blocked(place), ..)) = &mut self.state {
+            *place = Some((stack, cause));
+        }
+    }
+
+    /// Accounts for the present activity up to `time`.
+    pub fn catch_up(&mut self, time: u64) {
+        let Some((activity, began, start)) = self.state.filter(|&(_, _, start)| start < time) else { return };
+        self.state = Some((activity, began, time));
+        let (duration, count, longest) = (time - start, u32::from(start == began), time - began);
+        match self.parts.iter_mut().find(|part| part.activity == activity) {
+            Some(part) => {
+                (part.duration, part.count, part.longest) =
+                    (part.duration + duration, part.count + count, part.longest.max(longest));
+            }
+            None => self.parts.push(Part { activity, start, duration, count, longest }),
+        }
+    }
+
+    /// Like [`Self::catch_up`], for a wait that has its stack, so that a long one reaches the file while it lasts.
+    pub fn catch_up_if_found(&mut self, time: u64) {
+        if let Some((Activity::Blocked(Some(_)), ..)) = self.state {
+            self.catch_up(time);
+        }
+    }
+
+    /// The blocked time that has been gathered for long enough by `time`.
+    pub fn take_blocked(&mut self, time: u64) -> impl Iterator<Item = Part> {
+        self.parts.extract_if(.., move |part| !part.is_runnable() && part.start.saturating_add(WINDOW) <= time)
+    }
+
+    /// The running and preempted time.
+    pub fn take_runnable(&mut self) -> impl Iterator<Item = Part> {
+        self.parts.extract_if(.., |part| part.is_runnable())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn a_missed_wait_borrows_only_from_a_recent_one_of_its_own_length() {
+        let (mut clock, place) = (ThreadClock::default(), (StackId(40), CauseId(0)));
+        for (start, length) in [(1000, 70), (2000, 100), (3000, 300), (4000 + RESEMBLANCE, 80)] {
+            clock.enter(Some(Activity::Blocked(None)), start);
+            if start == 1000 {
+                clock.found(place.0, place.1);
+            }
+            clock.enter(Some(Activity::Running), start + length);
+        }
+        let parts: Vec<_> = clock.take_blocked(u64::MAX).map(|part| (part.activity, part.duration)).collect();
+        assert_eq!(
+            parts,
+            [(Activity::Blocked(Some(place)), 70), (Activity::BlockedLike(place), 100), (Activity::Blocked(None), 380)]
+        );
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn the_parts_add_up_and_each_wait_counts_once(steps in prop::collection::vec((0..5_u8, 1..3 * WINDOW), 0..40)) {
+            let (mut clock, mut time, mut parts, mut waits) = (ThreadClock::default(), 5, Vec::new(), 0);
+            clock.enter(Some(Activity::Running), time);
+            for (step, pause) in steps {
+                time += pause;
+                match step {
+                    0 => clock.is_running(time, 0),
+                    1 | 2 => clock.enter(Some(if step == 1 { Activity::Preempted } else { Activity::Blocked(None) }), time),
+                    3 => clock.found(StackId(40), CauseId(0)),
+                    _ => clock.catch_up_if_found(time),
+                }
+                waits += u32::from(step == 1 || step == 2);
+                parts.extend(clock.take_blocked(time));
+            }
+            clock.enter(None, time + 1);
+            parts.extend(clock.take_blocked(u64::MAX));
+            parts.extend(clock.take_runnable());
+            prop_assert_eq!(parts.iter().map(|part| part.duration).sum::<u64>(), time + 1 - 5);
+            prop_assert_eq!(parts.iter().filter(|part| part.activity != Activity::Running).map(|part| part.count).sum::<u32>(), waits);
+        }
+    }
+}

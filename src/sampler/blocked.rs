@@ -1,0 +1,85 @@
+//! Finds out what a blocked thread is waiting for, and copies its stack, without stopping or waking it.
+
+use std::fs;
+use std::io::ErrorKind;
+
+use nix::errno::Errno;
+use nix::libc;
+
+use super::proc;
+use crate::address::RuntimeAddress;
+use crate::records::{Awaited, Blocked};
+use crate::text::{Text, os_text};
+
+const MOST_STACK: usize = 256 << 10;
+
+/// `None` if the thread is running, or gone.
+pub fn look(pid: i32, tid: i32, buffer: &mut Vec<u8>) -> Option<Blocked> {
+    let line = match fs::read_to_string(format!("/proc/{pid}/task/{tid}/syscall")) {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => return Some(Blocked::Forbidden),
+        outcome => outcome.ok()?,
+    };
+    // The call's number, its six arguments, sp and pc. Outside a call the number is -1, and there are no arguments.
+    let (number, rest) = line.split_once(' ')?;
+    let words = rest.split_whitespace().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+    let [arguments @ .., sp, pc] = &words.collect::<Option<Vec<_>>>()?[..] else { return None };
+    let (sp, pc) = (RuntimeAddress(*sp), RuntimeAddress(*pc));
+    let awaited = match arguments {
+        // A 32-bit process has other numbers for its calls.
+        _ if (sp.0 | pc.0) >> 32 == 0 => Awaited::Other(None),
+        &[first, second, ..] => classify(tid, number.parse().ok()?, [first, second]),
+        _ => Awaited::Io(Some("page fault".into())),
+    };
+    match proc::read_memory(tid, sp, MOST_STACK, buffer) {
+        Err(Errno::EPERM) => Some(Blocked::Forbidden),
+        stack => Some(Blocked::At { sp, pc, stack: stack.unwrap_or_default().to_vec(), awaited }),
+    }
+}
+
+fn classify(tid: i32, number: libc::c_long, [first, second]: [u64; 2]) -> Awaited {
+    use libc::*;
+    let file = |descriptor: i32| fs::read_link(format!("/proc/{tid}/fd/{descriptor}")).ok().map(os_text);
+    let read = |length| proc::read_memory(tid, RuntimeAddress(first), length, &mut Vec::new()).ok().map(<[u8]>::to_vec);
+    let polled = || match second {
+        0 => Awaited::Time,
+        1 => Awaited::Io(read(4).and_then(|bytes| file(i32::from_ne_bytes(*bytes.first_chunk()?)))),
+        _ => Awaited::Io(None),
+    };
+    let selected = || if first as i32 == 0 { Awaited::Time } else { Awaited::Io(None) };
+    let child = |pid: u64| Awaited::Child(Some(pid as i32).filter(|&pid| pid > 0));
+    #[expect(non_upper_case_globals, reason = "these are libc's names")]
+    match number {
+        SYS_nanosleep | SYS_clock_nanosleep => Awaited::Time,
+        SYS_futex => Awaited::Futex(RuntimeAddress(first)),
+        SYS_flock | SYS_fcntl => Awaited::Lock(file(first as i32)),
+        SYS_semop | SYS_semtimedop | SYS_futex_waitv => Awaited::Lock(None),
+        SYS_wait4 => child(first),
+        SYS_waitid => child(if first == u64::from(P_PID) { second } else { 0 }),
+        SYS_clone | SYS_clone3 => Awaited::Child(None),
+        SYS_ppoll => polled(),
+        SYS_pselect6 => selected(),
+        SYS_read | SYS_write | SYS_readv | SYS_writev | SYS_pread64 | SYS_pwrite64 | SYS_preadv | SYS_pwritev
+        | SYS_preadv2 | SYS_pwritev2 | SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg | SYS_sendto | SYS_sendmsg
+        | SYS_sendmmsg | SYS_accept | SYS_accept4 | SYS_connect | SYS_fsync | SYS_fdatasync | SYS_syncfs
+        | SYS_splice | SYS_copy_file_range | SYS_ioctl | SYS_getdents64 | SYS_ftruncate | SYS_fallocate
+        | SYS_epoll_pwait | SYS_epoll_pwait2 | SYS_io_uring_enter => Awaited::Io(file(first as i32)),
+        SYS_openat | SYS_newfstatat | SYS_statx | SYS_unlinkat | SYS_renameat2 | SYS_mkdirat | SYS_close | SYS_sync
+        | SYS_msync | SYS_io_getevents | SYS_msgrcv | SYS_msgsnd | SYS_mq_timedreceive | SYS_mq_timedsend => {
+            Awaited::Io(None)
+        }
+        SYS_rt_sigsuspend | SYS_rt_sigtimedwait => Awaited::Other(Some("a signal".into())),
+        #[cfg(target_arch = "x86_64")]
+        SYS_poll => polled(),
+        #[cfg(target_arch = "x86_64")]
+        SYS_select => selected(),
+        #[cfg(target_arch = "x86_64")]
+        SYS_epoll_wait | SYS_sendfile => Awaited::Io(file(first as i32)),
+        #[cfg(target_arch = "x86_64")]
+        SYS_open | SYS_stat | SYS_rename | SYS_unlink => Awaited::Io(None),
+        #[cfg(target_arch = "x86_64")]
+        SYS_vfork => Awaited::Child(None),
+        #[cfg(target_arch = "x86_64")]
+        SYS_pause => Awaited::Other(Some("a signal".into())),
+        _ => Awaited::Other(Some(Text::from(format!("system call {number}")))),
+    }
+}

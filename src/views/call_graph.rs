@@ -1,0 +1,101 @@
+//! The views of who calls whom: one function's neighbours, every call site, and the costliest path.
+//!
+//! An edge counts a sample once, however often recursion puts that edge on the stack.
+
+use super::Selection;
+use super::call_tree::{CallTree, Layout};
+use super::costs::{Costs, Row, cost_fields, gauge};
+use super::hotspot::short_place;
+use super::table::{Builder, Cell, Shape, Sort, Style, Table};
+use crate::profile::{FileId, FunctionId, Location};
+use crate::units::percent;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Role {
+    Caller,
+    Subject,
+    Callee,
+}
+
+pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let functions = selection.profile.functions.iter();
+    let matches: Vec<_> = functions
+        .map(|function| shape.function.iter().any(|pattern| pattern.matches_function(&function.name)))
+        .collect();
+    let is_subject = |step: &Location| matches.get(step.function.index()) == Some(&true);
+    let mut costs = Costs::new(selection);
+    selection.for_each_stack(|stack| {
+        let edges = stack.path.windows(2).flat_map(|pair| {
+            [
+                is_subject(&pair[1]).then_some((Role::Caller, pair[0].function)),
+                is_subject(&pair[0]).then_some((Role::Callee, pair[1].function)),
+            ]
+        });
+        let subject = |step: &Location| is_subject(step).then_some((Role::Subject, step.function));
+        costs.add(
+            stack.key.event,
+            stack.cost,
+            stack.path.last().and_then(subject),
+            edges.chain(stack.path.iter().map(subject)).flatten(),
+        );
+    });
+    let mut rows = costs.sorted(Sort::Total);
+    rows.sort_by_key(|row| row.key.0);
+    type Edge = Row<(Role, FunctionId)>;
+    let through = |row: &Edge| if row.key.0 == Role::Subject { row.own(selection) } else { row.total };
+    let whole = selection.total().weight;
+    let builder = gauge(Builder::new("Callers and callees", &rows, shape), "Total", selection, |row| row.total)
+        .column("Self", Style::Percent, |row| (row.key.0 == Role::Subject).then(|| percent(through(row).weight, whole)))
+        .both("role", "Role", Style::Plain, |row| ["caller", "self", "callee"][row.key.0 as usize])
+        .both("function", "Function", Style::Name, |row| selection.name(row.key.1))
+        .both("module", "Module", Style::Aside, |row| selection.module_name(row.key.1));
+    cost_fields(builder, selection, |row| (through(row), row.total)).finish()
+}
+
+pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let is_wanted = |id| {
+        shape.function.is_empty() || shape.function.iter().any(|pattern| pattern.matches_function(selection.name(id)))
+    };
+    let mut costs = Costs::new(selection);
+    selection.for_each_stack(|stack| {
+        let sites = stack.path.windows(2).map(|pair| (pair[0].function, pair[1].function, pair[0].file, pair[0].line));
+        costs.add(stack.key.event, stack.cost, None, sites);
+    });
+    let mut rows = costs.sorted(Sort::Total);
+    rows.retain(|row| is_wanted(row.key.0) || is_wanted(row.key.1));
+    let file =
+        |row: &Row<(_, _, Option<FileId>, u32)>| row.key.2.map(|file| &selection.profile.files[file.index()].path);
+    let builder = gauge(Builder::new("Call sites", &rows, shape), "Total", selection, |row| row.total)
+        .both("caller", "Caller", Style::Name, |row| selection.name(row.key.0))
+        .both("callee", "Callee", Style::Name, |row| selection.name(row.key.1))
+        .column("At", Style::Aside, |row| short_place(file(row), row.key.3))
+        .field("file", file)
+        .field("line", |row| Some(row.key.3).filter(|&line| line != 0))
+        // Samples show neither how often a call was made nor what a tail call skipped.
+        .field("calls", |_| Cell::Null)
+        .field("tail", |_| Cell::Null);
+    cost_fields(builder, selection, |row| (row.total, row.total)).finish()
+}
+
+/// From the top, always into the costliest callee, until a function costs more itself than any of its callees does.
+pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let tree = CallTree::new(selection, Layout::default());
+    let (mut rows, mut is_done) = (Vec::<&super::call_tree::Branch>::new(), false);
+    tree.walk(0, |visit| {
+        is_done |= visit.depth != rows.len()
+            || rows.last().is_some_and(|last| last.ending.weight >= visit.branch.total.weight);
+        rows.extend((!is_done).then_some(visit.branch));
+    });
+    let whole = selection.total().weight;
+    let place = |id| {
+        selection
+            .function(id)
+            .and_then(|it| short_place(it.file.map(|file| &selection.profile.files[file.index()].path), it.line))
+    };
+    let builder = gauge(Builder::new("Critical path", &rows, shape), "Total", selection, |row| row.total)
+        .column("Self", Style::Percent, |row| percent(row.ending.weight, whole))
+        .both("function", "Function", Style::Name, |row| selection.name(row.function))
+        .both("module", "Module", Style::Aside, |row| selection.module_name(row.function))
+        .column("Source", Style::Aside, |row| place(row.function));
+    cost_fields(builder, selection, |row| (row.ending, row.total)).finish()
+}

@@ -1,0 +1,233 @@
+//! Compares two sets of runs: the whole program, then each function's self cost.
+
+mod estimate;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, bail};
+use serde_json::json;
+
+use self::estimate::{Estimate, Observation, Verdict, estimate, risks};
+use super::filter::nearest;
+use super::selection::show_weight;
+use super::table::{Builder, Report, Shape, Style, unit_name};
+use super::tally::Cost;
+use super::{Advice, Selection};
+use crate::pattern::Pattern;
+use crate::profile::{FunctionId, ModuleKind};
+use crate::text::{Text, printable};
+use crate::units::counted;
+
+/// A function as it is known across rebuilds: its module and its name.
+type Key = (Text, Text);
+
+/// A function with fewer samples on both sides together can't be shown to have changed, so it uses up none of the risk.
+const TESTABLE: f64 = 8.0;
+
+pub struct Comparison {
+    whole: Estimate,
+    /// The total cost of `--function`.
+    subject: Option<(String, Estimate)>,
+    rows: Vec<(Key, Estimate)>,
+    pub advice: Vec<Advice>,
+}
+
+fn observation(cost: Cost) -> Observation {
+    Observation { weight: cost.weight as f64, samples: cost.samples as f64 }
+}
+
+/// `app` for Cargo's `app-0123456789abcdef`, and `libapp.so` for `libapp-0123456789abcdef.so`.
+fn without_hash(name: &Text) -> Text {
+    let name = name.decoded();
+    let (stem, extension) = name.split_at(name.find(".so").unwrap_or(name.len()));
+    let bare =
+        stem.rsplit_once('-').filter(|(_, hash)| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    [bare.map_or(stem, |(bare, _)| bare), extension].concat().into()
+}
+
+/// If each side has just one executable that the other lacks, they are two builds of one program: the old name, the new.
+fn renamed_program(sides: [&[Selection<'_>]; 2]) -> Option<(Text, Text)> {
+    let [old, new] = sides.map(|runs| {
+        let files = runs.iter().flat_map(|run| &run.profile.modules).filter(|module| module.kind == ModuleKind::File);
+        files
+            .map(|module| without_hash(&module.name()))
+            .filter(|name| !name.decoded().contains(".so"))
+            .collect::<BTreeSet<_>>()
+    });
+    match (&Vec::from_iter(old.difference(&new))[..], &Vec::from_iter(new.difference(&old))[..]) {
+        (&[old], &[new]) => Some((old.clone(), new.clone())),
+        _ => None,
+    }
+}
+
+fn self_costs(run: &Selection<'_>, renamed: Option<&(Text, Text)>) -> BTreeMap<Key, Cost> {
+    let mut by_id = BTreeMap::<FunctionId, Cost>::new();
+    run.for_each_stack(|stack| {
+        stack.path.last().into_iter().for_each(|leaf| *by_id.entry(leaf.function).or_default() += stack.cost)
+    });
+    let mut costs = BTreeMap::<Key, Cost>::new();
+    for (id, cost) in by_id {
+        let module = without_hash(&run.module_name(id).unwrap_or_default());
+        let module = renamed.filter(|(old, _)| *old == module).map_or(module, |(_, new)| new.clone());
+        // Offsets mean nothing across builds.
+        let name = if run.function(id).is_none_or(|function| function.named) {
+            run.name(id).clone()
+        } else {
+            "[unnamed code]".into()
+        };
+        *costs.entry((module, name)).or_default() += cost;
+    }
+    costs
+}
+
+fn total_cost(run: &Selection<'_>, pattern: &Pattern) -> Observation {
+    let matches: Vec<_> =
+        run.profile.functions.iter().map(|function| pattern.matches_function(&function.name)).collect();
+    let mut cost = Cost::default();
+    run.for_each_stack(|stack| {
+        if stack
+            .frames
+            .iter()
+            .flat_map(|&frame| run.profile.locations(frame))
+            .any(|location| matches[location.function.index()])
+        {
+            cost += stack.cost;
+        }
+    });
+    observation(cost)
+}
+
+/// Each side has at least one run.
+pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Result<Comparison> {
+    let all = || sides.into_iter().flatten();
+    let event = &sides[0][0].chosen().name;
+    if let Some(other) = all().map(|run| &run.chosen().name).find(|name| *name != event) {
+        bail!(
+            "the recordings are of unlike events, {} and {}\nhint: record both with the same --event",
+            printable(event),
+            printable(other)
+        );
+    }
+    let renamed = renamed_program(sides);
+    let costs = sides.map(|runs| runs.iter().map(|run| self_costs(run, renamed.as_ref())).collect::<Vec<_>>());
+    let keys: BTreeSet<_> = costs.iter().flatten().flat_map(BTreeMap::keys).collect();
+    let observe = |key: &Key| {
+        costs.each_ref().map(|runs| {
+            runs.iter().map(|run| observation(run.get(key).copied().unwrap_or_default())).collect::<Vec<_>>()
+        })
+    };
+    let observed: Vec<_> = keys.into_iter().map(|key| (key.clone(), observe(key))).collect();
+    let testable = observed
+        .iter()
+        .filter(|(_, sides)| sides.iter().flatten().map(|run| run.samples).sum::<f64>() >= TESTABLE)
+        .count();
+    let (whole_risk, risk) = risks(testable);
+    let mut rows: Vec<_> = observed.into_iter().map(|(key, [old, new])| (key, estimate(&old, &new, risk))).collect();
+    rows.sort_by(|(_, a), (_, b)| {
+        (a.verdict == Verdict::Same)
+            .cmp(&(b.verdict == Verdict::Same))
+            .then((b.new - b.old).abs().total_cmp(&(a.new - a.old).abs()))
+    });
+    let of_all = |cost: &dyn Fn(&Selection<'_>) -> Observation| {
+        let [old, new] = sides.map(|runs| runs.iter().map(cost).collect::<Vec<_>>());
+        estimate(&old, &new, whole_risk)
+    };
+    let subject = function.map(|pattern| (pattern.to_string(), of_all(&|run| total_cost(run, pattern))));
+    if let Some(pattern) = function.filter(|_| subject.as_ref().is_some_and(|(_, it)| it.old + it.new == 0.0)) {
+        let names = all().flat_map(|run| &run.profile.functions).map(|function| function.name.clone()).collect();
+        bail!("no function with samples matches `{pattern}`\nhint: there is: {}", nearest(pattern, names));
+    }
+    let mut advice = Vec::new();
+    if sides.iter().all(|runs| runs.len() == 1) {
+        advice.push(Advice::Note("with one run a side, the intervals cover sampling error only; `record --repeat 5` adds the variation between runs".to_owned()));
+    }
+    let has_kernel = |run: &Selection<'_>| !run.profile.recordings[0].run.kernel_refused;
+    if all().any(has_kernel) && !all().all(has_kernel) {
+        advice.push(Advice::Warning(
+            "only some of the recordings include time in the kernel; make them all as the same user".to_owned(),
+        ));
+    }
+    Ok(Comparison { whole: of_all(&|run| observation(run.total())), subject, rows, advice })
+}
+
+fn verdict(estimate: &Estimate) -> &'static str {
+    match estimate.verdict {
+        Verdict::Slower => "slower",
+        Verdict::Faster => "faster",
+        Verdict::Same => "same",
+    }
+}
+
+fn change(estimate: &Estimate) -> String {
+    estimate.change.map_or("new".to_owned(), |[change, ..]| format!("{change:+.1}%"))
+}
+
+fn interval(estimate: &Estimate) -> Option<String> {
+    estimate.change.map(|[_, low, high]| {
+        if high > 9999.0 { format!("{low:+.0}% or more") } else { format!("{low:+.1}% to {high:+.1}%") }
+    })
+}
+
+impl Comparison {
+    /// Whether the function, or without one the whole program, is surely slower by more than `percent`.
+    pub fn is_slower_than(&self, percent: f64) -> bool {
+        let estimate = self.subject.as_ref().map_or(&self.whole, |(_, estimate)| estimate);
+        estimate.verdict == Verdict::Slower && estimate.change.is_none_or(|[_, low, _]| low > percent)
+    }
+
+    pub fn report(&self, sides: [&[Selection<'_>]; 2], shape: &Shape) -> Report {
+        let event = sides[0][0].chosen();
+        let part = |(_, estimate): &(Key, Estimate), at: usize| estimate.change.map(|change| change[at]);
+        let table = Builder::new("Self cost of each function, in one run", &self.rows, shape)
+            .column("Verdict", Style::Plain, |(_, estimate)| verdict(estimate))
+            .column("Change", Style::Id, |(_, estimate)| change(estimate))
+            .column("95% interval", Style::Id, |(_, estimate)| interval(estimate))
+            .field("function", |((_, name), _)| name)
+            .field("module", |((module, _), _)| module)
+            .both("old_weight", "Old", Style::Weight(event.unit), |(_, estimate)| estimate.old.round() as u64)
+            .both("new_weight", "New", Style::Weight(event.unit), |(_, estimate)| estimate.new.round() as u64)
+            .field("change_percent", |row| part(row, 0))
+            .field("low", |row| part(row, 1))
+            .field("high", |row| part(row, 2))
+            .field("verdict", |(_, estimate)| verdict(estimate))
+            .column("Function", Style::Name, |((_, name), _)| name)
+            .column("Module", Style::Aside, |((module, _), _)| module);
+        let mut report = Report::plain("diff", table.finish());
+        let as_json = |estimate: &Estimate| {
+            let [change, low, high] = [0, 1, 2].map(|at| estimate.change.map(|change| change[at]));
+            let (old, new) = (estimate.old.round() as u64, estimate.new.round() as u64);
+            json!({ "old_weight": old, "new_weight": new, "change_percent": change, "low": low, "high": high, "verdict": verdict(estimate) })
+        };
+        report.set("event", json!(event.name));
+        report.set("unit", json!(unit_name(event.unit)));
+        report.set("runs", json!({ "old": sides[0].len(), "new": sides[1].len() }));
+        report.set("total", as_json(&self.whole));
+        report.set("function", json!(self.subject.as_ref().map(|(_, estimate)| as_json(estimate))));
+        let in_words = |estimate: &Estimate| {
+            let [old, new] = [estimate.old, estimate.new].map(|weight| show_weight(weight as u64, event.unit));
+            let interval = interval(estimate).map_or(String::new(), |interval| format!(" (95% interval {interval})"));
+            format!("{}: {}{interval}, from {old} to {new}", verdict(estimate), change(estimate))
+        };
+        let [old, new] = sides.map(|runs| counted(runs.len() as u64, "run"));
+        report.facts = vec![("Program", in_words(&self.whole))];
+        report.facts.extend(
+            self.subject
+                .iter()
+                .map(|(name, estimate)| ("Function", format!("{name} with its callees is {}", in_words(estimate)))),
+        );
+        report.facts.push(("Compared", format!("{} of {old} before and {new} after", printable(&event.name))));
+        report
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_cargos_hash_is_removed() {
+        let bare = |name: &str| without_hash(&name.into()).to_string();
+        assert_eq!([bare("my-app-0123456789abcdef"), bare("libstd-0123456789abcdef.so")], ["my-app", "libstd.so"]);
+        assert_eq!([bare("ld-linux-x86-64.so.2"), bare("my-app")], ["ld-linux-x86-64.so.2", "my-app"]);
+    }
+}
