@@ -12,6 +12,7 @@ mod product {
     pub mod elf;
     pub mod machine;
     pub mod pattern;
+    pub mod perf_data;
     pub mod profile;
     pub mod records;
     pub mod sampler;
@@ -164,7 +165,8 @@ fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
 }
 
 fn file(path: &Path) {
-    let (profile, mut samples) = (Profile::open(&[path.to_owned()]).unwrap(), Vec::with_capacity(2_000_000));
+    let (profile, mut samples) =
+        (Profile::from_file(path, File::open(path).unwrap()).unwrap(), Vec::with_capacity(2_000_000));
     let start = Instant::now();
     profile.for_each_sample(0, 1, |sample| samples.push(*sample)).unwrap();
     let (reading, mut writer, start) = (start.elapsed(), Writer::new(std::io::sink()).unwrap(), Instant::now());

@@ -13,8 +13,19 @@ pub enum Arch {
     Aarch64,
 }
 
+impl Default for Arch {
+    fn default() -> Self {
+        Self::HOST
+    }
+}
+
 impl Arch {
     pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+
+    /// We know no 32-bit Arm, whose files have no rules for us anyway.
+    pub const fn in_32_bit_mode(self) -> Self {
+        if let Self::X86_64 = self { Self::X86 } else { self }
+    }
 
     /// The size of a pointer in bytes.
     pub const fn word(self) -> u8 {

@@ -8,6 +8,7 @@ mod cursor;
 mod elf;
 mod machine;
 mod pattern;
+mod perf_data;
 mod profile;
 mod records;
 mod sampler;

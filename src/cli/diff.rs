@@ -70,9 +70,8 @@ pub fn run(flags: Flags) -> Result<u8> {
         }
         _ => [flags.old, flags.new],
     };
-    let open = |paths: &[PathBuf]| {
-        paths.chunks(1).map(|path| flags.reading.complete(Profile::open(path)?)).collect::<Result<Vec<_>>>()
-    };
+    let open =
+        |paths: &[PathBuf]| paths.chunks(1).map(|path| flags.reading.open_these(path)).collect::<Result<Vec<_>>>();
     let (old, new, filters) = (open(&paths[0])?, open(&paths[1])?, flags.reading.filters());
     let (old, new) = (runs(&old, &filters)?, runs(&new, &filters)?);
     let sides = [&old[..], &new[..]];

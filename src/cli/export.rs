@@ -1,22 +1,34 @@
 //! `sampler export`
 
-use std::path::PathBuf;
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
 use super::{console, reading, sink};
-use crate::views::{self, Apart, Selection};
+use crate::text::os_text;
+use crate::views::{self, Apart, Selection, export};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
     /// One line for each stack, for flame graph tools
     #[value(alias = "collapsed")]
     Folded,
+    /// For `go tool pprof`, Pyroscope, Parca and profile-guided builds; it has every event
+    Pprof,
+    /// For the Firefox Profiler
+    Firefox,
+    /// For speedscope
+    Speedscope,
 }
 
 /// Write the profile in another tool's format
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  sampler export --format folded -o stacks.txt")]
+#[command(after_help = "\
+Examples:
+  sampler export --format folded > stacks.txt
+  sampler export --format pprof -o profile.pb.gz
+  sampler export --format firefox -o profile.json.gz")]
 pub struct Flags {
     /// The format to write
     #[arg(long, value_enum, ignore_case = true)]
@@ -24,19 +36,40 @@ pub struct Flags {
     /// Give each stack's number of samples instead of its weight
     #[arg(long)]
     samples: bool,
-    /// The file to write; - is stdout
-    #[arg(short, long, value_name = "FILE", default_value = "-")]
-    output: PathBuf,
+    /// The file to write, gzipped if it ends in .gz [default: stdout; in a terminal, profile.* unless folded]
+    #[arg(short, long, value_name = "FILE")]
+    output: Option<PathBuf>,
     #[command(flatten)]
     reading: reading::Flags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let profile = flags.reading.open()?;
-    let selection = Selection::new(&profile, &flags.reading.filters(), Apart::Nothing)?;
-    sink::to_path(&flags.output, |output| match flags.format {
-        Format::Folded => views::folded(&selection, flags.samples, output),
+    let default = match flags.format {
+        Format::Pprof if io::stdout().is_terminal() => "profile.pb.gz",
+        Format::Firefox if io::stdout().is_terminal() => "profile.json.gz",
+        Format::Speedscope if io::stdout().is_terminal() => "profile.speedscope.json",
+        _ => "-",
+    };
+    let (path, profile) = (flags.output.as_deref().unwrap_or(Path::new(default)), flags.reading.open()?);
+    let apart = if flags.format == Format::Pprof { Apart::Threads } else { Apart::Nothing };
+    let selection = Selection::new(&profile, &flags.reading.filters(), apart)?;
+    let write = |output: &mut dyn Write| match flags.format {
+        Format::Folded => export::folded(&selection, flags.samples, output),
+        Format::Pprof => export::pprof(&selection, flags.samples, output),
+        Format::Firefox => export::firefox(&selection, flags.samples, output),
+        Format::Speedscope => export::speedscope(&selection, flags.samples, output),
+    };
+    sink::to_path(path, |output| {
+        if flags.format != Format::Pprof && path.extension().is_none_or(|extension| extension != "gz") {
+            return write(output);
+        }
+        let mut packer = io::BufWriter::new(flate2::write::GzEncoder::new(output, flate2::Compression::default()));
+        write(&mut packer)?;
+        packer.into_inner()?.finish().map(drop)
     })?;
     console::advise(&views::advise(&selection, false));
+    if flags.output.is_none() && default != "-" {
+        console::say(&format!("Wrote {}.", os_text(path)));
+    }
     Ok(())
 }

@@ -1,6 +1,7 @@
 //! The command line. Each command has a file that turns its flags into settings and makes one call.
 
 mod annotate;
+mod closing;
 mod console;
 mod control;
 mod diff;
@@ -8,6 +9,9 @@ mod doctor;
 mod events;
 mod export;
 mod flamegraph;
+mod html;
+mod import;
+mod input;
 mod reading;
 mod record;
 mod recorder;
@@ -44,7 +48,9 @@ enum Command {
     Flamegraph(flamegraph::Flags),
     Annotate(annotate::Flags),
     Diff(diff::Flags),
+    Html(html::Flags),
     Export(export::Flags),
+    Import(import::Flags),
     Control(control::Flags),
     Events(events::Flags),
     Doctor(doctor::Flags),
@@ -75,6 +81,8 @@ pub fn run() -> u8 {
         Command::Annotate(flags) => annotate::run(flags).map(|()| 0),
         Command::Diff(flags) => diff::run(flags),
         Command::Export(flags) => export::run(flags).map(|()| 0),
+        Command::Html(flags) => html::run(flags).map(|()| 0),
+        Command::Import(flags) => import::run(flags).map(|()| 0),
         Command::Control(flags) => control::run(flags).map(|()| 0),
         Command::Events(flags) => events::run(flags).map(|()| 0),
         Command::Doctor(flags) => doctor::run(flags).map(|()| 0),

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 
 use super::console;
+use super::input::{self, Input};
 use crate::pattern::Pattern;
-use crate::profile::Profile;
+use crate::profile::{Destination, Profile};
 use crate::symbolize::{self, Search};
 use crate::text::os_text;
 use crate::units::{NumberList, parse_list};
@@ -18,7 +19,7 @@ pub const DEFAULT_RECORDING: &str = "sampler.data";
 #[derive(clap::Args)]
 #[group(id = "reading")]
 pub struct Flags {
-    /// The recording to read; several are read as one profile [default: sampler.data]
+    /// The recording or perf.data file to read; - is stdin; several are read as one profile [default: sampler.data]
     #[arg(short, long, value_name = "FILE")]
     pub input: Vec<PathBuf>,
     /// The event to show [default: the first that has samples]
@@ -73,25 +74,46 @@ pub fn numbers(lists: &[NumberList]) -> Vec<u32> {
     lists.iter().flat_map(|list| list.0.iter().copied()).collect()
 }
 
+/// `folders` are those of `--symbols`.
+pub fn search(folders: &[PathBuf]) -> Result<Search> {
+    if let Some(missing) = folders.iter().find(|folder| !folder.exists()) {
+        bail!(
+            "--symbols {} doesn't exist\nhint: name the folder that holds the unstripped binaries or debug files",
+            os_text(missing)
+        );
+    }
+    Ok(Search::new(folders.to_vec(), console::announce))
+}
+
 impl Flags {
-    pub fn search(&self) -> Search {
-        Search::new(self.symbols.clone(), console::announce)
+    pub fn search(&self) -> Result<Search> {
+        search(&self.symbols)
     }
 
     pub fn open(&self) -> Result<Profile> {
         let default = [PathBuf::from(DEFAULT_RECORDING)];
-        self.complete(Profile::open(if self.input.is_empty() { &default } else { &self.input })?)
+        self.open_these(if self.input.is_empty() { &default } else { &self.input })
+    }
+
+    pub fn open_these(&self, paths: &[PathBuf]) -> Result<Profile> {
+        let mut profile = Profile::default();
+        for path in paths {
+            let file = match input::open(path, self.search()?)? {
+                Input::Recording(file) => file,
+                Input::Perf(import) => {
+                    let scratch = Destination::scratch()?;
+                    input::convert(path, *import, scratch.file())?;
+                    scratch.file().try_clone()?
+                }
+            };
+            profile.add(path, file)?;
+        }
+        self.complete(profile)
     }
 
     /// Adds the names that the recording lacks and that can be found now.
     pub fn complete(&self, mut profile: Profile) -> Result<Profile> {
-        if let Some(missing) = self.symbols.iter().find(|folder| !folder.exists()) {
-            bail!(
-                "--symbols {} doesn't exist\nhint: name the folder that holds the unstripped binaries or debug files",
-                os_text(missing)
-            );
-        }
-        profile.add_names(symbolize::fill_in(&profile, self.search()));
+        profile.add_names(symbolize::fill_in(&profile, self.search()?));
         Ok(profile)
     }
 

@@ -1,25 +1,21 @@
 //! Makes a recording from start to finish, and tells the user how it went.
 
 use std::ffi::OsString;
-use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, anyhow};
 
-use super::reading::DEFAULT_RECORDING;
+use super::closing::{self, cannot_write, quoted};
 use super::status_line::{self, StatusLine};
 use super::{WrongCall, console};
 use crate::collect::{Gauges, Pipeline, Settings};
 use crate::machine;
 use crate::profile::{Chunk, Count, Destination, Event, Profile, Run, Writer};
 use crate::sampler::{self, Catalog, Child, Command, Ended, Limits, Options, Server, Session, Signals, Target};
-use crate::symbolize::{self, Search};
+use crate::symbolize::Search;
 use crate::text::{Text, os_text};
-use crate::units::{counted, show_nanoseconds, show_size};
-use crate::views::render::{self, Screen};
-use crate::views::{self, Apart, Filters, Selection, Shape, View};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Java {
@@ -190,9 +186,15 @@ impl Plan {
             console::note("no hardware counters here, so sampling cpu-clock");
         }
         if self.limits.starts_paused {
-            console::note(&format!("paused until `sampler control resume{}`", self.input_flag()));
+            console::note(&format!(
+                "paused until `sampler control resume{}`",
+                closing::input_flag(self.path.as_deref())
+            ));
         } else if !has_command && self.limits.duration.is_none() {
-            console::note(&format!("recording to {name} until Ctrl-C or `sampler control stop{}`", self.input_flag()));
+            console::note(&format!(
+                "recording to {name} until Ctrl-C or `sampler control stop{}`",
+                closing::input_flag(self.path.as_deref())
+            ));
         }
     }
 
@@ -220,82 +222,27 @@ impl Plan {
         })
     }
 
-    /// Adds the names that only debuginfod has, now that waiting for them costs no samples, and prints the summary.
     fn conclude(
         &self,
-        mut writer: Writer<std::fs::File>,
+        writer: Writer<std::fs::File>,
         destination: &Destination,
         name: &Text,
     ) -> Result<Option<Profile>> {
         let search = Search::new(Vec::new(), console::announce);
-        if !destination.file().metadata()?.is_file() || (self.is_quiet && self.path.is_some() && search.is_empty()) {
+        if self.is_quiet && self.path.is_some() && search.is_empty() {
             return Ok(None);
         }
-        let mut profile = Profile::from_file(name.as_path(), destination.file().try_clone()?)?;
-        let names = symbolize::fill_in(&profile, search);
-        if !names.is_empty() {
-            writer.write(&Chunk::Names(names.clone())).map_err(|error| cannot_write(name, &error, true))?;
-            profile.add_names(names);
-        }
+        let Some((profile, size)) = closing::complete(writer, destination.file(), name, search)? else {
+            return Ok(None);
+        };
         if !self.is_quiet && self.path.is_some() {
-            self.summarize(&profile, name, writer.written())?;
+            closing::summarize("Recorded", &profile, self.path.as_deref(), size)?;
+            if profile.threads.is_empty() && !self.settings.processes.is_empty() {
+                console::warn(
+                    "no process that matches --process was sampled; record without it, and see `sampler report --view process`",
+                );
+            }
         }
         Ok(Some(profile))
     }
-
-    fn summarize(&self, profile: &Profile, name: &Text, size: u64) -> Result<()> {
-        let (selection, screen) =
-            (Selection::new(profile, &Filters::default(), Apart::Nothing)?, console::screen_of(&io::stderr()));
-        let (samples, elapsed) = (selection.total().samples, show_nanoseconds(profile.elapsed()));
-        let title = format!(
-            "Recorded {} of {} in {elapsed} to {name} ({})",
-            counted(samples, "sample"),
-            selection.chosen().name,
-            show_size(size)
-        );
-        console::say(&format!("\n{}", screen.paint(Screen::BOLD, &title)));
-        if samples > 0 {
-            let report = View::Hotspot
-                .build(&selection, &Shape { for_people: true, self_only: true, limit: Some(5), ..Shape::default() });
-            let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
-            console::say(&views::verdict(&selection));
-        } else if !self.settings.processes.is_empty() {
-            console::warn(
-                "no process that matches --process was sampled; record without it, and see `sampler report --view process`",
-            );
-        }
-        console::advise(&views::advise(&selection, false));
-        if self.options.wall {
-            let input = self.input_flag();
-            console::say(&format!(
-                "{} sampler report --view waits{input}   or   sampler flamegraph --event wall{input}",
-                screen.paint(Screen::BOLD, "Next:")
-            ));
-        } else if samples > 0 {
-            let input = self.input_flag();
-            console::say(&format!(
-                "{} sampler report --view hotspot{input}   or   sampler flamegraph{input}",
-                screen.paint(Screen::BOLD, "Next:")
-            ));
-        }
-        Ok(())
-    }
-
-    fn input_flag(&self) -> String {
-        let path = self.path.as_deref().filter(|&path| path != Path::new(DEFAULT_RECORDING));
-        path.map_or(String::new(), |path| format!(" -i {}", quoted(&os_text(path))))
-    }
-}
-
-/// A word as a shell would need it.
-fn quoted(word: &Text) -> String {
-    let word = word.to_string();
-    let is_plain = !word.is_empty()
-        && word.chars().all(|character| character.is_alphanumeric() || "-_./=:,+@%".contains(character));
-    if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
-}
-
-fn cannot_write(name: &Text, error: &io::Error, is_readable: bool) -> anyhow::Error {
-    let kept = if is_readable { "what was written until then can be read; " } else { "" };
-    anyhow!("can't write {name}: {error}\nhint: {kept}free some space, or choose another place with -o")
 }

@@ -24,7 +24,11 @@ pub fn to_stdout(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result
 /// Refuses a path that would cost the user a recording, or that leads nowhere.
 pub fn check(path: &Path) -> Result<()> {
     let name = os_text(path);
-    if untrusted::open_regular(path).is_ok_and(|file| is_recording(&file)) {
+    let is_perf_data = |file: &File| {
+        let mut start = [0; 8];
+        std::os::unix::fs::FileExt::read_exact_at(file, &mut start, 0).is_ok() && crate::perf_data::is_perf_data(&start)
+    };
+    if untrusted::open_regular(path).is_ok_and(|file| is_recording(&file) || is_perf_data(&file)) {
         bail!(
             "{name} is a recording, so it won't be overwritten\nhint: -i names the recording to read, and -o the file to write"
         );

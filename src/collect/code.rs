@@ -71,6 +71,10 @@ impl Code for ProcessCode<'_> {
         self.modules.rule_from_sp(index, mapping.offset_of(address), rules)
     }
 
+    fn gap(&mut self) -> Option<FrameId> {
+        Some(self.modules.placeholder_frame(crate::profile::Placeholder::SkippedCaller, self.output))
+    }
+
     fn address_mask(&self) -> u64 {
         self.space.address_mask()
     }

@@ -83,6 +83,14 @@ impl Collector {
             &Record::Fork { parent_pid, parent_tid } => {
                 self.tasks.fork(stamp, parent_pid, parent_tid, &mut self.output)
             }
+            Record::Program(name) => self.tasks.program(stamp, name.clone(), &mut self.output),
+            Record::KernelMap(map) => self.modules.past.iter_mut().for_each(|past| past.kernel.add_map(map)),
+            Record::KernelSymbol { start, length, name } => {
+                self.modules
+                    .past
+                    .iter_mut()
+                    .for_each(|past| past.kernel.add_symbol(*start, (*length).into(), name.clone()));
+            }
             Record::Exit => self.tasks.exit(stamp),
             &Record::LostSamples(count) => self.output.lose_samples(count),
             Record::LostTaskRecords(count) => self.output.progress.lost_task_records += count,
@@ -111,10 +119,11 @@ impl Collector {
         if backing == Backing::Generated {
             process.generates_code = true;
             let started = self.settings.calendar_time(process.born).unwrap_or(0);
-            let generated =
-                process.generated.get_or_insert_with(|| Box::new(Generated::new(stamp.pid, stamp.tid, started)));
+            let generated = process
+                .generated
+                .get_or_insert_with(|| Box::new(Generated::new(stamp, started, self.modules.past.as_deref())));
             if is_dump {
-                return generated.use_dump(stamp.tid, map);
+                return generated.use_dump(map);
             }
         }
         process.complete_name(locate::plain_path(map).base_name(), &mut self.output);
@@ -152,9 +161,9 @@ impl Collector {
         }
         if process.generates_code && process.generated.is_none() {
             let started = settings.calendar_time(process.born).unwrap_or(0);
-            process.generated = Some(Box::new(Generated::new(stamp.pid, stamp.tid, started)));
+            process.generated = Some(Box::new(Generated::new(stamp, started, modules.past.as_deref())));
         }
-        let generated = process.generated.as_deref_mut();
+        let (generated, is_live) = (process.generated.as_deref_mut(), modules.past.is_none());
         let mut code = ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent };
         let unknown;
         let walk = match walker.walk(sample, settings.stacks, &mut code) {
@@ -162,13 +171,18 @@ impl Collector {
                 process.is_starting = false;
                 walk
             }
-            Walk { steps, .. } if sample.in_kernel && settings.stacks == StackMode::None => {
-                Walk { steps, ending: Ending::Cut(Cut::NotRecorded) }
+            // perf can leave out either half of a stack, or both.
+            Walk { steps, ending: ending @ Ending::Cut(Cut::NotRecorded) }
+                if sample.in_kernel && (sample.chain.is_empty() || !(is_live || process.space.is_empty())) =>
+            {
+                Walk { steps, ending }
             }
             // A kernel thread has no user stack, and neither has a task that is changing programs or ending.
             Walk { steps, .. }
                 if sample.in_kernel
-                    && (sample.registers.is_empty() || process.is_starting || process.space.is_empty()) =>
+                    && ((sample.registers.is_empty() && sample.user_chain().is_empty())
+                        || process.is_starting
+                        || process.space.is_empty()) =>
             {
                 Walk { steps, ending: Ending::Complete }
             }
@@ -179,7 +193,7 @@ impl Collector {
         };
         let (thread_id, thread) = process.sampled_thread(stamp, output);
         let stack = thread.stacks.intern(&walk, kernel_frames, tree, output);
-        if thread.stacks.wants_look(&walk, stamp.time) {
+        if is_live && thread.stacks.wants_look(&walk, stamp.time) {
             let live = walker
                 .stranded_at()
                 .and_then(|start| read_memory(stamp.tid, start, LIVE_STACK, live_stack).ok())

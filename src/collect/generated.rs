@@ -8,9 +8,10 @@ use rustc_hash::FxHashMap;
 
 use super::locate;
 use super::output::Output;
+use super::past::Past;
 use crate::address::RuntimeAddress;
 use crate::profile::{FrameId, ModuleId};
-use crate::records::Map;
+use crate::records::{Map, Stamp};
 use crate::sampler::status_field;
 use crate::symbolize::{GeneratedCode, JitHome};
 use crate::text::Text;
@@ -30,6 +31,7 @@ struct Sighting {
 
 pub struct Generated {
     code: GeneratedCode,
+    root: std::path::PathBuf,
     uid: u32,
     fresh_until: u64,
     sites: FxHashMap<RuntimeAddress, Site>,
@@ -41,7 +43,10 @@ pub struct Generated {
 
 impl Generated {
     /// `started` is when the process began, in nanoseconds since 1970.
-    pub fn new(pid: i32, tid: i32, started: i64) -> Self {
+    pub fn new(Stamp { pid, tid, .. }: Stamp, started: i64, past: Option<&Past>) -> Self {
+        if let Some(past) = past {
+            return Self::at(past.jit_home(pid), "/".into());
+        }
         let root = locate::root_of(tid);
         let flags = nix::libc::O_PATH | nix::libc::O_DIRECTORY | nix::libc::O_NOFOLLOW;
         let tmp = (root != Path::new("/"))
@@ -51,10 +56,14 @@ impl Generated {
         let inner_pid = number("NStgid", |pids| pids.split_whitespace().last()).map_or(pid, |pid| pid as i32);
         let uid =
             number("Uid", |uids| uids.split_whitespace().nth(3)).unwrap_or_else(|| nix::unistd::geteuid().as_raw());
-        let code = GeneratedCode::new(JitHome { tmp, pid: inner_pid, uid, started: started - locate::CLOCK_SLACK });
+        Self::at(JitHome { tmp, pid: inner_pid, uid, started: started - locate::CLOCK_SLACK }, root)
+    }
+
+    fn at(home: JitHome, root: std::path::PathBuf) -> Self {
         Self {
-            code,
-            uid,
+            root,
+            uid: home.uid,
+            code: GeneratedCode::new(home),
             fresh_until: 0,
             sites: FxHashMap::default(),
             module: None,
@@ -68,8 +77,8 @@ impl Generated {
         name.bytes().starts_with(b"jit-") && name.bytes().ends_with(b".dump")
     }
 
-    pub fn use_dump(&mut self, tid: i32, map: &Map) {
-        let path = untrusted::under(&locate::root_of(tid), map.path.as_path());
+    pub fn use_dump(&mut self, map: &Map) {
+        let path = untrusted::under(&self.root, map.path.as_path());
         let is_its_own =
             |file: &File| file.metadata().as_ref().map(fs::Metadata::uid).is_ok_and(|owner| owner == self.uid);
         if let Some(file) = untrusted::open_unlinked(&path).ok().filter(is_its_own) {

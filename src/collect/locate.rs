@@ -39,7 +39,7 @@ pub fn open_mapped(tid: i32, map: &Map, mapped_at: Option<i64>) -> Result<Binary
         (FileIdentity::BuildId(id), _) => image.build_id() == id,
         (FileIdentity::Inode { inode, .. }, Some(found)) => {
             let predates = |time: i64| mapped_at.map(|mapped_at| time <= mapped_at.saturating_add(CLOCK_SLACK));
-            let changed = found.ctime().saturating_mul(1_000_000_000).saturating_add(found.ctime_nsec());
+            let changed = machine::changed(found);
             let is_rewritten = predates(changed) == Some(false) && predates(machine::modified(found)) == Some(false);
             // On overlayfs the kernel may report the inode of the layer below. A file untouched since is still the one.
             let is_untouched =

@@ -4,9 +4,11 @@ mod clock;
 mod code;
 pub mod collector;
 mod generated;
+mod import;
 mod locate;
 mod modules;
 pub mod output;
+mod past;
 mod pipeline;
 mod recover;
 mod space;
@@ -16,5 +18,6 @@ mod tasks;
 mod wall;
 
 pub use collector::Settings;
+pub use import::{Import, import};
 pub use output::Gauges;
 pub use pipeline::Pipeline;

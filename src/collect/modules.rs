@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::locate;
 use super::output::Output;
+use super::past::Past;
 use super::space::{Backing, Mapping};
 use crate::address::{FileOffset, LinkAddress, RuntimeAddress};
 use crate::machine;
@@ -18,6 +19,8 @@ use crate::unwind::{Rule, Rules, Site};
 struct Loaded {
     module: Module,
     binary: Result<Arc<Binary>, String>,
+    /// An import only looks for a file when it is first needed, because that may mean a download.
+    unopened: Option<Map>,
     /// Given when the first frame is found here. Most mapped files never get one.
     id: Option<ModuleId>,
     /// By twice the file offset, plus one for a caller.
@@ -30,7 +33,22 @@ struct Loaded {
 impl Loaded {
     fn new(module: Module, binary: Result<Arc<Binary>, String>) -> Self {
         let (sites, functions, rules_from_sp, variables) = Default::default();
-        Self { module, binary, id: None, sites, functions, rules_from_sp, variables }
+        Self { module, binary, unopened: None, id: None, sites, functions, rules_from_sp, variables }
+    }
+
+    fn of(map: &Map, binary: Result<Binary, String>) -> Self {
+        let mut module = Module { path: locate::plain_path(map), ..Module::special(ModuleKind::UnreadFile) };
+        match (&binary, &map.identity) {
+            (Ok(binary), _) => {
+                module.kind = if map.path.bytes() == b"[vdso]" { ModuleKind::Vdso } else { ModuleKind::File };
+                module.build_id = binary.image.build_id().to_vec();
+                (module.size, module.modified) =
+                    binary.image.metadata().map_or((0, 0), |found| (found.len(), machine::modified(found)));
+            }
+            (Err(_), FileIdentity::BuildId(id)) => module.build_id.clone_from(id),
+            (Err(_), _) => {}
+        }
+        Self::new(module, binary.map(Arc::new))
     }
 
     fn id(&mut self, output: &mut Output) -> ModuleId {
@@ -50,6 +68,8 @@ const UNKNOWN: usize = 2;
 const NO_STACK: usize = 3;
 
 pub struct Modules {
+    /// Only for an import.
+    pub past: Option<Box<Past>>,
     loaded: Vec<Loaded>,
     known: FxHashMap<(Text, FileIdentity), usize>,
     /// The frames of the kernel, and at 0 the one for unknown code.
@@ -67,6 +87,7 @@ impl Modules {
         ];
         let loaded = special.map(|module| Loaded::new(module, Err("nothing was known to be mapped there".to_owned())));
         Self {
+            past: None,
             loaded: loaded.into(),
             known: FxHashMap::default(),
             frames: FxHashMap::default(),
@@ -93,28 +114,23 @@ impl Modules {
         let is_usable =
             |&index: &usize| self.loaded[index].binary.as_ref().is_ok_and(|binary| binary.image.is_intact());
         let earlier = self.known.get(&key).copied();
-        if let Some(index) = earlier.filter(is_usable) {
+        if let Some(index) = earlier.filter(|index| self.past.is_some() || is_usable(index)) {
             return Backing::Module(index);
         }
-        let binary = if is_vdso { locate::read_vdso(tid, map) } else { locate::open_mapped(tid, map, mapped_at) };
-        let mut module = Module { path: path.clone(), ..Module::special(ModuleKind::UnreadFile) };
-        match (&binary, &map.identity) {
-            (Ok(binary), _) => {
-                module.kind = if is_vdso { ModuleKind::Vdso } else { ModuleKind::File };
-                module.build_id = binary.image.build_id().to_vec();
-                (module.size, module.modified) =
-                    binary.image.metadata().map_or((0, 0), |found| (found.len(), machine::modified(found)));
-            }
-            // Runtimes that never make code writable and executable at once map it twice, through a memfd.
-            (Err(_), FileIdentity::Inode { .. }) if is_memory(b"/memfd:") => return Backing::Generated,
-            (Err(_), FileIdentity::BuildId(id)) => module.build_id.clone_from(id),
-            (Err(_), _) => {}
+        let new = match self.past {
+            Some(_) => Loaded { unopened: Some(map.clone()), ..Loaded::of(map, Err(String::new())) },
+            None if is_vdso => Loaded::of(map, locate::read_vdso(tid, map)),
+            None => Loaded::of(map, locate::open_mapped(tid, map, mapped_at)),
+        };
+        // Runtimes that never make code writable and executable at once map it twice, through a memfd.
+        if new.binary.is_err() && matches!(map.identity, FileIdentity::Inode { .. }) && is_memory(b"/memfd:") {
+            return Backing::Generated;
         }
-        let index =
-            earlier.filter(|&index| self.loaded[index].module == module && binary.is_err()).unwrap_or_else(|| {
-                self.loaded.push(Loaded::new(module, binary.map(Arc::new)));
-                self.loaded.len() - 1
-            });
+        let index = earlier.filter(|&index| self.loaded[index].module == new.module && new.binary.is_err());
+        let index = index.unwrap_or_else(|| {
+            self.loaded.push(new);
+            self.loaded.len() - 1
+        });
         self.known.insert(key, index);
         Backing::Module(index)
     }
@@ -132,7 +148,7 @@ impl Modules {
         let (loaded, key) = (&mut self.loaded[index], offset.0 << 1 | u64::from(is_caller));
         match loaded.sites.get(&key) {
             Some(site) => Some(*site),
-            None => Self::new_site(loaded, offset, is_caller, rules, output)
+            None => Self::new_site(loaded, self.past.as_deref(), offset, is_caller, rules, output)
                 .map(|site| *loaded.sites.entry(key).or_insert(site)),
         }
     }
@@ -140,11 +156,15 @@ impl Modules {
     #[cold]
     fn new_site(
         loaded: &mut Loaded,
+        past: Option<&Past>,
         offset: FileOffset,
         is_caller: bool,
         rules: &mut Rules,
         output: &mut Output,
     ) -> Option<Site> {
+        if let Some((map, past)) = loaded.unopened.take().zip(past) {
+            *loaded = Loaded::of(&map, past.open(&map));
+        }
         let Ok(binary) = loaded.binary.clone() else {
             let frame = loaded.frame(offset.0, output);
             return Some(Site { frame, function: frame.0, rule: Rule::Unknown });
@@ -161,6 +181,11 @@ impl Modules {
 
     pub fn kernel_frame(&mut self, address: RuntimeAddress, output: &mut Output) -> FrameId {
         let module = if address.0 == 0 { UNKNOWN } else { KERNEL };
+        if let Some(past) = self.past.as_ref().filter(|_| module == KERNEL && self.loaded[KERNEL].id.is_none()) {
+            self.loaded[KERNEL].module = past.kernel.module();
+            let id = self.loaded[KERNEL].id(output);
+            output.use_kernel(id, past.kernel.clone());
+        }
         *self.frames.entry(address).or_insert_with(|| self.loaded[module].frame(address.0, output))
     }
 

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::Settings;
 use crate::profile::*;
-use crate::symbolize::{Binary, Search, Symbolizer};
+use crate::symbolize::{Binary, RecordedKernel, Search, Symbolizer};
 use crate::text::Text;
 
 /// The buffer is written out at this size at the latest, which keeps every chunk within the format's limit.
@@ -33,6 +33,7 @@ pub struct Gauges {
 
 enum Job {
     Module(ModuleId, Module, Result<Arc<Binary>, String>),
+    Kernel(ModuleId, Box<RecordedKernel>),
     Frames(ModuleId, Vec<(FrameId, u64)>),
     Generated(ModuleId, Vec<(FrameId, Option<Text>)>),
     /// The jobs so far belong together.
@@ -122,6 +123,11 @@ impl Output {
             self.jobs.push(Job::Module(next, module.clone(), binary));
             next
         })
+    }
+
+    /// Names the module's frames from this, and not from the running kernel.
+    pub fn use_kernel(&mut self, module: ModuleId, kernel: RecordedKernel) {
+        self.jobs.push(Job::Kernel(module, Box::new(kernel)));
     }
 
     pub fn process(&mut self, process: Process) -> ProcessId {
@@ -269,6 +275,7 @@ fn name(jobs: mpsc::Receiver<Job>, chunks: &mpsc::SyncSender<(Chunk, u64)>) {
     for job in jobs {
         match job {
             Job::Module(id, module, binary) => symbolizer.add_module(id, module, binary),
+            Job::Kernel(id, kernel) => symbolizer.use_kernel(id, *kernel),
             Job::Frames(id, frames) => {
                 symbolizer.name_frames(id, &frames, |_| false);
                 (count, promised) = (count + frames.len(), promised + FRAME_BYTES * frames.len() as u64);

@@ -4,6 +4,7 @@ use super::clock::{Activity, ThreadClock};
 use super::collector::Collector;
 use super::wall::{self, Books, Wall};
 use crate::arch::Arch;
+use crate::machine::UNKNOWN_CPU;
 use crate::profile::{Placeholder, StackId, WaitKind};
 use crate::records::{Blocked, Record, Sample, Stamp, Words};
 
@@ -17,7 +18,7 @@ impl Collector {
         let (process, tree) = self.tasks.process(stamp.pid);
         if process.is_wanted(&self.settings.processes) {
             let (id, thread) = process.sampled_thread(stamp, &mut self.output);
-            thread.cpu = if stamp.cpu == u32::MAX { thread.cpu } else { stamp.cpu };
+            thread.cpu = if stamp.cpu == UNKNOWN_CPU { thread.cpu } else { stamp.cpu };
             act(
                 wall,
                 &mut thread.clock,
@@ -34,7 +35,7 @@ impl Collector {
     ) {
         if self.wall.is_some() {
             for (pid, tid) in self.tasks.living(only) {
-                self.with_clock(Stamp { time, pid, tid, cpu: u32::MAX }, &act);
+                self.with_clock(Stamp { time, pid, tid, cpu: UNKNOWN_CPU }, &act);
             }
         }
     }
@@ -93,9 +94,9 @@ impl Collector {
                 };
                 let (register_mask, values) =
                     ((0..64).filter(is_given).map(|bit| 1 << bit).sum(), [sp.0, pc.0].map(u64::to_le_bytes));
-                let is_32_bit = (sp.0 | pc.0) >> 32 == 0;
+                let arch = if (sp.0 | pc.0) >> 32 == 0 { Arch::HOST.in_32_bit_mode() } else { Arch::HOST };
                 let sample =
-                    Sample { ip: *pc, registers: Words(&values), register_mask, is_32_bit, stack, ..Sample::default() };
+                    Sample { ip: *pc, registers: Words(&values), register_mask, arch, stack, ..Sample::default() };
                 let Some((_, stack)) = self.stack_of(stamp, &sample) else { return };
                 (Some(stack), wall::describe(awaited, &self.tasks.process(stamp.pid).0.space, &mut self.modules))
             }

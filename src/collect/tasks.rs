@@ -150,6 +150,22 @@ impl Tasks {
         self.replace(stamp, process, name, output);
     }
 
+    /// The mappings stay, because this may be no exec. If it is one, the new program's cover them.
+    pub fn program(&mut self, stamp: Stamp, name: Text, output: &mut Output) {
+        let (process, _) = self.process(stamp.pid);
+        if process.id.is_none() || process.name == name {
+            (process.name, process.is_wanted) = (name.clone(), None);
+            return self.rename(stamp, name, output);
+        }
+        let (space, born, generates_code) = (process.space.clone(), process.born, process.generates_code);
+        self.replace(
+            stamp,
+            Process { name: name.clone(), space, born, generates_code, ..Process::default() },
+            name,
+            output,
+        );
+    }
+
     pub fn rename(&mut self, stamp: Stamp, name: Text, output: &mut Output) {
         let thread = self.process(stamp.pid).0.threads.entry(stamp.tid).or_default();
         thread.id.into_iter().for_each(|id| output.rename_thread(id, name.clone()));

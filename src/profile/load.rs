@@ -3,9 +3,8 @@
 //! Tables and names are loaded. Samples stay in the files, and are streamed each time they are needed.
 
 use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -15,7 +14,8 @@ use super::chunk::{Flaw, MAGIC, MUST_UNDERSTAND, PREAMBLE_SIZE, Stored, VERSION,
 use super::*;
 use crate::text::{Text, os_text};
 
-const MOST_EVENTS: usize = 256;
+/// perf can record every system call as an event of its own.
+pub const MOST_EVENTS: usize = 1024;
 
 #[derive(Default)]
 pub struct Profile {
@@ -80,6 +80,11 @@ fn shifted(id: u32, range: &Range<u32>) -> Option<u32> {
 }
 
 impl Recording {
+    pub fn is_whole(&self) -> bool {
+        let Progress { finished, imported, .. } = &self.progress;
+        *finished && self.damaged_at.is_none() && imported.as_ref().is_none_or(|imported| imported.is_whole)
+    }
+
     fn stack(&self, stack: StackId) -> Option<StackId> {
         let roots = Ending::ROOTS as u32;
         stack.0.checked_sub(roots).map_or(Some(stack), |node| Some(StackId(shifted(node, &self.nodes)? + roots)))
@@ -87,22 +92,17 @@ impl Recording {
 }
 
 impl Profile {
-    pub fn open(paths: &[PathBuf]) -> Result<Self> {
-        let mut profile = Self::default();
-        for path in paths {
-            profile.add(path, open_file(path)?).with_context(|| format!("can't read {}", os_text(path)))?;
-        }
-        Ok(profile)
-    }
-
-    /// A recording that is open already.
     pub fn from_file(path: &Path, file: File) -> Result<Self> {
         let mut profile = Self::default();
-        profile.add(path, file).with_context(|| format!("can't read {}", os_text(path)))?;
+        profile.add(path, file)?;
         Ok(profile)
     }
 
-    fn add(&mut self, path: &Path, file: File) -> Result<()> {
+    pub fn add(&mut self, path: &Path, file: File) -> Result<()> {
+        self.read(path, file).with_context(|| format!("can't read {}", os_text(path)))
+    }
+
+    fn read(&mut self, path: &Path, file: File) -> Result<()> {
         check_preamble(&file)?;
         let first = Stored::read(&file, PREAMBLE_SIZE).ok().filter(|chunk| chunk.kind == kind::RUN);
         let is_sound = |run: &Run| (1..=MOST_EVENTS).contains(&run.events.len());
@@ -337,25 +337,6 @@ impl Profile {
     }
 }
 
-fn open_file(path: &Path) -> Result<File> {
-    let name = os_text(path);
-    // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-    let file = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).map_err(|error| {
-        let hint = match error.kind() {
-            io::ErrorKind::NotFound => "record one with `sampler record -- COMMAND`, or name another with -i".into(),
-            io::ErrorKind::PermissionDenied => {
-                format!("only its owner can read a recording; try `sudo chown $USER {name}`")
-            }
-            _ => "name another recording with -i".to_owned(),
-        };
-        anyhow!("can't open {name}: {error}\nhint: {hint}")
-    })?;
-    if !file.metadata()?.is_file() {
-        bail!("{name} is not a regular file\nhint: give -i the file that `sampler record` wrote");
-    }
-    Ok(file)
-}
-
 fn check_preamble(file: &File) -> Result<()> {
     let mut preamble = [0; PREAMBLE_SIZE as usize];
     let length = file.read_at(&mut preamble, 0)?;
@@ -364,7 +345,7 @@ fn check_preamble(file: &File) -> Result<()> {
     }
     let (magic, version) = preamble.split_at(MAGIC.len());
     if magic != MAGIC {
-        bail!("it is not a sampler recording\nhint: give -i the file that `sampler record` wrote");
+        bail!("it is not a sampler recording or a perf.data file\nhint: give -i the file that `sampler record` wrote");
     }
     match u32::from_le_bytes(version.try_into()?) {
         ..=VERSION => Ok(()),

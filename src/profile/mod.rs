@@ -14,7 +14,7 @@ mod waits;
 
 pub use chunk::{Chunk, Writer};
 pub use destination::{Destination, give_to_sudo_user, is_recording};
-pub use load::{Profile, Recording};
+pub use load::{MOST_EVENTS, Profile, Recording};
 pub use model::*;
 pub use names::{Fingerprint, Function, Location, NameSource, Names, SourceFile};
 pub use samples::{Sample, Samples};

@@ -106,6 +106,16 @@ pub struct Progress {
     pub later_runs: Vec<u64>,
     /// One for each event, once the counters have been read.
     pub counts: Vec<Count>,
+    pub imported: Option<Imported>,
+}
+
+/// How the import of a perf.data file went.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Imported {
+    /// False if the file was unfinished, cut short or damaged.
+    pub is_whole: bool,
+    /// What it held that a recording can't.
+    pub skipped: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -173,6 +183,10 @@ impl Module {
             ModuleKind::File | ModuleKind::UnreadFile | ModuleKind::Unknown => "[unknown]",
         };
         Self { kind, path: name.into(), build_id: Vec::new(), size: 0, modified: 0 }
+    }
+
+    pub fn is_library(&self) -> bool {
+        self.name().decoded().split('.').skip(1).any(|part| part == "so")
     }
 
     pub fn name(&self) -> Text {

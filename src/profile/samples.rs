@@ -18,6 +18,12 @@ pub struct Sample {
     pub wait: Option<Wait>,
 }
 
+impl Sample {
+    pub fn cause(&self) -> Option<super::CauseId> {
+        self.wait.map(|wait| wait.cause)
+    }
+}
+
 /// The content of one chunk.
 #[derive(Debug, Default, PartialEq)]
 pub struct Samples(pub Vec<Sample>);

@@ -103,7 +103,13 @@ impl Profile {
             (None, Ending::Complete) => Verdict::Complete,
             (None, Ending::Inferred) if recover => Verdict::Recovered,
             (None, Ending::Inferred) => Verdict::Cut(Cut::NoUnwindTable),
-            (None, Ending::Cut(Cut::NoFramePointer)) if self.reaches_entry_point(stack) => Verdict::Complete,
+            (None, Ending::Cut(Cut::NoFramePointer)) if self.reaches_entry_point(stack) => {
+                match self.frames_of(stack, false).any(|frame| self.is_placeholder(frame)) {
+                    false => Verdict::Complete,
+                    true if recover => Verdict::Recovered,
+                    true => Verdict::Cut(Cut::NoFramePointer),
+                }
+            }
             (None, Ending::Cut(cut)) => Verdict::Cut(cut),
         }
     }

@@ -54,16 +54,19 @@ pub enum Placeholder {
     TooShort,
     Forbidden,
     NeverSampled,
+    /// Above a function that keeps no frame pointer, in an imported chain of them.
+    SkippedCaller,
 }
 
 impl Placeholder {
-    pub const ALL: [Self; 3] = [Self::TooShort, Self::Forbidden, Self::NeverSampled];
+    pub const ALL: [Self; 4] = [Self::TooShort, Self::Forbidden, Self::NeverSampled, Self::SkippedCaller];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::TooShort => "[wait too short to catch]",
             Self::Forbidden => "[not allowed to read the stack]",
             Self::NeverSampled => "[ran too briefly to sample]",
+            Self::SkippedCaller => "[caller skipped by frame pointers]",
         }
     }
 }

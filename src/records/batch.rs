@@ -36,6 +36,9 @@ impl Batch {
             Record::Map(map) => Record::Map(map),
             Record::Name { name, exec } => Record::Name { name, exec },
             Record::Fork { parent_pid, parent_tid } => Record::Fork { parent_pid, parent_tid },
+            Record::Program(name) => Record::Program(name),
+            Record::KernelMap(map) => Record::KernelMap(map),
+            Record::KernelSymbol { start, length, name } => Record::KernelSymbol { start, length, name },
             Record::Exit => Record::Exit,
             Record::LostSamples(count) => Record::LostSamples(count),
             Record::LostTaskRecords(count) => Record::LostTaskRecords(count),
@@ -80,8 +83,8 @@ impl Batch {
 
 impl Sample<'_> {
     fn with_parts<'b>(&self, [chain, registers, stack]: [&'b [u8]; 3]) -> Sample<'b> {
-        let &Sample { event, period, ip, in_kernel, register_mask, is_32_bit, stack_is_full, .. } = self;
+        let &Sample { event, period, ip, in_kernel, register_mask, arch, stack_is_full, .. } = self;
         let (chain, registers) = (Words(chain.as_chunks().0), Words(registers.as_chunks().0));
-        Sample { event, period, ip, in_kernel, chain, registers, register_mask, is_32_bit, stack, stack_is_full }
+        Sample { event, period, ip, in_kernel, chain, registers, register_mask, arch, stack, stack_is_full }
     }
 }

@@ -1,14 +1,18 @@
 //! perf's records, as the kernel lays them out in `linux/perf_event.h`.
 
 mod batch;
+pub mod event_names;
+mod fields;
 mod parse;
 
 pub use batch::Batch;
+pub use fields::{ByteOrder, Fields};
 pub use parse::{HEADER_SIZE, Layout, event_id, record_size, record_time};
 
 use perf_event_open_sys::bindings as sys;
 
 use crate::address::{FileOffset, RuntimeAddress};
+use crate::arch::Arch;
 use crate::text::Text;
 
 /// One thing that happened, and where and when.
@@ -36,6 +40,15 @@ pub enum Record<'a> {
     Name {
         name: Text,
         exec: bool,
+    },
+    /// The process runs a program of this name, but nothing says whether it has just started to.
+    Program(Text),
+    /// Where the kernel or one of its modules was, and a function that it generated. Only imports need these.
+    KernelMap(Box<Map>),
+    KernelSymbol {
+        start: RuntimeAddress,
+        length: u32,
+        name: Text,
     },
     /// The stamp's thread was created by this one.
     Fork {
@@ -93,7 +106,8 @@ pub struct Sample<'a> {
     /// One value for each bit of `register_mask`; empty for a kernel thread.
     pub registers: Words<'a>,
     pub register_mask: u64,
-    pub is_32_bit: bool,
+    /// That of the user code.
+    pub arch: Arch,
     /// The user stack from the stack pointer up: only the part that the kernel filled.
     pub stack: &'a [u8],
     /// Whether the copy ended for lack of room, and not at memory that couldn't be read.

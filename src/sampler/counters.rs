@@ -182,7 +182,13 @@ fn variants(wanted: perf_event_attr, event: &EventSpec) -> impl Iterator<Item = 
 
 pub fn layout(attributes: &perf_event_attr, event: u16, rate: Option<Rate>) -> Layout {
     let period = if let Some(Rate::Period(period)) = rate { period } else { 0 };
-    Layout { event, sample_type: attributes.sample_type, register_mask: attributes.sample_regs_user, period }
+    Layout {
+        event,
+        sample_type: attributes.sample_type,
+        register_mask: attributes.sample_regs_user,
+        period,
+        ..Layout::default()
+    }
 }
 
 #[cfg(test)]

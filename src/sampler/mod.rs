@@ -29,4 +29,4 @@ pub use run::{Ended, Limits, Sink, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
 pub use session::{Options, Session, Target, is_supported};
 pub use signals::Signals;
-pub use syscalls::wake_promptly;
+pub use syscalls::{inode_generation, wake_promptly};

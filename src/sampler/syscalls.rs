@@ -1,4 +1,4 @@
-//! Safe wrappers for `perf_event_open`, its ioctls, and the scheduler calls that nix lacks.
+//! Safe wrappers for `perf_event_open`, its ioctls, and the other calls that nix lacks.
 #![allow(unsafe_code)]
 
 use std::fs::File;
@@ -11,6 +11,14 @@ use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
 
 use crate::cursor::Cursor;
+
+/// What tells a file from the earlier ones that had its inode, on the file systems that keep it.
+pub fn inode_generation(file: &File) -> Option<u32> {
+    let mut generation: libc::c_long = 0;
+    // SAFETY: the request writes at most one `long` through the pointer.
+    (unsafe { libc::ioctl(file.as_raw_fd(), libc::FS_IOC_GETVERSION, &mut generation) } == 0)
+        .then_some(generation as u32)
+}
 
 /// Whose work an event watches, on its one CPU.
 #[derive(Clone, Copy, Debug, PartialEq)]

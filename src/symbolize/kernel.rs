@@ -1,6 +1,6 @@
 //! Names the running kernel's code, modules and BPF programs included, from `/proc/kallsyms`.
 
-use std::fs::{self, File};
+use std::fs::{self};
 use std::io::{BufRead, BufReader};
 use std::ops::Range;
 use std::rc::Rc;
@@ -11,7 +11,7 @@ use crate::address::RuntimeAddress;
 use crate::profile::{Module, ModuleKind};
 use crate::text::Text;
 
-const PATH: &str = "/proc/kallsyms";
+pub(super) const PATH: &str = "/proc/kallsyms";
 
 /// The table gives no sizes. Code this far past a symbol was loaded after the table was read.
 const LARGEST_FUNCTION: u64 = 256 << 10;
@@ -40,7 +40,13 @@ pub struct Kallsyms {
 
 impl Kallsyms {
     pub fn open() -> Self {
-        let file = File::open(PATH).ok().map(|file| Box::new(BufReader::with_capacity(64 << 10, file)) as _);
+        Self::at(PATH.as_ref())
+    }
+
+    pub fn at(path: &std::path::Path) -> Self {
+        let file = crate::untrusted::open_regular(path)
+            .ok()
+            .map(|file| Box::new(BufReader::with_capacity(64 << 10, file)) as _);
         Self { unread: file, entries: Vec::new(), text: Vec::new() }
     }
 
@@ -69,6 +75,15 @@ impl Kallsyms {
                 self.entries.sort_by_key(|(start, _)| *start);
             }
         }
+    }
+
+    /// For the symbols that mark the kernel's start, which come before nearly all others.
+    pub fn address_of(&mut self, name: &[u8]) -> Option<u64> {
+        self.read_past(0);
+        self.read_past(self.entries.first()?.0.saturating_add(4 << 20));
+        let is_it =
+            |(_, text): &&(u64, Range<u32>)| self.text[text.start as usize..text.end as usize].get(2..) == Some(name);
+        self.entries.iter().find(is_it).map(|(address, _)| *address)
     }
 
     pub fn resolve(&mut self, address: RuntimeAddress) -> Level {

@@ -23,7 +23,7 @@ impl<'a> Listing<'a> {
     /// The error says why the code that ran can't be had.
     pub fn open(module: &Module, search: &'a Search) -> Result<Self, String> {
         let binary = match module.kind {
-            ModuleKind::File => search.binary(module).and_then(|_| search.best(module))?,
+            ModuleKind::File => search.code_and_names(module)?,
             ModuleKind::Vdso => Binary::own_vdso()
                 .ok()
                 .filter(|own| own.image.build_id() == module.build_id)

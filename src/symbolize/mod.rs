@@ -11,6 +11,7 @@ mod kernel;
 mod late;
 mod listing;
 mod module;
+mod recorded_kernel;
 mod search;
 mod stabs;
 mod symbolizer;
@@ -20,6 +21,7 @@ pub use jit::{GeneratedCode, JitHome};
 pub use kernel::{kernel_module, kernel_names_are_visible};
 pub use late::{News, fill_in};
 pub use listing::Listing;
+pub use recorded_kernel::RecordedKernel;
 pub use search::Search;
 pub use symbolizer::Symbolizer;
 

@@ -20,6 +20,13 @@ use crate::untrusted::under;
 /// How much of a `--symbols` folder is searched when no file has the expected name.
 const MOST_FILES: usize = 20_000;
 
+/// The place of a build in perf's cache: a folder of files, or with an old perf the binary itself.
+pub(super) fn perf_cache(id: &[u8]) -> Option<PathBuf> {
+    let home = || Some(Path::new(&std::env::var_os("HOME")?).join(".debug"));
+    let cache = std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from).or_else(home)?;
+    Some(build_id_path(&cache, id)?.with_extension(""))
+}
+
 #[derive(Default)]
 pub struct Search {
     folders: Vec<PathBuf>,
@@ -62,6 +69,11 @@ impl Search {
         Ok(Binary::new(Arc::new(image), path.to_owned(), "/".into()))
     }
 
+    /// Like [`Self::binary`], with the best debug file.
+    pub fn code_and_names(&self, module: &Module) -> Result<Binary, String> {
+        self.binary(module).and_then(|_| self.best(module))
+    }
+
     /// The best source of names for a module, if there is any.
     pub(super) fn best(&self, module: &Module) -> Result<Binary, String> {
         let binary = self.binary(module);
@@ -73,14 +85,14 @@ impl Search {
             Err(_) => !module.build_id.is_empty() && image.build_id() == module.build_id,
         };
         let local = |section| {
-            self.candidates(module)
-                .filter_map(|path| Image::open(&path).ok())
-                .find(|image| belongs(image) && image.has_section(section))
+            let mut images = self.candidates(module).filter_map(|path| Image::open(&path).ok());
+            let image = images.find(|image| belongs(image) && image.has_section(section))?;
+            let is_cached =
+                image.path().zip(perf_cache(&module.build_id)).is_some_and(|(path, cache)| path.starts_with(cache));
+            Some((image, if is_cached { "perf's build-id cache" } else { "--symbols" }))
         };
         let fetched = || self.debuginfod.as_ref()?.get(&module.build_id, Artifact::DebugInfo, &module.name());
-        let found = local(".debug_info").map(|image| (image, "--symbols"));
-        let found =
-            found.or_else(|| Some((fetched()?, "debuginfod"))).or_else(|| Some((local(".symtab")?, "--symbols")));
+        let found = local(".debug_info").or_else(|| Some((fetched()?, "debuginfod"))).or_else(|| local(".symtab"));
         let Some((file, how)) = found else { return binary };
         let file = Arc::new(file);
         let binary = binary.unwrap_or_else(|_| Binary::new(file.clone(), module.path.as_path().to_owned(), "/".into()));
@@ -108,7 +120,9 @@ impl Search {
 
     fn candidates<'a>(&'a self, module: &'a Module) -> impl Iterator<Item = PathBuf> + 'a {
         let catalogued = std::iter::once_with(|| self.catalogued(&module.build_id)).flatten();
-        self.named_like(module).into_iter().chain(catalogued)
+        let cached = perf_cache(&module.build_id).into_iter();
+        let cached = cached.flat_map(|place| [place.join("elf"), place.join("debug"), place.join("vdso"), place]);
+        self.named_like(module).into_iter().chain(cached).chain(catalogued)
     }
 
     fn named_like(&self, module: &Module) -> Vec<PathBuf> {

@@ -36,6 +36,7 @@ struct Entry {
 enum Source {
     Binary(Box<Resolver>),
     Kernel(Kallsyms),
+    RecordedKernel(Box<super::recorded_kernel::Names>),
     /// The reason.
     Nothing(String),
 }
@@ -68,6 +69,10 @@ impl Symbolizer {
             Err(reason) => Source::Nothing(reason),
         };
         self.modules.insert(id, Entry { module, source, reported: None });
+    }
+
+    pub fn use_kernel(&mut self, id: ModuleId, kernel: super::RecordedKernel) {
+        self.modules.entry(id).and_modify(|entry| entry.source = Source::RecordedKernel(Box::new(kernel.open())));
     }
 
     /// A frame that `has_name` keeps it, unless a real one is found.
@@ -135,6 +140,7 @@ impl Entry {
         match (&mut self.source, self.module.kind) {
             (Source::Binary(resolver), _) => resolver.resolve(LinkAddress(address), search),
             (Source::Kernel(symbols), _) => vec![symbols.resolve(RuntimeAddress(address))],
+            (Source::RecordedKernel(names), _) => vec![names.resolve(RuntimeAddress(address))],
             (_, ModuleKind::NoStack) => {
                 vec![Level::bare(Placeholder::ALL.get(address as usize).map_or("[no stack]", |it| it.name()), true)]
             }
@@ -148,8 +154,9 @@ impl Entry {
         let description = match &self.source {
             Source::Binary(resolver) => return resolver.describe(),
             Source::Kernel(symbols) => symbols.describe(),
+            Source::RecordedKernel(names) => names.describe(),
             Source::Nothing(_) if self.module.kind == ModuleKind::NoStack => {
-                "stands for time without a stack".to_owned()
+                "stands for frames that couldn't be had".to_owned()
             }
             Source::Nothing(reason) => format!("none: {reason}"),
         };

@@ -4,6 +4,7 @@
 
 mod builtin;
 mod cfi;
+mod chain;
 mod evaluate;
 mod machine;
 mod row;

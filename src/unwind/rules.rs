@@ -117,6 +117,16 @@ impl Rules {
         self.row(id).simplified(arch, id).map_or(Rule::General(id), Rule::Simple)
     }
 
+    /// Whether the frame pointer leads to this frame's return address, if that is known.
+    pub(super) fn is_framed(&self, rule: Rule) -> Option<bool> {
+        match rule {
+            Rule::Simple(simple) => Some(simple.is_framed),
+            Rule::General(row) => Some(self.row(row).is_framed),
+            Rule::Root | Rule::NotAReturnAddress => Some(false),
+            Rule::Guess | Rule::Unknown => None,
+        }
+    }
+
     pub(super) fn row(&self, id: RowId) -> &Row {
         &self.rows[id.0 as usize]
     }

@@ -57,6 +57,11 @@ pub trait Code {
     fn rule_from_sp(&mut self, _address: CodeAddress, _rules: &mut Rules) -> Option<Rule> {
         None
     }
+    /// The frame that stands for callers that a chain of frame pointers skipped.
+    fn gap(&mut self) -> Option<FrameId> {
+        None
+    }
+
     /// The bits that a user address can have. The others may hold a signature.
     fn address_mask(&self) -> u64;
 }
@@ -104,22 +109,18 @@ impl Walker {
         self.steps.clear();
         self.unapplied.clear();
         self.stranded = None;
-        let arch = if sample.is_32_bit && Arch::HOST == Arch::X86_64 { Arch::X86 } else { Arch::HOST };
+        let arch = sample.arch;
         // Each step's read depends on the last. Touching the lines first lets their cache misses overlap.
         std::hint::black_box(sample.stack.iter().step_by(64).take(96).fold(0, |sum, byte| sum ^ byte));
         let registers = Registers::of(sample, arch);
         let ending = match (registers.get(arch.pc()), registers.get(arch.sp())) {
-            (Some(pc), Some(sp)) => {
+            (Some(pc), Some(sp)) if mode == StackMode::Dwarf || !sample.stack.is_empty() => {
                 let memory = Memory { start: sp, bytes: sample.stack, word: arch.word() };
                 let (address, fp) =
                     (CodeAddress::Interrupted(RuntimeAddress(pc)), registers.get(arch.fp()).unwrap_or(0));
                 self.run(Position { arch, memory, address, sp, fp, registers, sp_is_rough: false }, sample, mode, code)
             }
-            _ => {
-                let site = code.site(CodeAddress::Interrupted(sample.ip), &mut self.rules);
-                self.steps.extend(site.map(|Site { frame, function, .. }| Step { frame, function, cfa: 0 }));
-                Ending::Cut(Cut::NotRecorded)
-            }
+            _ => super::chain::walk(sample, &mut self.rules, code, &mut self.steps),
         };
         Walk { steps: &self.steps, ending }
     }
@@ -327,8 +328,7 @@ impl Walker {
             match rule {
                 Rule::Root => return ending,
                 Rule::Guess => ending = Ending::Inferred,
-                Rule::Simple(simple) if simple.is_framed => {}
-                Rule::General(row) if self.rules.row(row).is_framed => {}
+                _ if self.rules.is_framed(rule) == Some(true) => {}
                 _ => return Ending::Cut(Cut::NoFramePointer),
             }
             let Some(next) = return_addresses.next() else {

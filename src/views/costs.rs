@@ -14,7 +14,7 @@ use crate::text::printable;
 use crate::units::percent;
 
 /// A ratio of two estimates with fewer samples each would be uncertain by more than half.
-const ENOUGH_FOR_A_RATIO: u64 = 30;
+pub const ENOUGH_FOR_A_RATIO: u64 = 30;
 
 pub struct Row<K> {
     pub key: K,
@@ -171,7 +171,7 @@ pub fn table<'a, K>(
     let more_events = |mut builder: Builder<'a, Row<K>>| {
         for (index, event) in events.iter().enumerate().filter(|_| events.len() > 1) {
             let is_redundant = index == usize::from(selection.event) || (has_total && event.name == Event::WALL);
-            if !shape.for_people || !is_redundant {
+            if !shape.for_people || (!is_redundant && selection.totals[index].samples > 0) {
                 builder = builder
                     .both(&event.name, &printable(&event.name), Style::Weight(event.unit), |row| row.own[index].weight);
             }

@@ -56,6 +56,13 @@ pub struct SampleFilter {
 }
 
 impl SampleFilter {
+    /// Where the part of a sample that was kept begins.
+    pub fn kept_start(&self, sample: &Sample) -> u64 {
+        let starts =
+            self.times.iter().filter(|range| range.end > sample.time).map(|range| range.start.max(sample.time));
+        starts.min().unwrap_or(sample.time)
+    }
+
     /// A wait counts for as much of it as lies within `--time`.
     pub fn kept_weight(&self, sample: &Sample) -> Option<u64> {
         let is_kept = self.threads[sample.thread.index()]
@@ -102,6 +109,11 @@ impl Filters {
             run: self.run.clone().unwrap_or(0..u64::MAX),
             set_apart: vec![false; profile.threads.len()],
         }
+    }
+
+    /// Whoever asks for a thread wants its waits.
+    pub fn keeps_idle(&self) -> bool {
+        self.with_idle || !self.tids.is_empty() || !self.threads.is_empty()
     }
 
     pub fn keeps_module(&self, module: &Module) -> bool {

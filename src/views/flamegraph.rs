@@ -11,9 +11,9 @@ use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{Direction, Options, TextTruncateDirection};
 
 use super::call_tree::{CallTree, Layout};
-use super::steps::is_system_source;
+use super::origin::Origin;
 use super::{Selection, quality};
-use crate::profile::{FunctionId, ModuleKind, Unit};
+use crate::profile::Unit;
 use crate::text::printable;
 use crate::units::counted;
 
@@ -23,43 +23,7 @@ const SEMICOLON: &str = "\u{1f}";
 /// Narrower frames are left out, as a percentage of the width.
 const NARROWEST: f64 = 0.01;
 
-#[derive(Clone, Copy, PartialEq)]
-enum Origin {
-    Program,
-    Library,
-    Kernel,
-    Generated,
-    Process,
-    Wait,
-    /// A cut, or what was hidden.
-    Gap,
-}
-
 impl Origin {
-    fn of(selection: &Selection<'_>, id: FunctionId) -> Self {
-        let Some(function) = selection.function(id) else {
-            return match id {
-                _ if selection.steps.is_process(id) => Self::Process,
-                _ if selection.steps.is_wait(id) => Self::Wait,
-                _ => Self::Gap,
-            };
-        };
-        let module = selection.module(function.module);
-        let is_shared = || module.name().decoded().split('.').skip(1).any(|part| part == "so");
-        match module.kind {
-            ModuleKind::Kernel => Self::Kernel,
-            ModuleKind::Jit => Self::Generated,
-            ModuleKind::Unknown | ModuleKind::NoStack => Self::Gap,
-            ModuleKind::Vdso => Self::Library,
-            _ if is_shared()
-                || function.file.is_some_and(|file| is_system_source(&selection.profile.files[file.index()].path)) =>
-            {
-                Self::Library
-            }
-            _ => Self::Program,
-        }
-    }
-
     fn tag(self) -> &'static str {
         match self {
             Self::Program | Self::Generated => "_[j]",

@@ -54,7 +54,9 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
 
 pub fn cpus(selection: &Selection<'_>, shape: &Shape) -> Table {
     let rows = grouped(selection, shape, |key| key.cpu);
-    costs::table("CPUs", &rows, (selection, shape), false, |table| table.both("cpu", "CPU", Style::Id, |row| row.key))
+    costs::table("CPUs", &rows, (selection, shape), false, |table| {
+        table.both("cpu", "CPU", Style::Id, |row| Some(row.key).filter(|&cpu| cpu != crate::machine::UNKNOWN_CPU))
+    })
 }
 
 pub fn modules(selection: &Selection<'_>, shape: &Shape) -> Table {

@@ -5,12 +5,14 @@ mod call_graph;
 mod call_tree;
 mod costs;
 pub mod diff;
+pub mod export;
 mod filter;
 mod flamegraph;
-mod folded;
 mod groups;
 mod hotspot;
 mod idle;
+mod origin;
+pub mod page;
 mod quality;
 pub mod render;
 mod selection;
@@ -26,9 +28,9 @@ mod waits;
 
 pub use filter::{Filters, Inline, unmatched};
 pub use flamegraph::{differential, flamegraph};
-pub use folded::folded;
+
 pub use hotspot::By;
-pub use quality::{Advice, advise, verdict};
+pub use quality::{Advice, about_recordings, advise, verdict};
 pub use selection::Selection;
 pub use table::{Report, Shape, Sort};
 pub use tally::Apart;

@@ -3,7 +3,9 @@
 use serde_json::{Value, json};
 
 use super::Selection;
-use crate::profile::{Cut, Frame, FrameId, ModuleKind, Placeholder, Profile, Rate, Recording, StackMode, Verdict};
+use crate::profile::{
+    Cut, Frame, FrameId, Imported, ModuleKind, Placeholder, Profile, Rate, Recording, StackMode, Verdict,
+};
 use crate::text::{os_text, printable};
 use crate::units::{counted, percent, show_count};
 
@@ -47,7 +49,7 @@ impl Quality {
 
     pub(super) fn to_json(&self, profile: &Profile) -> Value {
         json!({
-            "finished": profile.recordings.iter().all(|recording| recording.progress.finished && recording.damaged_at.is_none()),
+            "finished": profile.recordings.iter().all(|recording| recording.is_whole()),
             "lost": sum(profile, |recording| recording.progress.lost),
             "throttled": sum(profile, |recording| recording.progress.throttled),
             "unresolved": self.unresolved(),
@@ -90,7 +92,7 @@ pub fn verdict(selection: &Selection<'_>) -> String {
     format!("{stacks}, {} of samples named, {lost} lost", share(samples - quality.unresolved(), samples))
 }
 
-#[derive(Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub enum Advice {
     /// The figures may mislead.
     Warning(String),
@@ -98,6 +100,11 @@ pub enum Advice {
 }
 
 impl Advice {
+    pub fn text(&self) -> &str {
+        let (Self::Warning(text) | Self::Note(text)) = self;
+        text
+    }
+
     /// Something that affects under 1% of the samples is worth knowing, but not worrying about.
     fn sized(part: u64, whole: u64, text: String) -> Self {
         if percent(part, whole) < 1.0 { Self::Note(text) } else { Self::Warning(text) }
@@ -107,7 +114,7 @@ impl Advice {
 /// `is_by_line` says that the report blames single lines or instructions.
 pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
     let mut advice: Vec<_> = selection.warnings.iter().cloned().map(Advice::Warning).collect();
-    about_recordings(selection, &mut advice);
+    advice.extend(about_recordings(selection));
     about_stacks(selection, &mut advice);
     about_names(selection, &mut advice);
     about_waits(selection, &mut advice);
@@ -133,8 +140,8 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
     advice
 }
 
-fn about_recordings(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
-    let profile = selection.profile;
+pub fn about_recordings(selection: &Selection<'_>) -> Vec<Advice> {
+    let (profile, mut advice) = (selection.profile, Vec::new());
     for recording in &profile.recordings {
         let path = os_text(&recording.path);
         if let Some(offset) = recording.damaged_at {
@@ -145,6 +152,17 @@ fn about_recordings(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             advice.push(Advice::Warning(format!(
                 "{path} is unfinished: it is still being recorded, or its recorder was killed or ran out of space"
             )));
+        }
+        if let Some(Imported { is_whole, skipped }) = &recording.progress.imported {
+            advice.extend((!is_whole).then(|| {
+                Advice::Warning(format!(
+                    "{path}: perf's file is unfinished, truncated or damaged, and was read up to its last whole record"
+                ))
+            }));
+            advice.extend(
+                (!skipped.is_empty())
+                    .then(|| Advice::Note(format!("{path}: skipped {}", printable(&skipped.join(", "))))),
+            );
         }
         for (event, scale) in recording
             .run
@@ -190,6 +208,7 @@ fn about_recordings(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
     if profile.recordings.iter().any(|recording| recording.run.kernel_refused) {
         advice.push(Advice::Note("time in the kernel is left out; `sampler doctor` says how to include it".to_owned()));
     }
+    advice
 }
 
 fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
@@ -200,7 +219,11 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
     let Some((most, reason)) = reasons.max_by_key(|&(count, _)| count).filter(|_| cut > 0) else { return };
     let used_frame_pointers =
         selection.profile.recordings.iter().any(|recording| recording.run.stacks == StackMode::FramePointers);
+    let is_imported = selection.profile.recordings.iter().any(|recording| recording.progress.imported.is_some());
     let remedy = match reason {
+        Cut::NoUnwindTable if is_imported => "supply the binaries that ran with --symbols or `perf archive`",
+        _ if is_imported && used_frame_pointers => "record with `perf record --call-graph dwarf`, or with sampler",
+        Cut::TooDeep if is_imported => "have perf copy more with `--call-graph dwarf,65528`, or record with sampler",
         _ if used_frame_pointers => "use --stacks dwarf, or build everything with -fno-omit-frame-pointer",
         Cut::TooDeep | Cut::Unreadable | Cut::OtherStack => "a longer run or a higher -F recovers more of them",
         Cut::UnknownCode => "their mappings were not reported",

@@ -5,8 +5,9 @@ use anyhow::{Result, bail};
 use super::Filters;
 use super::idle::idle_threads;
 use super::quality::Quality;
-use super::steps::Steps;
+use super::steps::{Item, Steps};
 use super::tally::{Apart, Cost, Key, Tally};
+use crate::profile::{CauseId, Sample, StackId};
 use crate::profile::{Event, FrameId, Function, FunctionId, Location, Module, ModuleId, Profile, Unit};
 use crate::text::{Text, printable};
 use crate::units::{show_magnitude, show_nanoseconds};
@@ -26,6 +27,7 @@ pub struct Selection<'a> {
     pub idle: u64,
     pub(super) steps: Steps,
     entries: Vec<(Key, Cost)>,
+    filter: super::filter::SampleFilter,
     recover: bool,
 }
 
@@ -42,7 +44,7 @@ pub struct Stack<'a> {
 impl<'a> Selection<'a> {
     pub fn new(profile: &'a Profile, filters: &Filters, apart: Apart) -> Result<Self> {
         let mut filter = filters.for_samples(profile);
-        if !filters.with_idle && filters.tids.is_empty() && filters.threads.is_empty() {
+        if !filters.keeps_idle() {
             filter.set_apart = idle_threads(profile)?;
         }
         let idle = filter.set_apart.iter().filter(|&&is_idle| is_idle).count() as u64;
@@ -91,6 +93,7 @@ impl<'a> Selection<'a> {
             idle,
             steps: Steps::new(profile, filters),
             entries,
+            filter,
             recover,
         })
     }
@@ -132,6 +135,24 @@ impl<'a> Selection<'a> {
             }
             visit(&Stack { key, cost, frames: &frames, path: &path });
         }
+    }
+
+    /// Visits every sample that was kept, of any event, in no particular order.
+    pub fn for_each_sample(&self, mut visit: impl FnMut(&Sample)) -> Result<()> {
+        let mut is_kept = vec![false; self.entries.last().map_or(0, |(key, _)| key.stack.index() + 1)];
+        self.entries.iter().for_each(|(key, _)| is_kept[key.stack.index()] = true);
+        self.profile.for_each_sample(0, 1, |sample| {
+            if let Some(weight) =
+                self.filter.kept_weight(sample).filter(|_| is_kept.get(sample.stack.index()) == Some(&true))
+            {
+                visit(&Sample { weight, time: self.filter.kept_start(sample), ..*sample });
+            }
+        })
+    }
+
+    /// A stack frame by frame, root first, for the formats that keep addresses. A `cause` ends it with its label.
+    pub fn items(&self, stack: StackId, cause: Option<CauseId>) -> Vec<Item> {
+        self.steps.items(self.profile.frames_of(stack, self.recover), self.profile.verdict(stack, self.recover), cause)
     }
 
     /// The sums without their stacks, for views that don't need them.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Filters, Inline};
-use crate::profile::{Cut, FrameId, FunctionId, Location, Profile, Verdict};
+use crate::profile::{CauseId, Cut, FrameId, FunctionId, Location, Profile, Verdict};
 use crate::text::Text;
 
 /// Whether a source file belongs to a language's standard library or to the system's headers.
@@ -44,6 +44,19 @@ pub struct Steps {
 }
 
 const HIDDEN: usize = Cut::ALL.len();
+
+/// A frame of a stack, or a label that stands in one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Item {
+    Frame(FrameId),
+    Label(FunctionId),
+}
+
+impl Item {
+    pub fn frame(self) -> Option<FrameId> {
+        if let Self::Frame(frame) = self { Some(frame) } else { None }
+    }
+}
 
 impl Steps {
     pub fn new(profile: &Profile, filters: &Filters) -> Self {
@@ -107,6 +120,36 @@ impl Steps {
         }
     }
 
+    /// Like [`Self::expand`], but leaves each frame whole. `frames` is leaf first.
+    pub fn items(&self, frames: impl Iterator<Item = FrameId>, verdict: Verdict, cause: Option<CauseId>) -> Vec<Item> {
+        let label = |index| Item::Label(FunctionId::new(self.first_label + index));
+        let mut items: Vec<_> = frames.map(Item::Frame).collect();
+        let is_hidden = items.iter().all(|&item| self.of(item).is_empty());
+        if let Verdict::Cut(cut) = verdict {
+            items.push(label(cut as usize));
+        }
+        items.reverse();
+        items.extend(
+            is_hidden.then(|| label(HIDDEN)).into_iter().chain(cause.map(|cause| Item::Label(self.wait_label(cause)))),
+        );
+        items
+    }
+
+    /// Outermost first. Empty for a frame that is hidden.
+    pub fn of(&self, item: Item) -> smallvec::SmallVec<[Location; 4]> {
+        match item {
+            Item::Label(function) => smallvec::smallvec![Location { function, file: None, line: 0 }],
+            Item::Frame(frame) => {
+                let range = &self.ranges[frame.index()];
+                self.steps[range.start as usize..range.end as usize].into()
+            }
+        }
+    }
+
+    pub fn cause_of(&self, id: FunctionId) -> Option<CauseId> {
+        id.index().checked_sub(self.first_wait).map(CauseId::new)
+    }
+
     /// The text of a frame that marks a cut, stands for what was hidden, or names a process.
     pub fn label(&self, id: FunctionId) -> Option<&Text> {
         self.labels.get(id.index().checked_sub(self.first_label)?)
@@ -120,7 +163,7 @@ impl Steps {
         id.index() >= self.first_wait
     }
 
-    pub fn wait_label(&self, cause: crate::profile::CauseId) -> FunctionId {
+    pub fn wait_label(&self, cause: CauseId) -> FunctionId {
         FunctionId::new(self.first_wait + cause.index())
     }
 

@@ -52,7 +52,7 @@ fn describe_event(selection: &Selection<'_>, index: usize) -> String {
     format!("{}: {} {rate}{exact}", printable(&event.name), counted(cost.samples, "sample"))
 }
 
-fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
+pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
     let profile = selection.profile;
     let run = &profile.recordings[0].run;
     let started = jiff::Timestamp::from_nanosecond(profile.started().into())
@@ -65,9 +65,11 @@ fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
     let busy = cpu_time(profile).map_or(String::new(), |(time, cpus)| {
         format!(", with {} of CPU time: {cpus:.2} CPUs busy on average", show_nanoseconds(time))
     });
+    let machine =
+        if run.kernel.bytes().is_empty() { String::new() } else { format!(" on {} (Linux {})", run.host, run.kernel) };
     let mut facts = vec![
         ("Target", run.target.to_string()),
-        ("Recorded", format!("{} on {} (Linux {}), in {files}", started.strftime("%F %T"), run.host, run.kernel)),
+        ("Recorded", format!("{}{machine}, in {files}", started.strftime("%F %T"))),
         ("Elapsed", show_nanoseconds(profile.elapsed()) + &busy),
     ];
     facts.extend(

@@ -80,6 +80,7 @@ impl Tally {
             .entries
             .dedup_by(|(key, cost), (kept_key, kept_cost)| (key == kept_key).then(|| *kept_cost += *cost).is_some());
         whole.span.start = whole.span.start.min(whole.span.end);
+        whole.cpus.remove(&crate::machine::UNKNOWN_CPU);
         Ok(whole)
     }
 
@@ -108,7 +109,7 @@ impl Tally {
                     thread: threads[sample.thread.index()],
                     cpu: if apart == Apart::Cpus { sample.cpu } else { 0 },
                     event: sample.event,
-                    cause: sample.wait.map(|wait| wait.cause),
+                    cause: sample.cause(),
                 };
                 let (waits, longest) = sample.wait.map_or((0, 0), |wait| (wait.count.into(), wait.longest));
                 *sums.entry(key).or_default() += Cost { samples: 1, weight, waits, longest };

@@ -37,7 +37,7 @@ fn table(view: View, shape: Shape) -> String {
 
 fn folded_with(filters: Filters) -> String {
     let mut output = Vec::new();
-    folded(&Selection::new(&draft().open(), &filters, Apart::Nothing).unwrap(), true, &mut output).unwrap();
+    export::folded(&Selection::new(&draft().open(), &filters, Apart::Nothing).unwrap(), true, &mut output).unwrap();
     String::from_utf8(output).unwrap()
 }
 

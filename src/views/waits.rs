@@ -12,7 +12,7 @@ use crate::profile::{FunctionId, ModuleKind, Unit};
 use crate::units::percent;
 
 /// Whether a function only carries out a wait for its caller: it belongs to the C, C++, Rust or Go runtime.
-fn is_runtime(selection: &Selection<'_>, id: FunctionId) -> bool {
+pub fn is_runtime(selection: &Selection<'_>, id: FunctionId) -> bool {
     let Some(function) = selection.function(id) else { return true };
     let module = selection.module(function.module);
     let libraries = ["libc.", "libc-", "libpthread", "ld-", "libstdc++", "libc++", "libgcc", "librt"];

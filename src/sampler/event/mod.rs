@@ -1,6 +1,5 @@
 //! Events as the user names them, and the numbers that the kernel knows them by.
 
-mod builtin;
 mod parse;
 mod pmu;
 
@@ -10,6 +9,7 @@ use perf_event_open_sys::bindings as sys;
 
 use self::pmu::Pmu;
 use crate::profile::{Rate, Unit};
+use crate::records::event_names;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct EventSpec {
@@ -69,7 +69,7 @@ impl Catalog {
     pub fn listing(&self) -> Vec<(String, &'static str)> {
         let described =
             self.pmus.iter().flat_map(|pmu| pmu.event_names().into_iter().map(|name| format!("{}/{name}/", pmu.name)));
-        builtin::listing().chain(described.map(|name| (name, "PMU"))).collect()
+        event_names::listing().chain(described.map(|name| (name, "PMU"))).collect()
     }
 
     fn cores(&self) -> impl Iterator<Item = &Pmu> {

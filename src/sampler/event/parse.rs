@@ -1,8 +1,9 @@
 //! Parses perf's event syntax: `NAME[/TERMS/][:MODIFIERS]` and `PMU/TERMS/[MODIFIERS]`, separated by commas.
 
 use super::pmu::Pmu;
-use super::{Catalog, Encoding, EventSpec, Modes, builtin};
+use super::{Catalog, Encoding, EventSpec, Modes};
 use crate::profile::Rate;
+use crate::records::event_names;
 use crate::text::printable;
 use crate::units::parse_count;
 
@@ -68,11 +69,14 @@ impl Catalog {
     }
 
     fn encode(&self, head: &str, terms: &[&str]) -> Result<(String, Vec<Encoding>), String> {
-        if let Some((kind, config)) = builtin::find(head) {
+        if let Some((kind, config)) = event_names::find(head) {
             if let Some(term) = terms.first() {
                 return Err(format!("it has no term `{term}`\nhint: it takes period=N, freq=HZ and name=TEXT"));
             }
-            return Ok((builtin::canonical(head).unwrap_or(head).to_owned(), self.generic(kind, config, self.cores())));
+            return Ok((
+                event_names::canonical(head).unwrap_or(head).to_owned(),
+                self.generic(kind, config, self.cores()),
+            ));
         }
         let is_named =
             |pmu: &&Pmu| pmu.name.eq_ignore_ascii_case(head) || (pmu.is_core && head.eq_ignore_ascii_case("cpu"));
@@ -81,7 +85,7 @@ impl Catalog {
             let name = format!("{head}/{}/", terms.join(","));
             if let [only] = terms
                 && let Some((kind, config)) =
-                    builtin::find(only).filter(|_| named.iter().all(|pmu| pmu.is_core && pmu.event(only).is_none()))
+                    event_names::find(only).filter(|_| named.iter().all(|pmu| pmu.is_core && pmu.event(only).is_none()))
             {
                 return Ok((name, self.generic(kind, config, named.into_iter())));
             }

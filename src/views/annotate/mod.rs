@@ -9,10 +9,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 
-use self::blocks::Block;
+pub use self::blocks::{Block, disassemble};
 pub use self::print::{write_json, write_text};
 use self::source::Line;
-pub use self::source::SourceMap;
+pub use self::source::{SourceMap, Sources};
 use super::filter::nearest;
 use super::hotspot::short_place;
 use super::tally::Cost;
@@ -39,12 +39,12 @@ pub struct Annotation {
 type LineCosts = BTreeMap<(FileId, u32), (Cost, Cost)>;
 
 #[derive(Default)]
-struct Usage {
-    own: Cost,
-    total: Cost,
-    lines: LineCosts,
+pub struct Usage {
+    pub own: Cost,
+    pub total: Cost,
+    pub lines: LineCosts,
     /// The cost of each sampled instruction. A call that was only ever a caller is here at no cost.
-    addresses: BTreeMap<LinkAddress, Cost>,
+    pub addresses: BTreeMap<LinkAddress, Cost>,
 }
 
 pub struct Request<'a> {
@@ -59,7 +59,7 @@ pub fn annotate(selection: &Selection<'_>, request: &Request<'_>, search: &Searc
     let (id, usage) = choose(selection, request)?;
     let (function, mut advice) = (selection.profile.function(id), Vec::new());
     let module = selection.module(function.module);
-    let lines = source::lines(selection.profile, function, &usage.lines, request.sources, &mut advice);
+    let lines = Sources::new(request.sources).lines(selection.profile, function, &usage.lines, &mut advice);
     let mut blocks = Vec::new();
     if request.wants_code || lines.is_empty() {
         match Listing::open(module, search) {
@@ -107,6 +107,25 @@ fn choose(selection: &Selection<'_>, request: &Request<'_>) -> Result<(FunctionI
             )
         }
     }
+}
+
+/// Which lines and instructions of each shown function were sampled, without walking a stack for each. The self costs
+/// mix the events, and the total costs are left out.
+pub fn usages_in_any_event(
+    selection: &Selection<'_>,
+    frames: impl Iterator<Item = FrameId>,
+) -> BTreeMap<FunctionId, Usage> {
+    let (mut usages, mut own) = (BTreeMap::<_, Usage>::new(), vec![Cost::default(); selection.profile.frames.len()]);
+    selection.for_each_leaf(|stack| own[stack.frames[0].index()] += stack.cost);
+    for frame in frames {
+        for step in selection.steps.of(super::steps::Item::Frame(frame)) {
+            let usage = usages.entry(step.function).or_default();
+            usage.own += own[frame.index()];
+            *usage.addresses.entry(address_of(selection, frame)).or_default() += own[frame.index()];
+            usage.lines.extend(step.file.map(|file| ((file, step.line), Default::default())));
+        }
+    }
+    usages
 }
 
 /// Whatever `--inline` says, a function is found wherever it was inlined.

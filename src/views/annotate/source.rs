@@ -56,40 +56,53 @@ pub struct Line {
     pub total: Cost,
 }
 
-/// The function's own file comes first.
-pub fn lines(
-    profile: &Profile,
-    function: &Function,
-    costs: &LineCosts,
-    maps: &[SourceMap],
-    advice: &mut Vec<Advice>,
-) -> Vec<Line> {
-    let mut files: Vec<_> = costs.keys().map(|&(file, _)| file).collect();
-    files.dedup();
-    files.sort_by_key(|&file| Some(file) != function.file);
-    let mut lines = Vec::new();
-    for file in files {
-        let content =
-            read(&profile.files[file.index()], profile.modules[function.module.index()].modified, maps, advice);
-        let texts: Vec<_> = content.iter().flat_map(|content| content.split_inclusive(|&byte| byte == b'\n')).collect();
-        let mut numbers: Vec<_> = costs.range((file, 0)..=(file, u32::MAX)).map(|(&(_, number), _)| number).collect();
-        if !texts.is_empty() {
-            let start = Some(function.line).filter(|&line| line > 0 && function.file == Some(file));
-            numbers = with_context(&numbers, start, texts.len() as u32);
-        }
-        lines.extend(numbers.into_iter().map(|number| {
-            let (own, total) = costs.get(&(file, number)).copied().unwrap_or_default();
-            let text = number.checked_sub(1).and_then(|index| texts.get(index as usize));
-            Line {
-                file,
-                number,
-                text: text.map(|text| text.strip_prefix(b"\xef\xbb\xbf").unwrap_or(text).trim_ascii_end().into()),
-                own,
-                total,
-            }
-        }));
+/// Reads each file once.
+pub struct Sources<'a> {
+    maps: &'a [SourceMap],
+    /// With the doubts about each.
+    files: rustc_hash::FxHashMap<FileId, (Vec<Text>, Vec<Advice>)>,
+}
+
+impl<'a> Sources<'a> {
+    pub fn new(maps: &'a [SourceMap]) -> Self {
+        Self { maps, files: Default::default() }
     }
-    lines
+
+    /// The function's own file comes first.
+    pub fn lines(
+        &mut self,
+        profile: &Profile,
+        function: &Function,
+        costs: &LineCosts,
+        advice: &mut Vec<Advice>,
+    ) -> Vec<Line> {
+        let mut files: Vec<_> = costs.keys().map(|&(file, _)| file).collect();
+        files.dedup();
+        files.sort_by_key(|&file| Some(file) != function.file);
+        let mut lines = Vec::new();
+        for file in files {
+            let (texts, doubts) = self.files.entry(file).or_insert_with(|| {
+                let (built, mut doubts) = (profile.modules[function.module.index()].modified, Vec::new());
+                let content = read(&profile.files[file.index()], built, self.maps, &mut doubts).unwrap_or_default();
+                let lines =
+                    content.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&content).split_inclusive(|&byte| byte == b'\n');
+                (lines.map(|line| line.trim_ascii_end().into()).collect(), doubts)
+            });
+            advice.extend_from_slice(doubts);
+            let mut numbers: Vec<_> =
+                costs.range((file, 0)..=(file, u32::MAX)).map(|(&(_, number), _)| number).collect();
+            if !texts.is_empty() {
+                let start = Some(function.line).filter(|&line| line > 0 && function.file == Some(file));
+                numbers = with_context(&numbers, start, texts.len() as u32);
+            }
+            lines.extend(numbers.into_iter().map(|number| {
+                let (own, total) = costs.get(&(file, number)).copied().unwrap_or_default();
+                let text = number.checked_sub(1).and_then(|index| texts.get(index as usize));
+                Line { file, number, text: text.cloned(), own, total }
+            }));
+        }
+        lines
+    }
 }
 
 /// Nothing above the function's `start` is added.

@@ -80,6 +80,16 @@ pub fn canonical(name: &str) -> Option<&'static str> {
     [&HARDWARE[..], &SOFTWARE].iter().find_map(|table| Some(table[position(table, name)? as usize][0]))
 }
 
+/// The inverse of [`find`], for an event that came without its name.
+pub fn name(kind: u32, config: u64) -> String {
+    // The upper half of a generic event's number is its type of core.
+    let listed = listing().find(|(name, _)| find(name) == Some((kind, config & u64::from(u32::MAX))));
+    listed.map(|(name, _)| name).unwrap_or_else(|| match kind {
+        sys::PERF_TYPE_RAW => format!("r{config:x}"),
+        _ => format!("type-{kind}/config={config:#x}/"),
+    })
+}
+
 pub fn listing() -> impl Iterator<Item = (String, &'static str)> {
     let plain = |table: &'static [&[&str]], kind| table.iter().map(move |spellings| (spellings[0].to_owned(), kind));
     let caches = CACHES.iter().flat_map(|cache| {

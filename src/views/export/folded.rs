@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::Selection;
-use super::call_tree::{CallTree, Layout};
+use crate::views::Selection;
+use crate::views::call_tree::{CallTree, Layout};
 
 pub fn folded(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {
     // Functions that only share a name become one line here.

@@ -1,0 +1,69 @@
+//! `sampler html`
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::Result;
+
+use super::{WrongCall, console, reading, sink};
+use crate::text::os_text;
+use crate::units::counted;
+use crate::views::page::{Page, Wanted};
+use crate::views::{self, Apart, Filters, Selection};
+
+/// Write a page to explore the profile in a browser: one file, which works offline
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  sampler html --open
+  sampler html --process server --no-source -o for-the-bug-report.html")]
+pub struct Flags {
+    /// The file to write; - is stdout
+    #[arg(short, long, value_name = "FILE", default_value = "report.html")]
+    output: PathBuf,
+    /// Open it with $BROWSER, or else xdg-open
+    #[arg(long)]
+    open: bool,
+    /// Leave out the source text of the sampled functions
+    #[arg(long)]
+    no_source: bool,
+    /// Leave out their disassembly
+    #[arg(long)]
+    no_asm: bool,
+    #[command(flatten)]
+    reading: reading::Flags,
+}
+
+pub fn run(flags: Flags) -> Result<()> {
+    let is_piped = flags.output == Path::new("-");
+    if flags.open && is_piped {
+        return Err(WrongCall("--open needs a file\nhint: give -o a path instead of -".to_owned()).into());
+    }
+    sink::check(&flags.output)?;
+    let (profile, filters) = (flags.reading.open()?, flags.reading.filters());
+    let wanted = Wanted {
+        sources: (!flags.no_source).then_some(&flags.reading.source),
+        has_assembly: !flags.no_asm,
+        with_idle: filters.keeps_idle(),
+    };
+    let selection = Selection::new(&profile, &Filters { with_idle: true, ..filters }, Apart::Nothing)?;
+    let advice = views::advise(&selection, false);
+    let page = Page::new(&selection, &advice, &wanted, &flags.reading.search()?)?;
+    sink::to_path(&flags.output, |output| page.write(output))?;
+    console::advise(&advice);
+    if page.with_source > 0 {
+        let functions = counted(page.with_source as u64, "sampled function");
+        console::note(&format!("the page holds the source of {functions}; --no-source leaves that out"));
+    }
+    if !is_piped {
+        console::say(&format!("Wrote {}. It opens in any browser, without a network.", os_text(&flags.output)));
+    }
+    if flags.open {
+        let browser = std::env::var_os("BROWSER").filter(|name| !name.is_empty()).unwrap_or_else(|| "xdg-open".into());
+        let mut command = Command::new(&browser);
+        if let Err(error) = command.arg(std::path::absolute(&flags.output)?).stdin(Stdio::null()).spawn() {
+            console::warn(&format!("can't run {}: {error}; set BROWSER, or open the file yourself", os_text(browser)));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,1 @@
+//! Reads files that the tests build byte by byte.

@@ -1,0 +1,89 @@
+//! Everything on a page that isn't a sample: the run, its quality, and the tables that samples refer to.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use super::Wanted;
+use super::code::Code;
+use super::samples::Packed;
+use crate::profile::{Function, FunctionId, ModuleId, Thread};
+use crate::views::costs::{ENOUGH_FOR_A_RATIO, ratios};
+use crate::views::origin::Origin;
+use crate::views::steps::Item;
+use crate::views::table::{Style, unit_name};
+use crate::views::{Advice, Selection, idle, summary, waits};
+
+/// `web/profile.js` has the type of each part.
+pub fn describe(
+    selection: &Selection<'_>,
+    advice: &[Advice],
+    wanted: &Wanted<'_>,
+    packed: &Packed,
+    code: &Code,
+) -> Result<Value> {
+    let profile = selection.profile;
+    let idle = if wanted.with_idle { vec![false; profile.threads.len()] } else { idle::idle_threads(profile)? };
+    // Only the functions that passed the filters are named, because the page may be handed to someone else.
+    let mut functions = indexmap::IndexSet::new();
+    let item = |&item: &Item| {
+        let frame = item.frame().map(|frame| profile.frames[frame.index()]);
+        let steps = selection.steps.of(item).into_iter();
+        let steps = steps.flat_map(|step| {
+            [
+                json!(functions.insert_full(step.function).0),
+                json!(step.file.map_or(-1, |file| i64::from(file.0))),
+                json!(step.line),
+            ]
+        });
+        // A kernel address is too large for a JavaScript number, and has no disassembly to be matched with.
+        let address = frame.map(|frame| frame.address).filter(|address| address >> 53 == 0);
+        json!([frame.map(|frame| frame.module), address, steps.collect::<Value>()])
+    };
+    let items: Value = packed.items.iter().map(item).collect();
+    let function = |&id: &FunctionId| {
+        let function: Option<&Function> = selection.function(id);
+        let cause = selection.steps.cause_of(id).map(|cause| &profile.causes[cause.index()]);
+        json!({
+            "name": selection.name(id).to_string(),
+            "module": function.map(|it| it.module),
+            "file": function.and_then(|it| it.file),
+            "line": function.map_or(0, |it| it.line),
+            "origin": Origin::of(selection, id).name(),
+            "isRuntime": waits::is_runtime(selection, id),
+            "wait": cause.map(|it| json!({ "kind": it.kind.name(), "object": it.object.as_ref().map(ToString::to_string) })),
+            "code": code.functions.get(&id),
+        })
+    };
+    let module = |index| {
+        let (module, source) = (selection.module(ModuleId::new(index)), profile.name_sources[index].as_ref());
+        json!({ "name": module.name().to_string(), "path": module.path.to_string(), "names": source.map_or("", |it| &it.description) })
+    };
+    let thread = |(thread, is_idle): (&Thread, bool)| json!({ "process": thread.process, "tid": thread.tid, "name": thread.name.to_string(), "isIdle": is_idle });
+    let ratio = |ratio: crate::views::costs::Ratio| {
+        let is_percent = ratio.style == Style::Percent;
+        json!({ "name": ratio.heading, "dividend": ratio.dividend, "divisor": ratio.divisor, "isPercent": is_percent, "least": ENOUGH_FOR_A_RATIO })
+    };
+    Ok(json!({
+        "target": profile.recordings[0].run.target.to_string(),
+        "elapsed": profile.elapsed(),
+        "facts": summary::facts(selection),
+        "quality": selection.quality.to_json(profile),
+        "advice": advice.iter().map(|it| json!({ "text": it.text(), "isWarning": matches!(it, Advice::Warning(_)) })).collect::<Value>(),
+        "event": selection.event,
+        "events": profile.events.iter().map(|it| json!({ "name": crate::text::printable(&it.name), "unit": unit_name(it.unit) })).collect::<Value>(),
+        "waitEvent": selection.wait_event(),
+        "wallEvent": crate::profile::Event::find_measured(&profile.events, crate::profile::Event::WALL),
+        "ratios": ratios(&profile.events).into_iter().map(ratio).collect::<Value>(),
+        "processes": profile.processes.iter().map(|it| json!({ "pid": it.pid, "name": it.name.to_string() })).collect::<Value>(),
+        "threads": profile.threads.iter().zip(idle).map(thread).collect::<Value>(),
+        "modules": (0..profile.modules.len()).map(module).collect::<Value>(),
+        "files": profile.files.iter().map(|file| file.path.to_string()).collect::<Value>(),
+        "functions": functions.iter().map(function).collect::<Value>(),
+        "items": items,
+        "texts": code.texts,
+        "withSource": wanted.sources.map(|_| code.with_source),
+        "nodeCount": packed.nodes,
+        "sampleCount": packed.samples,
+
+    }))
+}

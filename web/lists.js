@@ -1,0 +1,203 @@
+// The panels that are tables. Each row leads one level down: from a process to its modules, their functions, their lines.
+
+import {
+  eventColumns,
+  functionColumns,
+  gaugeColumns,
+  percentColumn,
+  searcher,
+  selectsFunction,
+  weightColumn,
+} from "./columns.js";
+import { emptyState, make } from "./dom.js";
+import {
+  criticalRows,
+  functionTotals,
+  hotspotRows,
+  moduleRows,
+  neighbourRows,
+  plainRows,
+  processRows,
+  subjectRow,
+  waitRows,
+} from "./rows.js";
+import { go } from "./state.js";
+import { table } from "./table.js";
+import { sumOf } from "./tally.js";
+
+/**
+ * @typedef {import("./tally.js").Scene} Scene
+ * @typedef {{ element: HTMLElement, refresh?: () => void }} Panel `refresh` follows a change of selection or theme.
+ * @typedef {(scene: Scene, limit?: number) => Panel} List With a limit, it is an extract that can't be sorted.
+ */
+
+/**
+ * @template R
+ * @param {Scene} scene
+ * @param {number | undefined} limit
+ * @param {[string, R[], import("./table.js").Column<R>[], import("./table.js").Behaviour<R>]} content
+ * @returns {Panel}
+ */
+function listing(scene, limit, ...[label, rows, columns, behaviour]) {
+  if (limit) return table(label, rows.slice(0, limit), columns, behaviour);
+  const [matches, texts] = [searcher(scene), columns.filter(({ style }) => style === "name" || style === "aside")];
+  const found = scene.state.search
+    ? rows.filter((row) => texts.some(({ value }) => matches(String(value(row)))))
+    : rows;
+  if (found.length > 0) return table(label, found, columns, { ...behaviour, sort: scene.state.sort });
+  const reason = scene.state.search ? `No row has “${scene.state.search}” in it.` : "The filters keep none.";
+  return { element: emptyState(`No ${label.toLowerCase()}`, reason) };
+}
+
+/** Idle threads count here, so the whole is that of all tasks. @param {Scene} scene */
+function taskGauges(scene) {
+  return gaugeColumns(scene, "Share", "own", sumOf(scene.tally.chosen.threads.weights));
+}
+
+/** @type {List} */
+export function processList(scene, limit) {
+  const { processes } = scene.profile;
+  return listing(
+    scene,
+    limit,
+    "Processes",
+    processRows(scene),
+    [
+      ...taskGauges(scene),
+      ...eventColumns(scene),
+      { name: "PID", style: "number", value: ({ key }) => processes[key].pid },
+      { name: "Process", style: "name", value: ({ key }) => processes[key].name },
+    ],
+    { open: ({ key }) => go({ view: "module", process: key }) },
+  );
+}
+
+/** @type {List} */
+export function threadList(scene, limit) {
+  const [{ threads, processes, waitEvent, wallEvent }, { preempted }] = [scene.profile, scene.tally];
+  /** @type {[string, (row: import("./rows.js").EventRow) => number][]} */
+  const states =
+    waitEvent === null || wallEvent === null
+      ? []
+      : [
+          ["running", ({ weights }) => weights[wallEvent] - weights[waitEvent]],
+          ["blocked", ({ weights, key }) => weights[waitEvent] - preempted[key]],
+          ["preempted", ({ key }) => preempted[key]],
+        ];
+  return listing(
+    scene,
+    limit,
+    "Threads",
+    plainRows(scene, "threads"),
+    [
+      ...taskGauges(scene),
+      ...eventColumns(scene),
+      ...states.map(([name, value]) => weightColumn(name, value, "nanoseconds")),
+      { name: "TID", style: "number", value: ({ key }) => threads[key].tid },
+      { name: "Thread", style: "name", value: ({ key }) => threads[key].name },
+      { name: "Process", style: "aside", value: ({ key }) => processes[threads[key].process].name },
+    ],
+    { open: ({ key }) => go({ view: "hotspot", thread: key }) },
+  );
+}
+
+/** @type {List} */
+export function moduleList(scene, limit) {
+  const { modules } = scene.profile;
+  return listing(
+    scene,
+    limit,
+    "Modules",
+    moduleRows(scene),
+    [
+      ...gaugeColumns(scene, "Self", "own"),
+      percentColumn("Total", "total", scene.tally.weight),
+      ...eventColumns(scene),
+      { name: "Module", style: "name", value: ({ key }) => modules[key].name },
+      { name: "Names from", style: "aside", value: ({ key }) => modules[key].names },
+      { name: "Path", style: "aside", value: ({ key }) => modules[key].path },
+    ],
+    { open: ({ key }) => go({ view: "hotspot", module: key }) },
+  );
+}
+
+/** @type {List} */
+export function hotspotList(scene, limit) {
+  const { profile, tally } = scene;
+  const waits =
+    profile.waitEvent === null || profile.waitEvent === tally.event ? null : functionTotals(scene, tally.waitTotals());
+  const { open, ...selects } = selectsFunction(scene);
+  return listing(
+    scene,
+    limit,
+    "Hotspots",
+    hotspotRows(scene),
+    [
+      ...gaugeColumns(scene, "Self", "own"),
+      percentColumn("Total", "total", tally.weight),
+      ...eventColumns(scene),
+      ...(waits
+        ? [weightColumn("total wait", (/** @type {{ key: number }} */ { key }) => waits[key], "nanoseconds")]
+        : []),
+      ...functionColumns(scene),
+    ],
+    limit ? { open } : { open, ...selects },
+  );
+}
+
+/** @type {List} */
+export function waitList(scene, limit) {
+  const rows = waitRows(scene);
+  const whole = rows.reduce((sum, { own }) => sum + own, 0);
+  return listing(
+    scene,
+    limit,
+    "Waits",
+    rows,
+    [
+      gaugeColumns(scene, "Share", "own", whole)[0],
+      weightColumn("Time", (/** @type {typeof rows[0]} */ { own }) => own, "nanoseconds"),
+      weightColumn("Count", (/** @type {typeof rows[0]} */ { count }) => count, "count"),
+      weightColumn("Longest", (/** @type {typeof rows[0]} */ { longest }) => longest, "nanoseconds"),
+      { name: "Kind", style: "aside", value: ({ kind }) => kind },
+      { name: "Object", style: "name", value: ({ object }) => object },
+      functionColumns(scene)[0],
+    ],
+    { open: ({ key }) => go({ view: "callers", function: key, event: scene.profile.waitEvent }) },
+  );
+}
+
+/** Total cost first, for rows that lie on a path of calls. @param {Scene} scene */
+export function pathColumns(scene) {
+  return [
+    ...gaugeColumns(scene, "Total", "total"),
+    percentColumn("Self", "own", scene.tally.weight),
+    ...functionColumns(scene),
+  ];
+}
+
+/** @param {Scene} scene @returns {Panel} */
+export function criticalPath(scene) {
+  return table("Critical path", criticalRows(scene), pathColumns(scene), selectsFunction(scene));
+}
+
+/** @param {Scene} scene @returns {Panel} */
+export function callersAndCallees(scene) {
+  const subject = subjectRow(scene);
+  const { callers, callees } = neighbourRows(scene, subject.key);
+  const follows = { open: (/** @type {{ key: number }} */ { key }) => go({ function: key }) };
+  /** @param {string} title @param {import("./rows.js").Row[]} rows @param {import("./table.js").Behaviour<{ key: number }>} behaviour */
+  const section = (title, rows, behaviour) => [
+    make("h3", "", title),
+    rows.length > 0
+      ? table(title, rows, pathColumns(scene), behaviour).element
+      : make("p", "remark", "None were sampled."),
+  ];
+  const own = { open: selectsFunction(scene).open, isChosen: () => true };
+  const sections = [
+    section("Callers", callers, follows),
+    section("Function", [subject], own),
+    section("Callees", callees, follows),
+  ];
+  return { element: make("div", "sections", ...sections.flat()) };
+}

@@ -1,0 +1,134 @@
+// Unpacks the profile that `src/views/page/` packed.
+
+import { mergeByFunction, treeOf } from "./call-tree.js";
+
+/**
+ * @typedef {object} Code
+ * @property {[file: number, first: number, count: number][]} runs of source lines
+ * @property {{ address: number, loops: number, instructions: [distance: number, text: string, line: number][] }[]} blocks
+ * @property {string[]} notes
+ *
+ * @typedef {object} FunctionInfo or a label that stands in a stack
+ * @property {string} name
+ * @property {number | null} module
+ * @property {number | null} file
+ * @property {number} line
+ * @property {string} origin
+ * @property {boolean} isRuntime
+ * @property {{ kind: string, object: string | null } | null} wait
+ * @property {Code | null} code
+ *
+ * @typedef {object} Tables
+ * @property {string} target
+ * @property {number} elapsed
+ * @property {[string, string][]} facts
+ * @property {{ lost: number, unresolved: number, stacks: Record<"complete" | "recovered" | "cut", number> }} quality
+ * @property {{ text: string, isWarning: boolean }[]} advice
+ * @property {number} event the one to start with
+ * @property {{ name: string, unit: import("./format.js").Unit }[]} events
+ * @property {number | null} waitEvent
+ * @property {number | null} wallEvent
+ * @property {{ name: string, dividend: number, divisor: number, isPercent: boolean, least: number }[]} ratios
+ * @property {{ pid: number, name: string }[]} processes
+ * @property {{ process: number, tid: number, name: string, isIdle: boolean }[]} threads
+ * @property {{ name: string, path: string, names: string }[]} modules
+ * @property {string[]} files
+ * @property {FunctionInfo[]} functions
+ * @property {[module: number | null, address: number | null, steps: number[]][]} items frames and labels. Each step
+ *   is three numbers: a function, a file or -1, and a line.
+ * @property {Record<number, Record<number, string>>} texts by file and line
+ * @property {number | null} withSource how many functions have source, unless it was left out
+ * @property {number} nodeCount
+ * @property {number} sampleCount
+ *
+ * @typedef {Awaited<ReturnType<typeof unpack>>} Profile
+ */
+
+/** @param {string} base64 */
+async function inflate(base64) {
+  const text = atob(base64);
+  const packed = new Uint8Array(text.length);
+  for (let at = 0; at < text.length; at++) packed[at] = text.charCodeAt(at);
+  const source = new ReadableStream({ pull: (output) => (output.enqueue(packed), output.close()) });
+  return new Uint8Array(await new Response(source.pipeThrough(new DecompressionStream("deflate"))).arrayBuffer());
+}
+
+/** Reads columns of variable-length numbers, one after the other. @param {Uint8Array} bytes */
+function columnReader(bytes) {
+  let at = 0;
+  return (/** @type {number} */ length) => {
+    const column = new Float64Array(length);
+    for (let index = 0; index < length; index++) {
+      let value = bytes[at] & 127;
+      for (let scale = 128; bytes[at++] > 127; scale *= 128) value += (bytes[at] & 127) * scale;
+      column[index] = value;
+    }
+    return column;
+  };
+}
+
+/** @param {ReturnType<typeof columnReader>} read @param {number} count */
+function readStacks(read, count) {
+  const [drops, items] = [read(count), read(count)];
+  const [parent, key] = [new Int32Array(count + 1), new Int32Array(count + 1)];
+  for (let node = 1; node <= count; node++) {
+    parent[node] = node - 1;
+    for (let drop = drops[node - 1]; drop > 0; drop--) parent[node] = parent[parent[node]];
+    key[node] = items[node - 1];
+  }
+  return treeOf(parent, key);
+}
+
+/** In time order. Times are nanoseconds. @param {ReturnType<typeof columnReader>} read @param {Tables} tables */
+function readSamples(read, { sampleCount, waitEvent }) {
+  const event = new Int32Array(read(sampleCount));
+  const waitCount = event.reduce((count, it) => count + Number(it === waitEvent), 0);
+  const [time, nanoseconds] = [read(sampleCount), read(waitCount)];
+  for (let index = 0, wait = 0, microseconds = 0; index < sampleCount; index++) {
+    microseconds += time[index];
+    time[index] = microseconds * 1000 + (event[index] === waitEvent ? nanoseconds[wait++] : 0);
+  }
+  const [thread, cpu, stack] = [0, 1, 2].map(() => new Int32Array(read(sampleCount)));
+  // A CPU is stored as its number plus one, and 0 is unknown. The last two columns have an entry for each wait.
+  return {
+    time,
+    event,
+    thread,
+    cpu,
+    stack,
+    weight: read(sampleCount),
+    waits: read(waitCount),
+    longest: read(waitCount),
+  };
+}
+
+/** @param {string} base64 */
+export async function unpack(base64) {
+  const bytes = await inflate(base64);
+  const tablesEnd = 4 + new DataView(bytes.buffer).getUint32(0, true);
+  /** @type {Tables} */
+  const tables = JSON.parse(new TextDecoder().decode(bytes.subarray(4, tablesEnd)));
+  const read = columnReader(bytes.subarray(tablesEnd));
+  const stacks = readStacks(read, tables.nodeCount);
+  const samples = readSamples(read, tables);
+  const { calls, callOf } = mergeByFunction(
+    stacks,
+    tables.items.map(([, , steps]) => steps.filter((_, at) => at % 3 === 0)),
+  );
+
+  // By stack: what was sampled. A wait's label ends its stack, but the cost is that of the function above it.
+  const [leafItem, leafModule, leafCall, leafFunction] = [0, 1, 2, 3].map(() => new Int32Array(callOf.length));
+  const modules = Int32Array.from(tables.items, ([module]) => module ?? -1);
+  const isWait = Uint8Array.from(tables.functions, ({ wait }) => Number(wait !== null));
+  for (let node = 1; node < callOf.length; node++) {
+    leafItem[node] = modules[stacks.key[node]] < 0 ? leafItem[stacks.parent[node]] : stacks.key[node];
+    leafModule[node] = Math.max(0, modules[leafItem[node]]);
+    leafCall[node] = isWait[calls.key[callOf[node]]] ? calls.parent[callOf[node]] : callOf[node];
+    leafFunction[node] = Math.max(0, calls.key[leafCall[node]]);
+  }
+
+  const cpuCount = samples.cpu.reduce((most, cpu) => Math.max(most, cpu), 0) + 1;
+  const duration = Math.max(1000, tables.elapsed, (samples.time.at(-1) ?? 0) + 1000);
+  const derived = { itemModule: modules, leafItem, leafModule, leafCall, leafFunction, cpuCount, duration };
+  return { ...tables, ...derived, stacks, samples, calls, callOf };
+}
