@@ -146,6 +146,16 @@ fn slowdown(folder: &Path, mut tools: Vec<Tool>) {
     }
 }
 
+/// sampler names inlined functions too, as `perf script` does unless it is told not to.
+fn import(folder: &Path, perf: &Tool) {
+    perf.record(folder, 10_000, &interpreter(8));
+    for theirs in ["perf script", "perf script --no-inline"] {
+        let commands = [&format!("{SAMPLER} import -q perf.data -o imported"), &format!("{theirs} -i perf.data")];
+        let round = |_| commands.iter().map(|command| Some(1e3 * run(folder, command).seconds)).collect();
+        compare(&format!("import, against {theirs}"), " ms", &(0..3).map(round).collect::<Vec<_>>());
+    }
+}
+
 /// The same program, with and without 600 more units of debug information that no sample falls in.
 fn large_dwarf(folder: &Path) {
     let types: String = (0..6000).map(|n| format!("struct s{n} {{ int a, b, c, d, e, f; }};\n")).collect();
@@ -199,6 +209,7 @@ fn main() {
     });
     row("(in brackets: sampler's figure over theirs)", tools.iter().map(|tool| tool.name.to_owned()));
     costs(folder, &tools);
+    tools.iter().filter(|tool| tool.name == "perf").for_each(|perf| import(folder, perf));
     slowdown(folder, tools);
     large_dwarf(folder);
 }

@@ -102,6 +102,17 @@ function readSamples(read, { sampleCount, waitEvent }) {
   };
 }
 
+/**
+ * Few nodes end a stack. Numbering only those, in the order in which they appear, keeps sums by stack in the cache.
+ * @param {Int32Array} ends each sample's node, which becomes its stack
+ * @param {number} nodes how many there are
+ */
+function numberStacks(ends, nodes) {
+  const [numbers, nodeOf] = [new Int32Array(nodes), /** @type {number[]} */ ([])];
+  for (let at = 0; at < ends.length; at++) ends[at] = (numbers[ends[at]] ||= nodeOf.push(ends[at])) - 1;
+  return Int32Array.from(nodeOf);
+}
+
 /** @param {string} base64 */
 export async function unpack(base64) {
   const bytes = await inflate(base64);
@@ -111,24 +122,23 @@ export async function unpack(base64) {
   const read = columnReader(bytes.subarray(tablesEnd));
   const stacks = readStacks(read, tables.nodeCount);
   const samples = readSamples(read, tables);
-  const { calls, callOf } = mergeByFunction(
-    stacks,
-    tables.items.map(([, , steps]) => steps.filter((_, at) => at % 3 === 0)),
-  );
+  const functions = tables.items.map(([, , steps]) => steps.filter((_, at) => at % 3 === 0));
+  const { calls, callOf: callOfNode } = mergeByFunction(stacks, functions);
 
-  // By stack: what was sampled. A wait's label ends its stack, but the cost is that of the function above it.
-  const [leafItem, leafModule, leafCall, leafFunction] = [0, 1, 2, 3].map(() => new Int32Array(callOf.length));
-  const modules = Int32Array.from(tables.items, ([module]) => module ?? -1);
-  const isWait = Uint8Array.from(tables.functions, ({ wait }) => Number(wait !== null));
-  for (let node = 1; node < callOf.length; node++) {
-    leafItem[node] = modules[stacks.key[node]] < 0 ? leafItem[stacks.parent[node]] : stacks.key[node];
-    leafModule[node] = Math.max(0, modules[leafItem[node]]);
-    leafCall[node] = isWait[calls.key[callOf[node]]] ? calls.parent[callOf[node]] : callOf[node];
-    leafFunction[node] = Math.max(0, calls.key[leafCall[node]]);
-  }
+  // All by stack. A wait's label ends its stack, but the cost is that of the function above it.
+  const nodeOf = numberStacks(samples.stack, stacks.key.length);
+  const callOf = nodeOf.map((node) => callOfNode[node]);
+  const itemModule = Int32Array.from(tables.items, ([module]) => module ?? -1);
+  const leafItem = nodeOf.map((node) => {
+    while (node > 0 && itemModule[stacks.key[node]] < 0) node = stacks.parent[node];
+    return stacks.key[node];
+  });
+  const leafModule = leafItem.map((item) => itemModule[item]);
+  const leafCall = callOf.map((call) => (tables.functions[calls.key[call]].wait ? calls.parent[call] : call));
+  const leafFunction = leafCall.map((call) => calls.key[call]);
 
   const cpuCount = samples.cpu.reduce((most, cpu) => Math.max(most, cpu), 0) + 1;
   const duration = Math.max(1000, tables.elapsed, (samples.time.at(-1) ?? 0) + 1000);
-  const derived = { itemModule: modules, leafItem, leafModule, leafCall, leafFunction, cpuCount, duration };
+  const derived = { nodeOf, itemModule, leafItem, leafModule, leafCall, leafFunction, cpuCount, duration };
   return { ...tables, ...derived, stacks, samples, calls, callOf };
 }

@@ -1,93 +1,105 @@
 // One function's source beside its assembly. Clicking a line marks its instructions, and the other way round.
 
-import { emptyState, make, tinted } from "./dom.js";
+import { emptyState, fill, make, tinted } from "./dom.js";
 import { showPercent, showWeight } from "./format.js";
 import { annotate } from "./lines.js";
 import { subjectRow } from "./rows.js";
 
-/** @param {string} text */
-function headingRow(text) {
-  return make("tr", "heading", make("td", { colSpan: 4, title: text }, text));
-}
+/**
+ * A row of code, or without `cells` a heading. A cell is a class and a text.
+ * @typedef {{ heading?: string, own: number, line: number, cells?: [string, string][] }} CodeRow
+ */
 
-/** @param {number} own @param {number} whole @param {number} line @param {[string, string][]} cells their classes and texts */
-function codeRow(own, whole, line, cells) {
-  const heat = make("td", "number", own > 0 ? showPercent(own, whole) : "");
-  heat.style.setProperty("--heat", String(own > 0 ? Math.sqrt(own / whole) : 0));
-  const row = make(
-    "tr",
-    { tabIndex: own > 0 ? 0 : -1 },
-    heat,
-    ...cells.map(([style, text]) => make("td", style, text)),
-  );
-  Object.assign(row.dataset, { line, own });
-  return row;
-}
+/** The height is that of the style sheet. */
+const [CODE_ROW_HEIGHT, CODE_ROWS_BUILT] = [20, 240];
 
-/** @param {string} label @param {[string, string][]} headings their classes and texts @param {HTMLTableRowElement[]} rows */
-function codePane(label, headings, rows) {
+/**
+ * An interpreter's loop has tens of thousands of instructions, so only the rows near those in view are built.
+ * @param {string} label
+ * @param {[string, string][]} headings
+ * @param {CodeRow[]} rows
+ * @param {number} whole
+ * @param {(line: number) => void} onChoice
+ */
+function codePane(label, headings, rows, whole, onChoice) {
   const [head, body] = [make("tr", "", ...headings.map(([style, text]) => make("th", style, text))), make("tbody")];
-  for (const row of rows) body.append(row);
-  const cost = (/** @type {HTMLElement} */ row) => Number(row.dataset.own ?? 0);
-  const hottest = rows.reduce((best, row) => (cost(row) > cost(best) ? row : best));
-  requestAnimationFrame(() => hottest.scrollIntoView({ block: "center" }));
-  return make("div", "", make("table", { ariaLabel: label }, make("thead", "", head), body));
+  const sheet = make("div", "", make("table", { ariaLabel: label }, make("thead", "", head), body));
+  const element = make("div", { tabIndex: 0 }, sheet);
+  sheet.style.height = `${(rows.length + 2) * CODE_ROW_HEIGHT}px`;
+  let [first, chosen] = [-1, 0];
+  const rowOf = (/** @type {CodeRow} */ { heading, own, line, cells }) => {
+    if (!cells) return make("tr", "heading", make("td", { colSpan: 4, title: heading }, heading));
+    const heat = make("td", "number", own > 0 ? showPercent(own, whole) : "");
+    heat.style.setProperty("--heat", String(own > 0 ? Math.sqrt(own / whole) : 0));
+    const properties = { className: line > 0 && line === chosen ? "chosen" : "", onclick: () => onChoice(line) };
+    const row = make("tr", properties, heat, ...cells.map(([style, text]) => make("td", style, text)));
+    row.dataset.own = String(own);
+    return row;
+  };
+  const build = (isForced = false) => {
+    const step = CODE_ROWS_BUILT / 4;
+    const wanted = Math.max(0, Math.floor(element.scrollTop / CODE_ROW_HEIGHT / step) - 1) * step;
+    if (wanted === first && !isForced) return;
+    sheet.style.paddingTop = `${(first = wanted) * CODE_ROW_HEIGHT}px`;
+    fill(body, ...rows.slice(first, first + CODE_ROWS_BUILT).map(rowOf));
+  };
+  const reveal = (/** @type {CodeRow[]} */ candidates) => {
+    const hottest = candidates.reduce((best, row) => (row.own > best.own ? row : best), candidates[0]);
+    if (hottest) element.scrollTop = rows.indexOf(hottest) * CODE_ROW_HEIGHT - element.clientHeight / 2;
+  };
+  element.onscroll = () => build();
+  requestAnimationFrame(() => (reveal(rows), build()));
+  return {
+    element,
+    choose(/** @type {number} */ line) {
+      chosen = line;
+      if (line > 0 && !element.matches(":hover")) reveal(rows.filter((row) => row.line === line));
+      build(true);
+    },
+  };
 }
 
-/** @param {import("./tally.js").Scene} scene @param {ReturnType<typeof annotate>} annotation @param {number} whole with callees */
-function sourcePane({ profile }, { lines, own }, whole) {
-  const rows = lines.flatMap(({ file, line, text, ...cost }, at) => {
-    const last = lines[at - 1];
-    const row = codeRow(cost.own, own, line, [
-      ["number", cost.total > 0 ? showPercent(cost.total, whole) : ""],
+/** @param {string} heading @returns {CodeRow} */
+function headingRow(heading) {
+  return { heading, own: 0, line: 0 };
+}
+
+/** @param {string[]} files @param {ReturnType<typeof annotate>} annotation @param {number} whole with callees */
+function sourceRows(files, { lines }, whole) {
+  return lines.flatMap(({ file, line, text, own, total }, at) => {
+    /** @type {CodeRow["cells"]} */
+    const cells = [
+      ["number", total > 0 ? showPercent(total, whole) : ""],
       ["number faint", line > 0 ? String(line) : ""],
       ["", text ?? (line > 0 ? "" : "(code that the compiler gave no line)")],
-    ]);
-    if (last?.file !== file) return [headingRow(profile.files[file]), row];
+    ];
+    const [row, last] = [{ own, line, cells }, lines[at - 1]];
+    if (last?.file !== file) return [headingRow(files[file]), row];
     return last.line + 1 < line && text !== null ? [headingRow("⋯"), row] : [row];
   });
-  return codePane(
-    "Source",
-    [
-      ["number", "Self"],
-      ["number", "Total"],
-      ["number", "Line"],
-      ["", "Source"],
-    ],
-    rows,
-  );
 }
 
 /** @param {ReturnType<typeof annotate>} annotation */
-function assemblyPane({ blocks, own }) {
-  const rows = blocks.flatMap(({ address, loops, instructions }) => {
+function assemblyRows({ blocks, own: whole }) {
+  return blocks.flatMap(({ address, loops, instructions }) => {
     const weight = instructions.reduce((sum, it) => sum + it.own, 0);
     const facts = [
       `block ${address.toString(16)}`,
-      weight > 0 && showPercent(weight, own),
+      weight > 0 && showPercent(weight, whole),
       loops > 0 && `loop depth ${loops}`,
     ];
-    return [
-      headingRow(facts.filter(Boolean).join(" · ")),
-      ...instructions.map((it) =>
-        codeRow(it.own, own, it.line, [
-          ["address", it.address.toString(16)],
-          ["", it.text],
-          ["number faint", String(it.line || "")],
-        ]),
-      ),
-    ];
+    /** @type {CodeRow[]} */
+    const rows = instructions.map(({ own, line, address, text }) => ({
+      own,
+      line,
+      cells: [
+        ["address", address.toString(16)],
+        ["", text],
+        ["number faint", String(line || "")],
+      ],
+    }));
+    return [headingRow(facts.filter(Boolean).join(" · ")), ...rows];
   });
-  return codePane(
-    "Assembly",
-    [
-      ["number", "Self"],
-      ["address", "Address"],
-      ["", "Instruction"],
-      ["number", "Line"],
-    ],
-    rows,
-  );
 }
 
 /** @param {import("./tally.js").Scene} scene @returns {import("./lists.js").Panel} */
@@ -102,23 +114,42 @@ export function sourceAndAssembly(scene) {
     const reason = notes.join("; ") || "It has no line information, and no sample fell in its own instructions.";
     return { element: emptyState(`No code for ${name}`, reason) };
   }
-  const panes = make(
-    "div",
-    "code",
-    annotation.lines.length > 0 && sourcePane(scene, annotation, total),
-    annotation.blocks.length > 0 && assemblyPane(annotation),
-  );
-  panes.addEventListener("focusin", ({ target }) => {
-    const { line } = /** @type {HTMLElement} */ (target).dataset;
-    for (const pane of panes.children) {
-      const rows = [...pane.querySelectorAll("tr")].filter((row) =>
-        row.classList.toggle("chosen", row === target || (Number(line) > 0 && row.dataset.line === line)),
-      );
-      const shown = rows.find((row) => row.tabIndex === 0) ?? rows[0];
-      if (!pane.contains(/** @type {Node} */ (target))) shown?.scrollIntoView({ block: "center" });
-    }
-  });
+  /** @type {[string, [string, string][], CodeRow[]][]} */
+  const contents = [
+    [
+      "Source",
+      [
+        ["number", "Self"],
+        ["number", "Total"],
+        ["number", "Line"],
+        ["", "Source"],
+      ],
+      sourceRows(profile.files, annotation, total),
+    ],
+    [
+      "Assembly",
+      [
+        ["number", "Self"],
+        ["address", "Address"],
+        ["", "Instruction"],
+        ["number", "Line"],
+      ],
+      assemblyRows(annotation),
+    ],
+  ];
+  /** @type {ReturnType<typeof codePane>[]} */
+  const panes = contents
+    .filter(([, , rows]) => rows.length > 0)
+    .map((content) => codePane(...content, annotation.own, (line) => panes.forEach((pane) => pane.choose(line))));
   const costs = `${showWeight(annotation.own, tally.unit)} in its own code, ${showPercent(annotation.own, tally.weight)} of the profile; ${showPercent(total, tally.weight)} with callees`;
   const title = make("h2", "", tinted(origin, name), make("span", "faint", costs));
-  return { element: make("div", "stack", title, ...notes.map((note) => make("p", "remark", `Note: ${note}`)), panes) };
+  return {
+    element: make(
+      "div",
+      "stack",
+      title,
+      ...notes.map((note) => make("p", "remark", `Note: ${note}`)),
+      make("div", "code", ...panes.map(({ element }) => element)),
+    ),
+  };
 }

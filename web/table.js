@@ -59,6 +59,8 @@ export function table(label, rows, columns, { sort, pick, open, press, isChosen 
   const body = make("tbody");
   const element = make("table", { ariaLabel: label }, make("thead", "", make("tr", "", ...columns.map(heading))), body);
 
+  element.classList.toggle("crowded", columns.filter(({ style }) => style === "number").length > 3);
+
   const mark = () =>
     Array.from(body.rows, (line, at) => line.classList.toggle("chosen", isChosen?.(rows[at]) ?? false));
   const nearEnd = new IntersectionObserver(

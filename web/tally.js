@@ -76,7 +76,10 @@ export function tallySamples(profile, state) {
     charge(sums.cpus, samples.cpu[at], weight);
   };
   for (let at = 0, wait = -1; at < samples.time.length && samples.time[at] < to; at++) {
-    const [kind, time, thread, stack] = [samples.event[at], samples.time[at], samples.thread[at], samples.stack[at]];
+    const kind = samples.event[at];
+    const time = samples.time[at];
+    const thread = samples.thread[at];
+    const stack = samples.stack[at];
     if (kind === waitEvent) wait++;
     if (!isKept[thread] || (cpu >= 0 && samples.cpu[at] !== cpu) || (module >= 0 && leafModule[stack] !== module))
       continue;
@@ -107,7 +110,7 @@ export function tallySamples(profile, state) {
     waits,
     longest,
     preempted,
-    stackTotals: once(() => totalsOf(stacks, chosen.stacks.weights)),
+    stackTotals: once(() => totalsOf(stacks, regroup(chosen.stacks.weights, profile.nodeOf, stacks.key.length))),
     callEndings: once(() => regroup(chosen.stacks.weights, profile.leafCall, calls.key.length)),
     callTotals: once(() => callTotals(chosen.stacks.weights)),
     waitTotals: once(() => callTotals(events[waitEvent ?? -1]?.stacks.weights ?? new Float64Array())),

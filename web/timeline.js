@@ -6,7 +6,7 @@ import { showPercent, showTime, showWeight } from "./format.js";
 import { plainRows } from "./rows.js";
 import { go } from "./state.js";
 import { keepsThread } from "./tally.js";
-import { runningEvent, samplesByThread, trackMaker } from "./tracks.js";
+import { runningEvent, samplesByThread, stacksWithSelection, trackMaker } from "./tracks.js";
 
 const [LABEL_WIDTH, RULER_HEIGHT, TRACK_HEIGHT, RIGHT_MARGIN] = [190, 22, 28, 16];
 
@@ -16,6 +16,8 @@ class Timeline {
   /** @type {Map<number, import("./tracks.js").Track>} */
   tracks = new Map();
   tracksKey = "";
+  /** By stack: whether the selected function is on it. @type {Uint8Array | null} */
+  marks = null;
   legend = make("div", "legend");
   canvas = scrollingCanvas("Timeline. Arrow keys move the range, and with Shift resize it.", (sheet) =>
     this.paint(sheet),
@@ -81,7 +83,7 @@ class Timeline {
       state.left !== null && make("button", { onclick: () => go({ left: null, right: null }) }, "Zoom out"),
       state.function !== null && tinted("marked", "selected function"),
       tinted("program", hasWaits ? "running" : profile.events[runningEvent(scene)].name),
-      hasWaits && tinted("wait", "blocked"),
+      hasWaits && tinted("blocked", "blocked"),
       hasWaits && tinted("gap", "preempted"),
     );
     part("timeline").hidden = this.busiest.length === 0;
@@ -93,11 +95,14 @@ class Timeline {
   prepare(threads) {
     const { state, tally } = this.scene;
     const key = [tally.event, state.cpu, state.module, state.function, this.span, this.columns].join();
-    if (key !== this.tracksKey) this.tracks.clear();
+    if (key !== this.tracksKey) {
+      this.tracks.clear();
+      this.marks = stacksWithSelection(this.scene);
+    }
     this.tracksKey = key;
     const missing = threads.filter((thread) => !this.tracks.has(thread));
     if (missing.length === 0) return;
-    const trackOf = trackMaker(this.scene, this.span, this.columns);
+    const trackOf = trackMaker(this.scene, this.span, this.columns, this.marks);
     for (const thread of missing) this.tracks.set(thread, trackOf(this.positions[thread]));
   }
 
@@ -122,7 +127,7 @@ class Timeline {
       pen.fillRect(LABEL_WIDTH, bottom - tall, this.columns, tall);
       /** @type {[string, (at: number) => number][]} */
       const layers = [
-        ["wait", (at) => (track.blocked[at] + track.preempted[at]) / columnTime],
+        ["blocked", (at) => (track.blocked[at] + track.preempted[at]) / columnTime],
         ["gap", (at) => track.preempted[at] / columnTime],
         ["program", (at) => track.running[at] / full],
         ["accent", (at) => track.marked[at] / full],

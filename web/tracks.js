@@ -19,8 +19,22 @@ export function runningEvent({ profile, tally }) {
   return tally.event === profile.waitEvent ? (profile.wallEvent ?? 0) : tally.event;
 }
 
+/** @param {import("./tally.js").Scene} scene */
+export function stacksWithSelection({ profile: { calls, callOf }, state }) {
+  if (state.function === null) return null;
+  const isBelow = new Uint8Array(calls.key.length);
+  for (let node = 0; (node = calls.key.indexOf(state.function, node)) > 0; node = calls.end[node]) {
+    isBelow.fill(1, node, calls.end[node]);
+  }
+  return new Uint8Array(callOf.map((call) => isBelow[call]));
+}
+
 /** @param {Float64Array} columns @param {number} start in columns @param {number} end @param {number} weight */
 function spread(columns, start, end, weight) {
+  if (start >= 0 && end <= Math.min(columns.length, Math.floor(start) + 1)) {
+    columns[Math.floor(start)] += weight;
+    return;
+  }
   for (let at = Math.max(0, Math.floor(start)); at < end && at < columns.length; at++) {
     columns[at] += (weight * (Math.min(end, at + 1) - Math.max(start, at))) / (end - start);
   }
@@ -31,15 +45,13 @@ function spread(columns, start, end, weight) {
  * @param {import("./tally.js").Scene} scene
  * @param {[number, number]} span in nanoseconds
  * @param {number} count of columns
+ * @param {Uint8Array | null} marks by stack
  */
-export function trackMaker(scene, [left, right], count) {
+export function trackMaker(scene, [left, right], count, marks) {
   const { samples, calls, callOf, functions, leafModule, waitEvent, wallEvent, events } = scene.profile;
-  const { cpu, module, function: selected } = scene.state;
+  const { cpu, module } = scene.state;
   const [event, scale] = [runningEvent(scene), count / (right - left)];
-  const isMarked = new Uint8Array(calls.key.length);
-  for (let node = 0; selected !== null && (node = calls.key.indexOf(selected, node)) > 0; node = calls.end[node]) {
-    isMarked.fill(1, node, calls.end[node]);
-  }
+
   // A tick of a clock stands for the time before it, and measured time starts at its sample.
   const [isTime, lead] = [events[event].unit === "nanoseconds", event === wallEvent ? 0 : 1];
 
@@ -49,7 +61,9 @@ export function trackMaker(scene, [left, right], count) {
       const at = positions[index];
       const kind = samples.event[at];
       if (kind !== event && kind !== waitEvent) continue;
-      const [stack, weight, x] = [samples.stack[at], samples.weight[at], (samples.time[at] - left) * scale];
+      const stack = samples.stack[at];
+      const weight = samples.weight[at];
+      const x = (samples.time[at] - left) * scale;
       if ((cpu !== null && samples.cpu[at] !== cpu + 1) || (module !== null && leafModule[stack] !== module)) continue;
       if (kind === waitEvent) {
         const isPreempted = functions[calls.key[callOf[stack]]].wait?.kind === "preempted";
@@ -58,8 +72,7 @@ export function trackMaker(scene, [left, right], count) {
       }
       const length = isTime ? weight * scale : 1;
       spread(running, x - length * lead, x + length * (1 - lead), weight);
-      if (selected !== null && isMarked[callOf[stack]])
-        spread(marked, x - length * lead, x + length * (1 - lead), weight);
+      if (marks !== null && marks[stack]) spread(marked, x - length * lead, x + length * (1 - lead), weight);
     }
     return { running, marked, blocked, preempted };
   };

@@ -36,11 +36,12 @@ pub fn import(import: Import, file: File, mut progress: impl FnMut(u64, Option<u
     let (output, written) = Output::start(writer, &settings, gauges.clone())?;
     let mut collector = Collector::new(settings, output);
     collector.modules.past = Some(Box::new(Past::new(import.search, features, import.written, import.owner)));
-    let (mut count, mut latest) = (0, origin);
+    let (mut count, mut latest) = (0_u64, origin);
     while reader.advance(|input| {
         (count, latest) = (count + 1, latest.max(input.stamp.time));
         collector.accept(input);
-        if count % FLUSH_INPUTS == 0 {
+        // Most addresses turn up early, and a flush lets the naming thread start on them.
+        if count % FLUSH_INPUTS == 0 || (count >= 256 && count.is_power_of_two()) {
             collector.flush(latest);
         }
     })? && !gauges.wants_stop.load(std::sync::atomic::Ordering::Relaxed)

@@ -8,6 +8,7 @@ mod events;
 mod files;
 mod guest;
 mod names;
+mod perf_data;
 mod record;
 mod report;
 mod runtimes;

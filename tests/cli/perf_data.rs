@@ -1,0 +1,47 @@
+//! Reading what perf recorded.
+
+use crate::scratch::{CHAIN, SPLIT, Scratch};
+
+const PERF: &str = "export HOME=$PWD; record() { perf record -q --no-bpf-event -F 997 \"$@\"; }";
+
+#[test]
+#[ignore = "needs perf"]
+fn files_pipes_and_zstd_give_whole_stacks_with_inlined_frames() {
+    let scratch = Scratch::after(&format!(
+        "{PERF}; build chain.c; record -e cpu-clock --call-graph dwarf -o plain ./chain; record -e cpu-clock --call-graph dwarf -z -o packed ./chain
+         record -e cpu-clock --call-graph dwarf -o - ./chain | tee piped | sampler import - -o imported"
+    ));
+    for input in ["plain", "packed", "piped", "imported", "- < piped", "<(cat plain)"] {
+        scratch.stacks(&format!("-i {input}")).expect(&[CHAIN]);
+    }
+    let theirs = scratch.ok("perf script -i plain -G -F tid | wc -l").stdout;
+    assert_eq!(scratch.report("-i plain")["samples"].to_string(), theirs.trim());
+
+    let short = scratch.ok("head -c $(($(wc -c < plain) * 3 / 4)) plain > short; sampler report -i short");
+    assert!(short.stdout.contains("core") && short.stderr.contains("last whole record"), "{}", short.stderr);
+    scratch.fails("sampler import plain -o plain", 1, "won't be replaced");
+    scratch.fails("sampler import imported", 1, "not a perf.data file");
+    scratch.fails("sampler html -i plain -o plain", 1, "won't be overwritten");
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn a_rebuilt_binary_is_never_used_but_the_build_id_cache_is() {
+    let scratch = Scratch::after(&format!(
+        "{PERF}; build split.c; record -e cpu-clock --call-graph dwarf -o perf.data ./split 400; build split.c -O0"
+    ));
+    let names = |home| scratch.ok(&format!("HOME={home} sampler report -i perf.data --view hotspot")).stdout;
+    assert!(names("$PWD").contains("third") && !names("/nowhere").contains("third"));
+}
+
+#[test]
+#[ignore = "needs perf"]
+fn a_caller_that_frame_pointers_skip_is_marked_and_groups_give_each_event() {
+    let scratch = Scratch::after(&format!(
+        "{PERF}; build split.c -fno-omit-frame-pointer -mno-omit-leaf-frame-pointer; record -e '{{cpu-clock,task-clock}}:S' -g -o perf.data ./split 600
+         build chain.c; record -e cpu-clock -g -o bare ./chain"
+    ));
+    scratch.stacks("-i perf.data").expect(&[";main;"]);
+    scratch.shares("-i perf.data --event task-clock").expect(&SPLIT, 5.0);
+    assert_eq!(scratch.report("-i bare")["quality"]["stacks"]["complete"].as_u64().map(|count| count < 10), Some(true));
+}

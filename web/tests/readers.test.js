@@ -1,0 +1,58 @@
+// Each export, as the tool that it is meant for reads it.
+
+import assert from "node:assert/strict";
+import { join } from "node:path";
+import { test } from "node:test";
+import { pathToFileURL } from "node:url";
+import { folder, launch, report, sh } from "./scratch.js";
+
+sh(`build chain.c; build split.c
+    sampler record -q --wall -e cpu-clock:u/name=cpu-clock/,page-faults:u/name=faults,period=1/ -- sh -c './split 400; ./chain'`);
+const hotspot = (name, flags = "") => report(`--view hotspot ${flags}`).rows.find((row) => row.function === name);
+
+test("go tool pprof gets every event, lines, inlined frames and labels", () => {
+  sh("sampler export --format pprof -o profile.pb.gz");
+  const top = (flags) => sh(`go tool pprof -top -nodefraction=0 ${flags} profile.pb.gz`);
+  assert.match(
+    top("-unit=ns -lines"),
+    new RegExp(`^ *${hotspot("core").weight}ns .* core .*chain.c:4 \\(inline\\)$`, "m"),
+  );
+  for (const event of ["faults", "wait", "wall"]) {
+    const { weight } = report(`--event ${event} --process split`);
+    assert.match(
+      top(`-sample_index=${event} -unit=ns -tagfocus=process=split`),
+      new RegExp(`accounting for ${weight}(ns)?,`),
+    );
+  }
+  assert.match(sh("go tool pprof -tags profile.pb.gz"), /thread: Total.*chain/s);
+});
+
+test("the Firefox Profiler gets threads, times, lines and inlined frames", (t) => {
+  const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
+  sh("sampler export --format firefox -o profile.json.gz");
+  cli("load profile.json.gz");
+  t.after(() => cli("stop"));
+  cli(`thread select ${/(t-\d+) +chain/.exec(cli("thread list"))[1]}`);
+  assert.match(cli("thread samples-top-down"), /chain!outer.*\n.*chain!middle.*\n.*chain!wrapper.*\n.*chain!core/);
+  const core = JSON.parse(cli("thread functions --json")).functions.find(({ name }) => name === "core");
+  assert.ok(Math.abs(core.selfSamples - hotspot("core").weight / 1e6) < 1e-3, JSON.stringify(core));
+  assert.match(cli(`function annotate ${core.functionHandle}`), /chain\.c\n.*\n +4 +[\d.]+ms/s);
+  cli(`zoom push 0,${report("").elapsed / 4e9}`);
+  assert.doesNotMatch(cli("thread functions"), /core/);
+});
+
+test("speedscope gets threads, names and units", async (t) => {
+  sh("sampler export --format speedscope -o profile.speedscope.json");
+  const browser = await launch();
+  t.after(() => browser.close());
+  const page = await browser.newPage();
+  await page.goto(pathToFileURL(join(import.meta.dirname, "../node_modules/speedscope/dist/release/index.html")).href);
+  await page.setInputFiles("input[type=file]", join(folder, "profile.speedscope.json"));
+  await page
+    .getByText(/^split \(pid \d+\): split/)
+    .first()
+    .waitFor();
+  await page.getByText("Sandwich").click();
+  const { weight } = hotspot("half");
+  assert.ok((await page.locator("tr", { hasText: "half" }).innerText()).includes(`${(weight / 1e6).toFixed(2)}ms`));
+});
