@@ -10,6 +10,7 @@ mod product {
     pub mod collect;
     pub mod cursor;
     pub mod elf;
+    pub mod instrument;
     pub mod machine;
     pub mod pattern;
     pub mod perf_data;

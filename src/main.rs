@@ -6,6 +6,7 @@ mod cli;
 mod collect;
 mod cursor;
 mod elf;
+mod instrument;
 mod machine;
 mod pattern;
 mod perf_data;

@@ -58,6 +58,9 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
     }
     console::advise(&views::advise(&selection, false));
     let next = match () {
+        () if selection.edges().is_some_and(|edges| !edges.is_empty()) => {
+            ["report --view calls", "report --view call-site"]
+        }
         () if selection.wait_event().is_some() => ["report --view waits", "flamegraph --event wall"],
         () if samples > 0 => ["report --view hotspot", "flamegraph"],
         () => return Ok(()),

@@ -59,6 +59,12 @@ pub struct Flags {
     /// Also record where threads wait, and for what
     #[arg(long, conflicts_with_all = ["all", "cgroup"], help_heading = "Sampling")]
     wall: bool,
+    /// Also count every call; a module's level is all-functions, exports or minimal
+    #[arg(long, value_name = "MODULE=LEVEL,...", value_parser = crate::instrument::parse_levels, num_args = 0..=1, require_equals = true, default_missing_value = "", help_heading = "Sampling")]
+    calls: Vec<crate::instrument::Levels>,
+    /// The most memory for the counters of each program, at 64 bytes a call site [default: 128M]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "calls", help_heading = "Sampling")]
+    calls_table: Option<u64>,
     /// How to find each sample's callers
     #[arg(
         long,
@@ -134,6 +140,25 @@ fn parse_span(text: &str) -> Result<Duration, String> {
 }
 
 impl Flags {
+    fn call_options(&self, is_launched: bool) -> Result<Option<sampler::CallOptions>> {
+        let table_size = self.calls_table.unwrap_or(128 << 20).next_multiple_of(4096);
+        match () {
+            () if self.calls.is_empty() => return Ok(None),
+            () if !cfg!(target_arch = "x86_64") => bail!(
+                "--calls only works on x86-64\nhint: record without it; `--view call-site` shows where the time of calls went"
+            ),
+            () if !is_launched => bail!(
+                "--calls can't patch a program that is running already\nhint: start it with `sampler record --calls -- COMMAND`"
+            ),
+            () if table_size > crate::instrument::table::LARGEST => {
+                bail!("--calls-table is too large\nhint: the most is 2G")
+            }
+            () => {}
+        }
+        let levels = crate::instrument::Levels(self.calls.iter().flat_map(|levels| levels.0.clone()).collect());
+        Ok(Some(sampler::CallOptions { levels, table_size }))
+    }
+
     fn running_target(&self) -> Result<Option<Target>> {
         if !self.cpu.is_empty() && !self.all {
             bail!(
@@ -181,8 +206,9 @@ fn expand(pattern: &Path) -> Result<PathBuf> {
 
 pub fn run(flags: Flags) -> Result<u8> {
     let running = flags.running_target()?;
+    let calls = flags.call_options(running.is_none())?;
     let mut plan = Plan::of_command(flags.command, &flags.event)?;
-    plan.running = running;
+    (plan.running, plan.calls) = (running, calls);
     (plan.options.wall, plan.later_runs) = (flags.wall, flags.repeat.map_or(0, |runs| runs - 1));
     plan.path = Some(expand(&flags.output)?);
     (plan.user, plan.java, plan.kill, plan.is_quiet) = (flags.user, flags.java_options, flags.kill, flags.quiet);

@@ -38,6 +38,7 @@ pub struct Plan {
     pub user: Option<String>,
     pub java: Java,
     pub kill: bool,
+    pub calls: Option<sampler::CallOptions>,
     /// How many times the command is run after the first.
     pub later_runs: u16,
     pub is_quiet: bool,
@@ -92,8 +93,15 @@ impl Plan {
         if let (Err(error), true) = (&control, self.limits.starts_paused) {
             return Err(anyhow!("can't listen for `sampler control`: {error}\nhint: use --delay instead of --paused"));
         }
+        if let Some(options) = self.calls.clone() {
+            pipeline.count_calls(options, self.settings.processes.clone(), self.options.from_exec)?;
+        }
+        let release = |child: &mut Child, pipeline: &Pipeline<_>| {
+            pipeline.counter.iter().try_for_each(|counter| counter.follow(child.pid()))?;
+            anyhow::Ok(child.release()?)
+        };
         sampler::wake_promptly();
-        child.as_mut().map(Child::release).transpose()?;
+        child.as_mut().map(|child| release(child, &pipeline)).transpose()?;
         let sampled = std::thread::scope(|scope| {
             // Renaming can wait for the disk, and the rings are filling already.
             let committed =
@@ -104,7 +112,7 @@ impl Plan {
             let sampled = sampled.and_then(|first| {
                 self.repeat(first, &mut child, later, |session, next| {
                     pipeline.next_run();
-                    next.release()?;
+                    release(next, &pipeline)?;
                     sampler::run(session, Some(next), &self.limits, &signals, control.as_ref().ok(), &mut pipeline)
                 })
             });
@@ -229,13 +237,15 @@ impl Plan {
         name: &Text,
     ) -> Result<Option<Profile>> {
         let search = Search::new(Vec::new(), console::announce);
-        if self.is_quiet && self.path.is_some() && search.is_empty() {
+        if self.is_quiet && self.path.is_some() && search.is_empty() && self.calls.is_none() {
             return Ok(None);
         }
         let Some((profile, size)) = closing::complete(writer, destination.file(), name, search)? else {
             return Ok(None);
         };
-        if !self.is_quiet && self.path.is_some() {
+        if self.is_quiet {
+            console::advise(&Vec::from_iter(crate::views::call_problems(&profile)));
+        } else if self.path.is_some() {
             closing::summarize("Recorded", &profile, self.path.as_deref(), size)?;
             if profile.threads.is_empty() && !self.settings.processes.is_empty() {
                 console::warn(

@@ -33,6 +33,12 @@ pub struct Flags {
     /// The subject of the callers view; it also narrows the call sites
     #[arg(long, value_name = "NAME")]
     function: Vec<Pattern>,
+    /// List the counted functions that were never called
+    #[arg(long, conflicts_with = "skipped")]
+    uncalled: bool,
+    /// List the functions that couldn't be counted, and why
+    #[arg(long)]
+    skipped: bool,
     /// How to write the result
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     format: Format,
@@ -63,6 +69,9 @@ impl Flags {
             ("by", self.by.is_some(), View::Hotspot),
             ("reverse", self.reverse, View::Tree),
             ("function", !self.function.is_empty() && self.view != Some(View::CallSite), View::Callers),
+            ("uncalled", self.uncalled, View::Calls),
+            ("skipped", self.skipped, View::Calls),
+            ("sort calls", self.sort == Sort::Calls, View::Calls),
             ("min-percent", self.min_percent.is_some(), View::Tree),
         ];
         let mut given = owners.into_iter().filter(|(_, is_given, _)| *is_given);
@@ -93,11 +102,20 @@ pub fn run(flags: Flags) -> Result<()> {
             .or(fills_screen.then_some(SCREENFUL)),
         by: flags.by.unwrap_or_default(),
         self_only: false,
+        uncalled: flags.uncalled,
+        skipped: flags.skipped,
         reverse: flags.reverse,
         function: flags.function,
         min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
     };
-    let profile = flags.reading.open()?;
+    let mut profile = flags.reading.open()?;
+    if view == View::Calls && profile.calls.is_empty() {
+        anyhow::bail!("the recording has no call counts\nhint: make one with `sampler record --calls -- COMMAND`");
+    }
+    if flags.uncalled {
+        profile.add_counted_frames();
+        profile = flags.reading.complete(profile)?;
+    }
     let mut filters = flags.reading.filters();
     filters.event = filters.event.or((view == View::Waits).then(|| Event::WAIT.to_owned()));
     // These views have a row for each thread or process, so an idle one hides nothing.

@@ -13,6 +13,7 @@ pub struct ProcessCode<'a> {
     pub generated: Option<&'a mut Generated>,
     pub modules: &'a mut Modules,
     pub output: &'a mut Output,
+    pub counting: &'a super::calls::Counting,
     pub time: u64,
     pub recent: &'a mut RecentCallers,
 }
@@ -38,6 +39,12 @@ impl ProcessCode<'_> {
         match mapping.backing {
             Backing::Module(index) => {
                 Some((self.modules.site(index, mapping.offset_of(address), is_caller, rules, self.output)?, true))
+            }
+            Backing::Stubs(number) => {
+                Some((self.counting.site(number, mapping.offset_of(address), self.modules, rules, self.output)?, false))
+            }
+            Backing::Agent => {
+                Some((self.modules.overhead_site(crate::profile::Overhead::SettingUp, Rule::Root, self.output), false))
             }
             Backing::Generated => {
                 let module = self.modules.generated_module(self.output);

@@ -4,7 +4,6 @@ use std::rc::Rc;
 
 use super::code::{ProcessCode, RecentCallers};
 use super::generated::Generated;
-use super::locate;
 use super::modules::Modules;
 use super::output::Output;
 use super::space::{Backing, Mapping};
@@ -48,6 +47,7 @@ pub struct Collector {
     pub(super) tasks: Tasks,
     pub(super) modules: Modules,
     pub(super) wall: Option<Wall>,
+    pub(super) counting: super::calls::Counting,
     walker: Walker,
     recent: RecentCallers,
     pub output: Output,
@@ -63,6 +63,7 @@ impl Collector {
             settings,
             tasks: Tasks::default(),
             modules: Modules::new(),
+            counting: Default::default(),
             walker: Walker::default(),
             recent: RecentCallers::default(),
             output,
@@ -81,7 +82,10 @@ impl Collector {
             Record::Name { name, exec: true } => self.tasks.exec(stamp, name.clone(), &mut self.output),
             Record::Name { name, exec: false } => self.tasks.rename(stamp, name.clone(), &mut self.output),
             &Record::Fork { parent_pid, parent_tid } => {
-                self.tasks.fork(stamp, parent_pid, parent_tid, &mut self.output)
+                self.tasks.fork(stamp, parent_pid, parent_tid, &mut self.output);
+                if stamp.pid != parent_pid {
+                    self.note_table(stamp.pid);
+                }
             }
             Record::Program(name) => self.tasks.program(stamp, name.clone(), &mut self.output),
             Record::KernelMap(map) => self.modules.past.iter_mut().for_each(|past| past.kernel.add_map(map)),
@@ -105,13 +109,30 @@ impl Collector {
         self.output.progress.later_runs.push(now.saturating_sub(self.settings.origin.0));
     }
 
+    fn note_table(&mut self, pid: i32) {
+        let (process, _) = self.tasks.process(pid);
+        if let Some(table) = process.table {
+            let id = process.is_wanted(&self.settings.processes).then(|| process.id(pid, &mut self.output));
+            self.counting.add_process(table, pid, id, &mut self.output);
+        }
+    }
+
     fn map(&mut self, stamp: Stamp, map: &Map) {
         let Some(end) = map.start.0.checked_add(map.length).filter(|&end| end > map.start.0 && end >> 63 == 0) else {
             return;
         };
+        let table = map.numbered(crate::sampler::AGENT_NAME);
+        if table.is_some() {
+            self.tasks.process(stamp.pid).0.table = table;
+            self.note_table(stamp.pid);
+        }
         let (process, _) = self.tasks.process(stamp.pid);
         let is_dump = Generated::is_dump(map);
-        let backing = if is_dump {
+        let backing = if let Some(ours) =
+            table.map(|_| Backing::Agent).or(map.numbered(crate::sampler::STUBS_NAME).map(Backing::Stubs))
+        {
+            ours
+        } else if is_dump {
             Backing::Generated
         } else {
             self.modules.load(stamp.tid, map, self.settings.calendar_time(stamp.time))
@@ -126,7 +147,7 @@ impl Collector {
                 return generated.use_dump(map);
             }
         }
-        process.complete_name(locate::plain_path(map).base_name(), &mut self.output);
+        process.complete_name(map.plain_path().base_name(), &mut self.output);
         Rc::make_mut(&mut process.space).insert(Mapping {
             start: map.start,
             end: RuntimeAddress(end),
@@ -146,7 +167,7 @@ impl Collector {
 
     /// `None` for a sample that isn't wanted.
     pub(super) fn stack_of(&mut self, stamp: Stamp, sample: &Sample<'_>) -> Option<(ThreadId, StackId)> {
-        let Self { settings, tasks, modules, walker, output, kernel_frames, live_stack, recent, .. } = self;
+        let Self { settings, tasks, modules, walker, output, kernel_frames, live_stack, recent, counting, .. } = self;
         let (process, tree) = tasks.process(stamp.pid);
         if !process.is_wanted(&settings.processes) || output.is_full() {
             return None;
@@ -164,7 +185,8 @@ impl Collector {
             process.generated = Some(Box::new(Generated::new(stamp, started, modules.past.as_deref())));
         }
         let (generated, is_live) = (process.generated.as_deref_mut(), modules.past.is_none());
-        let mut code = ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent };
+        let mut code =
+            ProcessCode { space: &process.space, generated, modules, output, counting, time: stamp.time, recent };
         let unknown;
         let walk = match walker.walk(sample, settings.stacks, &mut code) {
             walk if !walk.steps.is_empty() => {
@@ -199,7 +221,8 @@ impl Collector {
                 .and_then(|start| read_memory(stamp.tid, start, LIVE_STACK, live_stack).ok())
                 .unwrap_or_default();
             let generated = process.generated.as_deref_mut();
-            let mut code = ProcessCode { space: &process.space, generated, modules, output, time: stamp.time, recent };
+            let mut code =
+                ProcessCode { space: &process.space, generated, modules, output, counting, time: stamp.time, recent };
             let look = walker.resume(live, &mut code);
             process.sampled_thread(stamp, output).1.stacks.note_look(look, machine::monotonic_now());
         }
@@ -211,20 +234,29 @@ impl Collector {
     #[allow(dead_code, reason = "unit tests share this configuration with the benchmarks")]
     pub fn unwind(&mut self, stamp: Stamp, sample: &Sample<'_>) -> usize {
         let (space, modules, output) = (&*self.tasks.process(stamp.pid).0.space, &mut self.modules, &mut self.output);
-        let mut code =
-            ProcessCode { space, generated: None, modules, output, time: stamp.time, recent: &mut self.recent };
+        let mut code = ProcessCode {
+            space,
+            generated: None,
+            modules,
+            output,
+            counting: &self.counting,
+            time: stamp.time,
+            recent: &mut self.recent,
+        };
         self.walker.walk(sample, self.settings.stacks, &mut code).steps.len()
     }
 
     /// Writes out what has gathered. `now` is on the records' clock.
     pub fn flush(&mut self, now: u64) {
         self.flush_waits(now);
+        self.counting.flush(self.settings.origin.0, false, &mut self.modules, &mut self.output);
         self.tasks.tidy(self.latest, &mut self.output);
         self.output.progress.elapsed = now.saturating_sub(self.settings.origin.0);
         self.output.flush_with_progress();
     }
 
     pub fn finish(mut self, now: u64, counts: Vec<profile::Count>) {
+        self.counting.flush(self.settings.origin.0, true, &mut self.modules, &mut self.output);
         self.tasks.finish(&mut self.output);
         self.output.progress.elapsed = now.saturating_sub(self.settings.origin.0);
         self.output.finish(counts);

@@ -47,7 +47,7 @@ impl Generated {
         if let Some(past) = past {
             return Self::at(past.jit_home(pid), "/".into());
         }
-        let root = locate::root_of(tid);
+        let root = crate::sampler::root_of(tid);
         let flags = nix::libc::O_PATH | nix::libc::O_DIRECTORY | nix::libc::O_NOFOLLOW;
         let tmp = (root != Path::new("/"))
             .then(|| File::options().read(true).custom_flags(flags).open(root.join("tmp")).ok())

@@ -1,40 +1,22 @@
 //! Opens the very file that a process mapped, even if that is in a container or has been deleted since.
 
-use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use crate::elf::Image;
 use crate::machine;
 use crate::records::{FileIdentity, Map};
+use crate::sampler::root_of;
 use crate::symbolize::Binary;
-use crate::text::Text;
 use crate::untrusted::under;
 
 /// File times come from a coarser clock than ours, which may also be adjusted a little.
 pub const CLOCK_SLACK: i64 = 20_000_000;
 
-/// The path of a mapping, less what the kernel adds when its file has been unlinked.
-pub fn plain_path(map: &Map) -> Text {
-    map.path.bytes().strip_suffix(b" (deleted)").unwrap_or(map.path.bytes()).into()
-}
-
-/// A thread's root folder, as a path that we can use while it lives: `/` if it sees the files that we see.
-pub fn root_of(tid: i32) -> PathBuf {
-    let view = |task: &str| {
-        let identity = |path| fs::metadata(format!("/proc/{task}/{path}")).ok().map(|found| (found.dev(), found.ino()));
-        identity("ns/mnt").zip(identity("root"))
-    };
-    match view(&tid.to_string()) {
-        Some(theirs) if Some(theirs) != view("self") => format!("/proc/{tid}/root").into(),
-        _ => "/".into(),
-    }
-}
-
 /// `mapped_at` is in nanoseconds since 1970. The error is the reason, worded for the user.
 pub fn open_mapped(tid: i32, map: &Map, mapped_at: Option<i64>) -> Result<Binary, String> {
-    let (root, path) = (root_of(tid), plain_path(map));
+    let (root, path) = (root_of(tid), map.plain_path());
     let is_same = |image: &Image, is_by_name: bool| match (&map.identity, image.metadata()) {
         (FileIdentity::BuildId(id), _) => image.build_id() == id,
         (FileIdentity::Inode { inode, .. }, Some(found)) => {

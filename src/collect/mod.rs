@@ -1,5 +1,6 @@
 //! Owns the pipeline from inputs to file: follows tasks and their mappings over time, unwinds, names and writes.
 
+mod calls;
 mod clock;
 mod code;
 pub mod collector;

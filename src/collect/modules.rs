@@ -37,13 +37,11 @@ impl Loaded {
     }
 
     fn of(map: &Map, binary: Result<Binary, String>) -> Self {
-        let mut module = Module { path: locate::plain_path(map), ..Module::special(ModuleKind::UnreadFile) };
+        let mut module = Module { path: map.plain_path(), ..Module::special(ModuleKind::UnreadFile) };
         match (&binary, &map.identity) {
             (Ok(binary), _) => {
-                module.kind = if map.path.bytes() == b"[vdso]" { ModuleKind::Vdso } else { ModuleKind::File };
-                module.build_id = binary.image.build_id().to_vec();
-                (module.size, module.modified) =
-                    binary.image.metadata().map_or((0, 0), |found| (found.len(), machine::modified(found)));
+                let kind = if map.path.bytes() == b"[vdso]" { ModuleKind::Vdso } else { ModuleKind::File };
+                module = Module { kind, path: module.path, ..describe(binary) };
             }
             (Err(_), FileIdentity::BuildId(id)) => module.build_id.clone_from(id),
             (Err(_), _) => {}
@@ -61,11 +59,23 @@ impl Loaded {
     }
 }
 
+pub fn describe(binary: &Binary) -> Module {
+    let (size, modified) = binary.image.metadata().map_or((0, 0), |found| (found.len(), machine::modified(found)));
+    Module {
+        kind: ModuleKind::File,
+        path: crate::text::os_text(&binary.path),
+        build_id: binary.image.build_id().to_vec(),
+        size,
+        modified,
+    }
+}
+
 /// The first entries of [`Modules::loaded`].
 const KERNEL: usize = 0;
 const GENERATED: usize = 1;
 const UNKNOWN: usize = 2;
 const NO_STACK: usize = 3;
+const INSTRUMENTATION: usize = 4;
 
 pub struct Modules {
     /// Only for an import.
@@ -75,6 +85,7 @@ pub struct Modules {
     /// The frames of the kernel, and at 0 the one for unknown code.
     frames: FxHashMap<RuntimeAddress, FrameId>,
     placeholders: [Option<FrameId>; Placeholder::ALL.len()],
+    overheads: [Option<FrameId>; 2],
 }
 
 impl Modules {
@@ -84,6 +95,7 @@ impl Modules {
             Module::special(ModuleKind::Jit),
             Module::special(ModuleKind::Unknown),
             Module::special(ModuleKind::NoStack),
+            Module::special(ModuleKind::Instrumentation),
         ];
         let loaded = special.map(|module| Loaded::new(module, Err("nothing was known to be mapped there".to_owned())));
         Self {
@@ -92,13 +104,14 @@ impl Modules {
             known: FxHashMap::default(),
             frames: FxHashMap::default(),
             placeholders: Default::default(),
+            overheads: Default::default(),
         }
     }
 
     /// Opens what a thread has mapped, unless it is open already. `mapped_at` is in nanoseconds since 1970.
     pub fn load(&mut self, tid: i32, map: &Map, mapped_at: Option<i64>) -> Backing {
         let is_vdso = map.path.bytes() == b"[vdso]";
-        let path = locate::plain_path(map);
+        let path = map.plain_path();
         let is_memory = |prefix: &[u8]| path.bytes().starts_with(prefix);
         if !is_vdso
             && (!is_memory(b"/")
@@ -196,6 +209,20 @@ impl Modules {
     pub fn placeholder_frame(&mut self, placeholder: Placeholder, output: &mut Output) -> FrameId {
         *self.placeholders[placeholder as usize]
             .get_or_insert_with(|| self.loaded[NO_STACK].frame(placeholder as u64, output))
+    }
+
+    pub fn overhead_site(&mut self, overhead: crate::profile::Overhead, rule: Rule, output: &mut Output) -> Site {
+        let frame = *self.overheads[overhead as usize]
+            .get_or_insert_with(|| self.loaded[INSTRUMENTATION].frame(overhead as u64, output));
+        Site { frame, function: frame.0, rule }
+    }
+
+    /// For a module that was opened elsewhere.
+    pub fn index_of(&mut self, module: &Module, binary: &Arc<Binary>) -> usize {
+        self.loaded.iter().position(|loaded| loaded.module == *module).unwrap_or_else(|| {
+            self.loaded.push(Loaded::new(module.clone(), Ok(binary.clone())));
+            self.loaded.len() - 1
+        })
     }
 
     pub fn rule_from_sp(&mut self, index: usize, offset: FileOffset, rules: &mut Rules) -> Option<Rule> {

@@ -48,6 +48,7 @@ const FRAME_BYTES: u64 = 40;
 
 pub struct Output {
     pub progress: Progress,
+    pub calls: Calls,
     tables: Tables,
     samples: Samples,
     jobs: Vec<Job>,
@@ -95,6 +96,7 @@ impl Output {
         let samples_left = settings.max_samples.unwrap_or(u64::MAX);
         let output = Self {
             progress,
+            calls: Calls::default(),
             tables,
             samples,
             jobs,
@@ -178,6 +180,13 @@ impl Output {
         self.tables.causes.push(cause);
     }
 
+    pub fn add_calls(&mut self, time: u64, edges: Vec<Edge>) {
+        self.calls.readings.push((time, edges));
+        if self.calls.readings.iter().map(|(_, edges)| edges.len()).sum::<usize>() > 50_000 {
+            self.flush();
+        }
+    }
+
     /// Time that was measured belongs to the recording even if no more samples do.
     pub fn measured(&mut self, sample: Sample) {
         self.samples.0.push(sample);
@@ -245,6 +254,10 @@ impl Output {
         if !self.samples.0.is_empty() {
             let buffer = std::mem::take(&mut self.samples);
             self.send(Chunk::Samples(buffer), samples);
+        }
+        if !self.calls.is_empty() {
+            let calls = std::mem::take(&mut self.calls);
+            self.send(Chunk::Calls(calls), 0);
         }
         // The frames' chunk is on its way, so their names can't get ahead of it.
         for (module, frames) in self.unnamed.drain() {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use nix::sys::stat::{major, minor};
 
-use super::locate::{self, CLOCK_SLACK};
+use super::locate::CLOCK_SLACK;
 use crate::elf::Image;
 use crate::perf_data::Features;
 use crate::profile::{Module, ModuleKind};
@@ -46,7 +46,7 @@ impl Past {
 
     /// The error is the reason, worded for the user.
     pub fn open(&self, map: &Map) -> Result<Binary, String> {
-        let path = locate::plain_path(map);
+        let path = map.plain_path();
         let is_vdso = path.bytes() == b"[vdso]";
         match &map.identity {
             FileIdentity::BuildId(id) => {

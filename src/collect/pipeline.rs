@@ -13,7 +13,7 @@ use super::{Gauges, Settings};
 use crate::machine;
 use crate::profile::{Count, Writer};
 use crate::records::{Batch, Input, Record};
-use crate::sampler::Sink;
+use crate::sampler::{CallCounter, CallNews, CallOptions, Sink};
 use crate::units::{counted, show_size};
 
 /// Samples that would take the queue past this are dropped and counted as lost. Task records may take twice as much.
@@ -33,6 +33,7 @@ fn new_batch() -> Batch {
 enum Message {
     /// With the time at which it was sent.
     Inputs(Batch, u64),
+    Calls(CallNews),
     NextRun(u64),
     Finish(u64, Vec<Count>),
 }
@@ -46,6 +47,7 @@ pub struct Pipeline<W> {
     /// Emptied batches come back to be used again.
     spares: mpsc::Receiver<Batch>,
     gauges: Arc<Gauges>,
+    pub counter: Option<CallCounter>,
     collecting: JoinHandle<()>,
     written: Written<W>,
 }
@@ -61,6 +63,7 @@ impl<W: Write + Send + 'static> Pipeline<W> {
             let mut collector = Collector::new(settings, output);
             for message in messages {
                 match message {
+                    Message::Calls(news) => collector.counting.accept(news, &mut collector.output),
                     Message::NextRun(now) => collector.next_run(now),
                     Message::Finish(now, counts) => return collector.finish(now, counts),
                     Message::Inputs(mut batch, now) => {
@@ -76,18 +79,44 @@ impl<W: Write + Send + 'static> Pipeline<W> {
                 }
             }
         })?;
-        Ok(Self { batch: new_batch(), dropped: [0; 2], queued, queue, spares, gauges, collecting, written })
+        Ok(Self {
+            batch: new_batch(),
+            dropped: [0; 2],
+            queued,
+            queue,
+            spares,
+            gauges,
+            counter: None,
+            collecting,
+            written,
+        })
+    }
+
+    /// `processes` are those of `--process`.
+    pub fn count_calls(
+        &mut self,
+        options: CallOptions,
+        processes: Vec<crate::pattern::Pattern>,
+        is_counting: bool,
+    ) -> anyhow::Result<()> {
+        let queue = self.queue.clone();
+        self.counter = Some(CallCounter::start(options, processes, is_counting, move |news| {
+            drop(queue.send(Message::Calls(news)))
+        })?);
+        Ok(())
     }
 
     /// What follows belongs to another run of the command.
     pub fn next_run(&mut self) {
         self.end_round();
+        self.counter.iter().for_each(|counter| counter.harvest(None));
         let _ = self.queue.send(Message::NextRun(machine::monotonic_now()));
     }
 
     /// Waits until everything is named and written.
     pub fn finish(mut self, counts: Vec<Count>) -> io::Result<Writer<W>> {
         self.end_round();
+        self.counter.take().into_iter().for_each(CallCounter::finish);
         let _ = self.queue.send(Message::Finish(machine::monotonic_now(), counts));
         let crashed = |_| io::Error::other("the recorder crashed");
         self.collecting.join().map_err(crashed)?;
@@ -127,7 +156,9 @@ impl<W> Sink for Pipeline<W> {
     }
 
     fn set_paused(&mut self, is_paused: bool) {
-        self.gauges.is_paused.store(is_paused, Relaxed);
+        if self.gauges.is_paused.swap(is_paused, Relaxed) != is_paused {
+            self.counter.iter().for_each(|counter| counter.harvest(Some(!is_paused)));
+        }
     }
 
     fn progress(&self) -> String {

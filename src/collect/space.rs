@@ -11,6 +11,9 @@ pub enum Backing {
     Module(usize),
     /// Memory that the process filled with code itself.
     Generated,
+    /// Our own code: the stubs of the module with this number, and the agent.
+    Stubs(u32),
+    Agent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -33,6 +33,8 @@ pub struct Process {
     pub born: u64,
     /// Between an exec and the program's first instruction, the user registers still belong to the old program.
     pub is_starting: bool,
+    /// The number of the table that its calls are counted in.
+    pub table: Option<u32>,
     /// Whether `--process` keeps it, once that has been asked.
     is_wanted: Option<bool>,
     /// Given with its first sample.
@@ -52,9 +54,13 @@ pub struct Thread {
 }
 
 impl Process {
+    pub fn id(&mut self, pid: i32, output: &mut Output) -> ProcessId {
+        *self.id.get_or_insert_with(|| output.process(profile::Process { pid, name: self.name.clone() }))
+    }
+
     /// A thread's id in the recording, and its state.
     pub fn sampled_thread(&mut self, Stamp { pid, tid, .. }: Stamp, output: &mut Output) -> (ThreadId, &mut Thread) {
-        let process = *self.id.get_or_insert_with(|| output.process(profile::Process { pid, name: self.name.clone() }));
+        let process = self.id(pid, output);
         let thread = self.threads.entry(tid).or_insert_with(|| Thread { name: self.name.clone(), ..Thread::default() });
         (
             *thread
@@ -138,8 +144,14 @@ impl Tasks {
             earlier.into_iter().for_each(|thread| thread.stacks.finish(tree, output));
         } else {
             let (space, generates_code) = (parent.space.clone(), parent.generates_code);
-            let child =
-                Process { name: parent.name.clone(), space, generates_code, born: stamp.time, ..Process::default() };
+            let child = Process {
+                name: parent.name.clone(),
+                table: parent.table,
+                space,
+                generates_code,
+                born: stamp.time,
+                ..Process::default()
+            };
             self.replace(stamp, child, name, output);
         }
     }

@@ -77,6 +77,21 @@ impl Image {
         self.eh_frame_entry(address).filter(covers).or_else(|| self.debug_frame_entry(address).filter(covers))
     }
 
+    /// The code that each entry of `.eh_frame` covers.
+    pub fn unwind_ranges(&self) -> Vec<Range<LinkAddress>> {
+        let Some((found, arch)) = self.find_section(".eh_frame").zip(self.arch()) else { return Vec::new() };
+        let mut section = EhFrame::new(self.raw(found), LittleEndian);
+        section.set_address_size(arch.word());
+        let bases = BaseAddresses::default().set_eh_frame(found.address);
+        let entry =
+            |(_, offset): (u64, usize)| section.fde_from_offset(&bases, offset.into(), EhFrame::cie_from_offset).ok();
+        // A signal trampoline's entry starts a byte early, inside the padding before it.
+        let range = |fde: Fde<'_>| {
+            LinkAddress(fde.initial_address()).plus(fde.is_signal_trampoline().into())..LinkAddress(fde.end_address())
+        };
+        self.index(&section, &bases).into_iter().filter_map(entry).map(range).collect()
+    }
+
     fn eh_frame_entry(&self, address: LinkAddress) -> Option<Entry<'_>> {
         let arch = self.arch()?;
         let mut bases = BaseAddresses::default();

@@ -99,6 +99,10 @@ impl Image {
         Some(LinkAddress(segment.address.wrapping_add(offset.0 - segment.file.start)))
     }
 
+    pub fn file_offset(&self, address: LinkAddress) -> Option<FileOffset> {
+        Some(FileOffset((self.bytes_at(address)?.as_ptr().addr() - self.bytes().as_ptr().addr()) as u64))
+    }
+
     /// The link-time address of the start of a mapping of code, which begins at a page and not at its segment.
     pub fn mapped_at(&self, offset: FileOffset, length: u64) -> Option<LinkAddress> {
         let mut segments = self.headers.segments.iter().filter(|segment| segment.is_executable);

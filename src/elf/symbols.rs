@@ -22,7 +22,21 @@ pub struct Symbol<'a> {
     pub unit: u32,
 }
 
+/// Any symbol in executable code, aliases included.
+pub struct CodeSymbol<'a> {
+    pub name: &'a [u8],
+    pub start: LinkAddress,
+    pub end: Option<LinkAddress>,
+    pub unit: u32,
+    /// As opposed to a mere label.
+    pub is_function: bool,
+    /// Its code is a resolver, which picks the real function when the program is loaded.
+    pub is_indirect: bool,
+    pub is_exported: bool,
+}
+
 struct Entry {
+    kind: elf::SymbolType,
     start: u64,
     end: u64,
     /// The highest end of the entries up to this one, which tells a search when to stop looking back.
@@ -70,6 +84,18 @@ pub fn without_clone_suffix(name: &[u8]) -> &[u8] {
 impl Image {
     pub fn has_symbol_table(&self) -> bool {
         self.has_section(".symtab")
+    }
+
+    pub fn code_symbols(&self) -> impl Iterator<Item = CodeSymbol<'_>> {
+        self.table().entries.iter().map(|entry| CodeSymbol {
+            name: self.name_at(entry.name),
+            start: LinkAddress(entry.start),
+            end: entry.is_sized.then_some(LinkAddress(entry.end)),
+            unit: entry.unit,
+            is_function: entry.kind != elf::STT_NOTYPE,
+            is_indirect: entry.kind == elf::STT_GNU_IFUNC,
+            is_exported: entry.is_exported,
+        })
     }
 
     /// Of several names for the same code, gives the one that a programmer would have written.
@@ -193,6 +219,7 @@ impl Image {
             let is_label = kind == elf::STT_NOTYPE && !matches!(self.name_at(name), [] | [b'$' | b'.', ..]);
             if (matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC) || is_label) && symbol.st_name(LE) != 0 {
                 entries.push(Entry {
+                    kind,
                     start,
                     end: if size > 0 { start.saturating_add(size) } else { home.address.saturating_add(home.size) },
                     reach: 0,

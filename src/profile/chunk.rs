@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use serde::de::DeserializeOwned;
 
-use super::{Names, Progress, Run, Samples, Tables};
+use super::{Calls, Names, Progress, Run, Samples, Tables};
 use crate::cursor::Cursor;
 
 pub const MAGIC: [u8; 8] = *b"SAMPLER\0";
@@ -28,6 +28,7 @@ pub mod kind {
     pub const SAMPLES: u32 = MUST_UNDERSTAND | 3;
     pub const NAMES: u32 = 4;
     pub const PROGRESS: u32 = 5;
+    pub const CALLS: u32 = 6;
 }
 
 #[derive(Debug)]
@@ -37,6 +38,7 @@ pub enum Chunk {
     Samples(Samples),
     Names(Names),
     Progress(Progress),
+    Calls(Calls),
 }
 
 /// Appends chunks to a new recording.
@@ -59,6 +61,7 @@ impl<W: Write> Writer<W> {
             Chunk::Samples(samples) => (kind::SAMPLES, postcard::to_stdvec(samples)),
             Chunk::Names(names) => (kind::NAMES, postcard::to_stdvec(names)),
             Chunk::Progress(progress) => (kind::PROGRESS, postcard::to_stdvec(progress)),
+            Chunk::Calls(calls) => (kind::CALLS, postcard::to_stdvec(calls)),
         };
         self.write_raw(kind, &content.map_err(io::Error::other)?)
     }

@@ -30,6 +30,9 @@ pub struct Profile {
     pub functions: Vec<Function>,
     pub files: Vec<SourceFile>,
     pub causes: Vec<Cause>,
+    pub calls: Calls,
+    /// The entries of all counted functions, once [`Self::add_counted_frames`] has made them.
+    pub counted_frames: Range<usize>,
     pub(super) nodes: Vec<Node>,
     /// By stack id, less the roots: the root that each leads to.
     pub(super) roots: Vec<u8>,
@@ -148,6 +151,15 @@ impl Profile {
             kind::TABLES => chunk.decode().and_then(|tables| self.add_tables(tables, recording)),
             kind::NAMES => chunk.decode().and_then(|names| self.merge_names(names, &mut recording.names)),
             kind::PROGRESS => chunk.decode().map(|progress| recording.progress = progress),
+            kind::CALLS => chunk.decode().and_then(|calls| {
+                let frames = recording.names.first_frame..self.frames.len() as u32;
+                self.calls.absorb(
+                    calls,
+                    |process| shifted(process.0, &recording.processes).map(ProcessId),
+                    |module| recording.names.modules.get(module.index()).copied(),
+                    |frame| shifted(frame.0, &frames).map(FrameId),
+                )
+            }),
             kind::SAMPLES => {
                 recording.sample_chunks.push(offset);
                 Some(())
@@ -216,6 +228,16 @@ impl Profile {
             self.joins.insert(recording.stack(anchor)?, recording.stack(callers)?);
         }
         Some(())
+    }
+
+    /// The new frames have no names yet.
+    pub fn add_counted_frames(&mut self) {
+        let first = self.frames.len();
+        for coverage in &self.calls.modules {
+            self.frames.extend(coverage.counted().map(|address| Frame { module: coverage.module, address }));
+        }
+        self.chains.resize(self.frames.len(), 0..0);
+        self.counted_frames = first..self.frames.len();
     }
 
     /// Takes in names that were resolved against this profile's own ids.

@@ -1,5 +1,6 @@
 //! The model of a recording, and the file that stores it. `docs/file-format.md` describes the bytes.
 
+mod calls;
 mod chunk;
 mod columns;
 mod destination;
@@ -12,6 +13,7 @@ mod stacks;
 pub mod testing;
 mod waits;
 
+pub use calls::{Calls, Coverage, Edge, Level, Obstacle, Overhead};
 pub use chunk::{Chunk, Writer};
 pub use destination::{Destination, give_to_sudo_user, is_recording};
 pub use load::{MOST_EVENTS, Profile, Recording};

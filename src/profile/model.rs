@@ -170,6 +170,8 @@ pub enum ModuleKind {
     Unknown,
     /// Its frames are [`super::Placeholder`]s.
     NoStack,
+    /// Its frames are kinds of [`super::Overhead`].
+    Instrumentation,
 }
 
 impl Module {
@@ -180,6 +182,7 @@ impl Module {
             ModuleKind::Kernel => "[kernel]",
             ModuleKind::Jit => "[jit]",
             ModuleKind::NoStack => "[no stack]",
+            ModuleKind::Instrumentation => "[instrumentation]",
             ModuleKind::File | ModuleKind::UnreadFile | ModuleKind::Unknown => "[unknown]",
         };
         Self { kind, path: name.into(), build_id: Vec::new(), size: 0, modified: 0 }

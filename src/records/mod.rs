@@ -135,6 +135,19 @@ pub struct Map {
     pub identity: FileIdentity,
 }
 
+impl Map {
+    /// Its path, less what the kernel adds when the file has been unlinked.
+    pub fn plain_path(&self) -> Text {
+        self.path.bytes().strip_suffix(b" (deleted)").unwrap_or(self.path.bytes()).into()
+    }
+
+    /// The number that follows `name`, if this is a memfd that is so named.
+    pub fn numbered(&self, name: &str) -> Option<u32> {
+        let rest = self.path.bytes().strip_prefix(b"/memfd:")?.strip_prefix(name.as_bytes())?;
+        str::from_utf8(rest).ok()?.split(' ').next()?.parse().ok()
+    }
+}
+
 /// What the kernel told us about which file it was.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum FileIdentity {

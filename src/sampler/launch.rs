@@ -163,6 +163,13 @@ impl Child {
 
     /// nix's `waitpid` fails when a real-time signal killed the child.
     fn reap(&mut self, flags: i32) -> Option<u8> {
+        // While another of our threads traces the child, its stops are reported here too, and must be left for that one.
+        while self.status.is_none() && !self.has_ended(flags) {
+            if flags == libc::WNOHANG {
+                return None;
+            }
+            std::thread::yield_now();
+        }
         let mut status = 0;
         // SAFETY: the call writes one `int` through the pointer.
         if self.status.is_none() && unsafe { libc::waitpid(self.pid(), &mut status, flags) } > 0 {
@@ -171,6 +178,16 @@ impl Child {
                     as u8);
         }
         self.status
+    }
+
+    fn has_ended(&self, flags: i32) -> bool {
+        // SAFETY: the call fills in one `siginfo_t`, for which zeros are a valid value.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let is_gone =
+                libc::waitid(libc::P_PID, self.pid() as u32, &mut info, libc::WEXITED | libc::WNOWAIT | flags) < 0;
+            is_gone || matches!(info.si_code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED)
+        }
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -2,6 +2,7 @@
 
 mod blocked;
 mod budget;
+mod calls;
 mod choice;
 mod control;
 mod counters;
@@ -20,11 +21,12 @@ mod totals;
 mod trim;
 mod watcher;
 
+pub use calls::{AGENT_NAME, CallCounter, CallNews, CallOptions, STUBS_NAME};
 pub use control::{Request, Server, send};
 pub use diagnosis::{Finding, examine};
 pub use event::Catalog;
 pub use launch::{Child, Command, LaunchError};
-pub use proc::{processes_of, read_memory, status_field};
+pub use proc::{processes_of, read_memory, root_of, status_field};
 pub use run::{Ended, Limits, Sink, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
 pub use session::{Options, Session, Target, is_supported};

@@ -3,6 +3,8 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::io::IoSliceMut;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
@@ -60,13 +62,42 @@ pub fn family(roots: &[i32]) -> Vec<i32> {
     family
 }
 
+/// A thread's root folder, as a path that we can use while it lives: `/` if it sees the files that we see.
+pub fn root_of(tid: i32) -> PathBuf {
+    let view = |task: &str| {
+        let identity = |path| fs::metadata(format!("/proc/{task}/{path}")).ok().map(|found| (found.dev(), found.ino()));
+        identity("ns/mnt").zip(identity("root"))
+    };
+    match view(&tid.to_string()) {
+        Some(theirs) if Some(theirs) != view("self") => format!("/proc/{tid}/root").into(),
+        _ => "/".into(),
+    }
+}
+
+#[derive(Default)]
+pub struct Mappings {
+    /// All of them, sorted.
+    pub used: Vec<std::ops::Range<u64>>,
+    pub code: Vec<Map>,
+}
+
+pub fn mappings(tid: i32) -> Mappings {
+    let mut found = Mappings::default();
+    let maps = fs::read(format!("/proc/{tid}/maps")).unwrap_or_default();
+    for (map, is_code) in maps.split(|&byte| byte == b'\n').filter_map(mapping) {
+        found.used.push(map.start.0..map.start.0 + map.length);
+        found.code.extend(is_code.then_some(map));
+    }
+    found
+}
+
 /// Up to `most` bytes of a thread's memory, as far as it can be read from `start` on. The thread isn't stopped.
 pub fn read_memory(tid: i32, start: RuntimeAddress, most: usize, buffer: &mut Vec<u8>) -> nix::Result<&[u8]> {
     buffer.resize(most, 0);
     // Only whole pieces are promised, so each is a page.
     let (start, page) = (start.0 as usize, crate::machine::page_size());
     let bound = |index: usize| (start / page + index).saturating_mul(page).max(start);
-    let pieces: Vec<_> = (0..=most / page)
+    let pieces: Vec<_> = (0..=most.div_ceil(page))
         .map(|index| RemoteIoVec { base: bound(index), len: bound(index + 1) - bound(index) })
         .collect();
     let length = process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &pieces)?;
@@ -88,24 +119,19 @@ pub fn describe(pid: i32, mut accept: impl FnMut(Input<'static>)) {
         emit(tid, Record::Name { name, exec: false });
     }
     // A main thread that has exited has no mappings, so ask the threads in turn.
-    let maps = |&tid: &i32| {
-        Some((tid, fs::read(format!("/proc/{pid}/task/{tid}/maps")).ok().filter(|maps| !maps.is_empty())?))
-    };
-    if let Some((tid, maps)) = threads.iter().find_map(maps) {
-        maps.split(|&byte| byte == b'\n')
-            .filter_map(executable_mapping)
-            .for_each(|map| emit(tid, Record::Map(Box::new(map))));
+    if let Some((tid, maps)) = threads.iter().map(|&tid| (tid, mappings(tid))).find(|(_, maps)| !maps.used.is_empty()) {
+        maps.code.into_iter().for_each(|map| emit(tid, Record::Map(Box::new(map))));
     }
 }
 
-/// `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE   PATH`, where the path is the rest of the line.
-fn executable_mapping(line: &[u8]) -> Option<Map> {
+/// `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE   PATH`, where the path is the rest of the line. Also says if it is code.
+fn mapping(line: &[u8]) -> Option<(Map, bool)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
     let (range, permissions, offset, device, inode) = (field()?, field()?, field()?, field()?, field()?);
     let hexadecimal = |digits| u64::from_str_radix(digits, 16).ok();
     let pair = |text, separator| str::split_once(text, separator).and_then(|(a, b)| hexadecimal(a).zip(hexadecimal(b)));
-    let ((start, end), (major, minor)) = (pair(range, '-').filter(|_| permissions.contains('x'))?, pair(device, ':')?);
+    let ((start, end), (major, minor)) = (pair(range, '-')?, pair(device, ':')?);
     let mut path = Vec::new();
     let mut rest = fields.next().unwrap_or_default().trim_ascii_start();
     while let Some((&byte, after)) = rest.split_first() {
@@ -114,7 +140,7 @@ fn executable_mapping(line: &[u8]) -> Option<Map> {
         path.push(byte);
         rest = after;
     }
-    Some(Map {
+    let map = Map {
         start: RuntimeAddress(start),
         length: end.checked_sub(start)?,
         offset: FileOffset(hexadecimal(offset)?),
@@ -124,7 +150,8 @@ fn executable_mapping(line: &[u8]) -> Option<Map> {
             inode: inode.parse().ok()?,
             generation: 0,
         },
-    })
+    };
+    Some((map, permissions.contains('x')))
 }
 
 #[cfg(test)]
@@ -133,11 +160,11 @@ mod tests {
 
     #[test]
     fn a_path_is_the_rest_of_the_line() {
-        let map = executable_mapping(b"7f00-7fff r-xp 00002000 fe:01 42       /my dir/a\\012b\xff (deleted)").unwrap();
+        let map = mapping(b"7f00-7fff r-xp 00002000 fe:01 42       /my dir/a\\012b\xff (deleted)").unwrap().0;
         assert_eq!((map.start.0, map.length, map.offset.0), (0x7f00, 0xff, 0x2000));
         assert_eq!(map.path.bytes(), b"/my dir/a\nb\xff (deleted)");
         assert_eq!(map.identity, FileIdentity::Inode { device: (0xfe, 1), inode: 42, generation: 0 });
-        assert_eq!(executable_mapping(b"7f00-7fff rwxp 00000000 00:00 0 ").unwrap().path.bytes(), b"//anon");
-        assert_eq!(executable_mapping(b"7f00-7fff rw-p 00000000 00:00 0 [heap]"), None);
+        assert_eq!(mapping(b"7f00-7fff rwxp 00000000 00:00 0 ").unwrap().0.path.bytes(), b"//anon");
+        assert_eq!(mapping(b"7f00-7fff rw-p 00000000 00:00 0 [heap]").map(|(_, is_code)| is_code), Some(false));
     }
 }

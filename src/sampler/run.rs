@@ -92,7 +92,9 @@ pub fn run(
     let mut stopwatch = Stopwatch { total: Duration::ZERO, since: None };
     let mut start_at = (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
     let (mut stop_at, mut next_check, mut handed_over) = (None, Instant::now(), Instant::now());
-    sink.set_paused(true);
+    if start_at.is_none_or(|at| at > Instant::now()) {
+        sink.set_paused(true);
+    }
     let ended = loop {
         let now = Instant::now();
         if start_at.take_if(|at| *at <= now).is_some() {

@@ -20,6 +20,15 @@ pub fn inode_generation(file: &File) -> Option<u32> {
         .then_some(generation as u32)
 }
 
+/// Whether running the file would grant capabilities.
+pub fn has_capabilities(path: &std::path::Path) -> bool {
+    // SAFETY: both strings end in NUL, and with a size of 0 nothing is written.
+    let ask = |path: &std::ffi::CStr| unsafe {
+        libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), std::ptr::null_mut(), 0)
+    };
+    nix::NixPath::with_nix_path(path, ask).is_ok_and(|size| size > 0)
+}
+
 /// Whose work an event watches, on its one CPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {

@@ -29,7 +29,11 @@ impl<'a> Listing<'a> {
                 .filter(|own| own.image.build_id() == module.build_id)
                 .ok_or("it is from another kernel")?,
             ModuleKind::UnreadFile => return Err(format!("{} couldn't be read while it was recorded", module.path)),
-            ModuleKind::Kernel | ModuleKind::Jit | ModuleKind::Unknown | ModuleKind::NoStack => {
+            ModuleKind::Kernel
+            | ModuleKind::Jit
+            | ModuleKind::Unknown
+            | ModuleKind::NoStack
+            | ModuleKind::Instrumentation => {
                 return Err(format!("the code of {} is in no file", module.path));
             }
         };

@@ -31,6 +31,7 @@ pub struct Resolver {
     problems: Vec<String>,
     /// By the start of a symbol.
     identities: FxHashMap<LinkAddress, Rc<Identity>>,
+    versions: Option<FxHashMap<LinkAddress, Text>>,
 }
 
 impl Resolver {
@@ -48,6 +49,7 @@ impl Resolver {
             tables: debug.into_iter().chain([binary.image.clone()]).chain(mini.map(Arc::new)).collect(),
             stabs: Stabs::read(&detailed),
             identities: FxHashMap::default(),
+            versions: None,
             binary,
             name,
             dwarf,
@@ -106,7 +108,8 @@ impl Resolver {
             Rc::new(Identity { name: go.name.into(), file, line: line.unwrap_or(0), variant: 0, named: true })
         } else {
             let start = image.unwind_entry(address).map_or(address, |entry| entry.range().start);
-            match self.forwarder_to(start) {
+            let versions = self.versions.get_or_insert_with(|| versions(image));
+            match versions.get(&start).cloned().or_else(|| self.forwarder_to(start)) {
                 Some(name) => named(name),
                 None => {
                     Level::bare([self.name.bytes(), format!("+{:#x}", start.0).as_bytes()].concat(), false).function
@@ -147,6 +150,19 @@ impl Resolver {
         let problems = self.problems.iter().cloned().chain(self.dwarf.iter().flat_map(Dwarf::problems)).collect();
         NameSource { description, has_lines, problems }
     }
+}
+
+/// A stripped libc exports only the resolver of `memcpy`. Each version of such a function gets the plainest of its names.
+fn versions(image: &Image) -> FxHashMap<LinkAddress, Text> {
+    let mut resolvers: Vec<_> = image.code_symbols().filter(|symbol| symbol.is_indirect).collect();
+    resolvers.sort_by_key(|symbol| std::cmp::Reverse((symbol.name.starts_with(b"_"), symbol.name.len(), symbol.name)));
+    let name = |resolver: &crate::elf::CodeSymbol<'_>| {
+        image.symbol(resolver.start).map_or_else(|| resolver.name.into(), |symbol| demangle(symbol.name))
+    };
+    resolvers
+        .iter()
+        .flat_map(|resolver| image.versions_of(resolver).into_iter().map(move |start| (start, name(resolver))))
+        .collect()
 }
 
 /// A symbol without a size only counts if no other function is known to start between it and the address.

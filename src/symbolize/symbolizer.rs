@@ -144,6 +144,7 @@ impl Entry {
             (_, ModuleKind::NoStack) => {
                 vec![Level::bare(Placeholder::ALL.get(address as usize).map_or("[no stack]", |it| it.name()), true)]
             }
+            (_, ModuleKind::Instrumentation) => vec![Level::bare(crate::profile::Overhead::name(address), true)],
             (_, ModuleKind::Jit) => vec![jit::unnamed()],
             (_, ModuleKind::Kernel | ModuleKind::Unknown) => vec![Level::bare(self.module.name(), false)],
             _ => vec![Level::bare([self.module.name().bytes(), format!("+{address:#x}").as_bytes()].concat(), false)],
@@ -157,6 +158,9 @@ impl Entry {
             Source::RecordedKernel(names) => names.describe(),
             Source::Nothing(_) if self.module.kind == ModuleKind::NoStack => {
                 "stands for frames that couldn't be had".to_owned()
+            }
+            Source::Nothing(_) if self.module.kind == ModuleKind::Instrumentation => {
+                "stands for the code that --calls adds".to_owned()
             }
             Source::Nothing(reason) => format!("none: {reason}"),
         };

@@ -62,6 +62,19 @@ pub struct Simple {
     pub(super) is_framed: bool,
 }
 
+impl Rule {
+    /// The rule for the same frame, once something has moved the stack pointer down by `depth`.
+    pub fn lowered(self, depth: u16) -> Self {
+        match self {
+            Self::Simple(simple) if !simple.from_fp => {
+                Self::Simple(Simple { cfa_offset: simple.cfa_offset.saturating_add(depth.into()), ..simple })
+            }
+            Self::General(_) if depth > 0 => Self::Unknown,
+            same => same,
+        }
+    }
+}
+
 impl Row {
     /// A row for compiled code, which shows by its shape whether it keeps a frame pointer.
     pub fn new(arch: Arch, cfa: Cfa, return_address: Source, registers: Vec<(Register, Source)>) -> Self {

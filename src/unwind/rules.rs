@@ -106,6 +106,12 @@ impl Rules {
         row.map_or(Rule::Guess, |row| self.intern(Arch::HOST, row))
     }
 
+    /// The rule at the first instruction of any x86-64 function.
+    pub fn on_entry(&mut self) -> Rule {
+        let arch = Arch::X86_64;
+        self.intern(arch, Row::new(arch, Cfa::Register(arch.sp(), 8), Source::Saved(-8), Vec::new()))
+    }
+
     pub(super) fn intern(&mut self, arch: Arch, row: Row) -> Rule {
         if row.return_address == Source::Undefined {
             return Rule::Root;

@@ -2,11 +2,13 @@
 //!
 //! An edge counts a sample once, however often recursion puts that edge on the stack.
 
+use std::cmp::Reverse;
+
 use super::Selection;
 use super::call_tree::{CallTree, Layout};
 use super::costs::{Costs, Row, cost_fields, gauge};
 use super::hotspot::short_place;
-use super::table::{Builder, Cell, Shape, Sort, Style, Table};
+use super::table::{Builder, Shape, Sort, Style, Table};
 use crate::profile::{FileId, FunctionId, Location};
 use crate::units::percent;
 
@@ -39,13 +41,24 @@ pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
             edges.chain(stack.path.iter().map(subject)).flatten(),
         );
     });
+    let is_matched = |id: FunctionId| matches.get(id.index()) == Some(&true);
+    let mut calls = rustc_hash::FxHashMap::default();
+    for role in [Role::Caller, Role::Subject, Role::Callee] {
+        calls.extend(selection.calls_by(|edge| {
+            let (site, callee) = selection.ends_of(edge)?;
+            let is_wanted = is_matched(if role == Role::Callee { site.function } else { callee });
+            is_wanted.then_some((role, if role == Role::Caller { site.function } else { callee }))
+        }));
+    }
+    calls.keys().for_each(|&key| costs.include(key));
     let mut rows = costs.sorted(Sort::Total);
-    rows.sort_by_key(|row| row.key.0);
+    rows.sort_by_key(|row| (row.key.0, Reverse((row.total.weight, calls.get(&row.key)))));
     type Edge = Row<(Role, FunctionId)>;
     let through = |row: &Edge| if row.key.0 == Role::Subject { row.own(selection) } else { row.total };
     let whole = selection.total().weight;
     let builder = gauge(Builder::new("Callers and callees", &rows, shape), "Total", selection, |row| row.total)
         .column("Self", Style::Percent, |row| (row.key.0 == Role::Subject).then(|| percent(through(row).weight, whole)))
+        .both("calls", "Calls", Style::Exact, |row| calls.get(&row.key).copied())
         .both("role", "Role", Style::Plain, |row| ["caller", "self", "callee"][row.key.0 as usize])
         .both("function", "Function", Style::Name, |row| selection.name(row.key.1))
         .both("module", "Module", Style::Aside, |row| selection.module_name(row.key.1));
@@ -61,19 +74,30 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
         let sites = stack.path.windows(2).map(|pair| (pair[0].function, pair[1].function, pair[0].file, pair[0].line));
         costs.add(stack.key.event, stack.cost, None, sites);
     });
+    let site = |edge: &crate::profile::Edge| {
+        selection.ends_of(edge).map(|(at, callee)| (at.function, callee, at.file, at.line))
+    };
+    let calls = selection.calls_by(site);
+    let by_kind = selection.calls_by(|edge| Some((site(edge)?, edge.is_tail)));
+    // Of several calls on one line, any tail call makes the row one, and any doubt leaves it open.
+    let is_tail =
+        |key| [Some(true), None, Some(false)].into_iter().find(|&kind| by_kind.contains_key(&(key, kind))).flatten();
+    calls.keys().for_each(|&key| costs.include(key));
     let mut rows = costs.sorted(Sort::Total);
+    rows.sort_by_key(|row| Reverse((row.total.weight, calls.get(&row.key))));
     rows.retain(|row| is_wanted(row.key.0) || is_wanted(row.key.1));
     let file =
         |row: &Row<(_, _, Option<FileId>, u32)>| row.key.2.map(|file| &selection.profile.files[file.index()].path);
     let builder = gauge(Builder::new("Call sites", &rows, shape), "Total", selection, |row| row.total)
+        .column("Calls", Style::Exact, |row| calls.get(&row.key).copied())
+        .column("Kind", Style::Plain, |row| (is_tail(row.key) == Some(true)).then_some("tail"))
         .both("caller", "Caller", Style::Name, |row| selection.name(row.key.0))
         .both("callee", "Callee", Style::Name, |row| selection.name(row.key.1))
         .column("At", Style::Aside, |row| short_place(file(row), row.key.3))
         .field("file", file)
         .field("line", |row| Some(row.key.3).filter(|&line| line != 0))
-        // Samples show neither how often a call was made nor what a tail call skipped.
-        .field("calls", |_| Cell::Null)
-        .field("tail", |_| Cell::Null);
+        .field("calls", |row| calls.get(&row.key).copied())
+        .field("tail", |row| is_tail(row.key));
     cost_fields(builder, selection, |row| (row.total, row.total)).finish()
 }
 
@@ -87,6 +111,7 @@ pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
         rows.extend((!is_done).then_some(visit.branch));
     });
     let whole = selection.total().weight;
+    let calls = selection.calls_by_function();
     let place = |id| {
         selection
             .function(id)
@@ -94,6 +119,7 @@ pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
     };
     let builder = gauge(Builder::new("Critical path", &rows, shape), "Total", selection, |row| row.total)
         .column("Self", Style::Percent, |row| percent(row.ending.weight, whole))
+        .both("calls", "Calls", Style::Exact, |row| calls.get(&row.function).copied())
         .both("function", "Function", Style::Name, |row| selection.name(row.function))
         .both("module", "Module", Style::Aside, |row| selection.module_name(row.function))
         .column("Source", Style::Aside, |row| place(row.function));

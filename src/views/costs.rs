@@ -23,7 +23,7 @@ pub struct Row<K> {
     /// Of the chosen event, with callees.
     pub total: Cost,
     /// The time suspended, with callees.
-    total_wait: u64,
+    pub total_wait: u64,
     /// The last stack that was added to `total`, so that recursion counts once.
     last_stack: usize,
 }
@@ -63,6 +63,11 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
         })
     }
 
+    /// Gives `key` a row, even if it has no cost.
+    pub fn include(&mut self, key: K) {
+        self.row(key);
+    }
+
     /// Charges one stack: to `own` as self cost, and once to each of `passes_through` as total cost.
     pub fn add(&mut self, event: u16, cost: Cost, own: Option<K>, passes_through: impl IntoIterator<Item = K>) {
         if let Some(own) = own {
@@ -92,7 +97,7 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
     pub fn sorted(mut self, sort: Sort) -> Vec<Row<K>> {
         let event = usize::from(self.selection.event);
         self.rows.sort_unstable_by_key(|row| match sort {
-            Sort::Own => (Reverse((row.own[event].weight, row.total.weight, row.total_wait)), row.key),
+            Sort::Own | Sort::Calls => (Reverse((row.own[event].weight, row.total.weight, row.total_wait)), row.key),
             Sort::Total => (Reverse((row.total.weight, row.own[event].weight, row.total_wait)), row.key),
         });
         self.rows

@@ -93,8 +93,7 @@ impl Filters {
     pub fn for_samples(&self, profile: &Profile) -> SampleFilter {
         let keeps_thread = |index| {
             let (thread, process) = (&profile.threads[index], profile.process_of(ThreadId::new(index)));
-            allows(&self.pids, |&pid| pid as i32 == process.pid)
-                && allows(&self.processes, |pattern| pattern.matches(&process.name))
+            self.keeps_process(process)
                 && allows(&self.tids, |&tid| tid as i32 == thread.tid)
                 && allows(&self.threads, |pattern| pattern.matches(&thread.name))
         };
@@ -109,6 +108,17 @@ impl Filters {
             run: self.run.clone().unwrap_or(0..u64::MAX),
             set_apart: vec![false; profile.threads.len()],
         }
+    }
+
+    pub fn keeps_process(&self, process: &crate::profile::Process) -> bool {
+        allows(&self.pids, |&pid| pid as i32 == process.pid)
+            && allows(&self.processes, |pattern| pattern.matches(&process.name))
+    }
+
+    /// Calls are counted for a whole process and the whole run, and know nothing of stacks.
+    pub fn suit_counts(&self) -> bool {
+        self.tids.len() + self.threads.len() + self.cpus.len() + self.times.len() + self.focus.len() + self.hide.len()
+            == 0
     }
 
     /// Whoever asks for a thread wants its waits.

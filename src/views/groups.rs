@@ -9,20 +9,32 @@ use super::tally::Key;
 use crate::profile::{Event, FrameId, ModuleId, ProcessId, ThreadId, Unit, WaitKind};
 use crate::text::hex;
 
-fn grouped<K: Copy + Ord + Hash>(selection: &Selection<'_>, shape: &Shape, group: impl Fn(&Key) -> K) -> Vec<Row<K>> {
+fn grouped<'a, K: Copy + Ord + Hash>(selection: &'a Selection<'a>, group: impl Fn(&Key) -> K) -> Costs<'a, K> {
     let mut costs = Costs::new(selection);
     for (key, cost) in selection.entries() {
         costs.add(key.event, *cost, Some(group(key)), [group(key)]);
     }
-    costs.sorted(shape.sort)
+    costs
 }
 
 pub fn processes(selection: &Selection<'_>, shape: &Shape) -> Table {
     let profile = selection.profile;
-    let rows = grouped(selection, shape, |key| profile.threads[key.thread.index()].process);
+    let (mut costs, calls) = (
+        grouped(selection, |key| profile.threads[key.thread.index()].process),
+        selection.calls_by(|edge| Some(edge.process)),
+    );
+    calls.keys().for_each(|&process| costs.include(process));
+    let rows = costs.sorted(shape.sort);
+    let is_counted = |row: &Row<ProcessId>| {
+        selection.edges().is_some()
+            && selection.counts.as_ref().is_some_and(|counts| counts.is_counted[row.key.index()])
+    };
     let process = |row: &Row<ProcessId>| &profile.processes[row.key.index()];
     costs::table("Processes", &rows, (selection, shape), false, |table| {
         table
+            .both("calls", "Calls", Style::Exact, |row| {
+                is_counted(row).then(|| calls.get(&row.key).copied().unwrap_or(0))
+            })
             .both("pid", "PID", Style::Id, |row| process(row).pid)
             .both("process", "Process", Style::Name, |row| &process(row).name)
     })
@@ -30,7 +42,7 @@ pub fn processes(selection: &Selection<'_>, shape: &Shape) -> Table {
 
 pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
     let profile = selection.profile;
-    let rows = grouped(selection, shape, |key| key.thread);
+    let rows = grouped(selection, |key| key.thread).sorted(shape.sort);
     let thread = |row: &Row<ThreadId>| &profile.threads[row.key.index()];
     // Running, blocked and preempted.
     let mut states = vec![[0_u64; 3]; profile.threads.len()];
@@ -53,7 +65,7 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
 }
 
 pub fn cpus(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let rows = grouped(selection, shape, |key| key.cpu);
+    let rows = grouped(selection, |key| key.cpu).sorted(shape.sort);
     costs::table("CPUs", &rows, (selection, shape), false, |table| {
         table.both("cpu", "CPU", Style::Id, |row| Some(row.key).filter(|&cpu| cpu != crate::machine::UNKNOWN_CPU))
     })
@@ -67,13 +79,22 @@ pub fn modules(selection: &Selection<'_>, shape: &Shape) -> Table {
         let runs = stack.frames.chunk_by(|a, b| module(a) == module(b));
         costs.add(stack.key.event, stack.cost, stack.frames.first().map(module), runs.map(|run| module(&run[0])));
     });
+    let calls = selection.calls_by(|edge| Some(profile.frames[edge.callee.index()].module));
+    calls.keys().for_each(|&module| costs.include(module));
+    let level = |row: &Row<ModuleId>| {
+        profile.calls.modules.iter().find(|coverage| coverage.module == row.key).map(|coverage| coverage.level)
+    };
     let rows = costs.sorted(shape.sort);
     let module = |row: &Row<ModuleId>| selection.module(row.key);
     let source =
         |row: &Row<ModuleId>| profile.name_sources[row.key.index()].as_ref().map(|source| source.description.as_str());
     costs::table("Modules", &rows, (selection, shape), true, |table| {
         table
+            .both("calls", "Calls", Style::Exact, |row| {
+                level(row).and(selection.edges()).map(|_| calls.get(&row.key).copied().unwrap_or(0))
+            })
             .both("module", "Module", Style::Name, |row| module(row).name())
+            .both("level", "Counted", Style::Aside, |row| level(row).map(|level| level.name()))
             .field("path", |row| &module(row).path)
             .field("build_id", |row| {
                 (module(row).path.bytes() != b"[kernel]" && !module(row).build_id.is_empty())

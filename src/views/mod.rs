@@ -3,6 +3,7 @@
 pub mod annotate;
 mod call_graph;
 mod call_tree;
+mod calls;
 mod costs;
 pub mod diff;
 pub mod export;
@@ -26,6 +27,7 @@ mod time_range;
 mod tree;
 mod waits;
 
+pub use calls::problems as call_problems;
 pub use filter::{Filters, Inline, unmatched};
 pub use flamegraph::{differential, flamegraph};
 
@@ -66,6 +68,8 @@ pub enum View {
     CriticalPath,
     /// Each kind, object and function of waiting; needs `record --wall`
     Waits,
+    /// Each counted function, with its calls and their cost; needs `record --calls`
+    Calls,
 }
 
 impl View {
@@ -89,6 +93,9 @@ impl View {
             Self::Callers => ("callers", call_graph::callers(selection, shape)),
             Self::CallSite => ("call-site", call_graph::call_sites(selection, shape)),
             Self::CriticalPath => ("critical-path", call_graph::critical_path(selection, shape)),
+            Self::Calls if shape.uncalled => ("calls", calls::uncalled(selection, shape)),
+            Self::Calls if shape.skipped => ("calls", calls::skipped(selection, shape)),
+            Self::Calls => ("calls", calls::calls(selection, shape)),
             Self::Waits => ("waits", waits::waits(selection, shape)),
         };
         Report::of(name, selection, table)

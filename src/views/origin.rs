@@ -29,7 +29,7 @@ impl Origin {
         match module.kind {
             ModuleKind::Kernel => Self::Kernel,
             ModuleKind::Jit => Self::Generated,
-            ModuleKind::Unknown | ModuleKind::NoStack => Self::Gap,
+            ModuleKind::Unknown | ModuleKind::NoStack | ModuleKind::Instrumentation => Self::Gap,
             ModuleKind::Vdso => Self::Library,
             _ if module.is_library()
                 || function.file.is_some_and(|file| is_system_source(&selection.profile.files[file.index()].path)) =>

@@ -48,13 +48,14 @@ impl Quality {
     }
 
     pub(super) fn to_json(&self, profile: &Profile) -> Value {
+        let (counted, skipped) = super::calls::coverage(profile);
         json!({
             "finished": profile.recordings.iter().all(|recording| recording.is_whole()),
             "lost": sum(profile, |recording| recording.progress.lost),
             "throttled": sum(profile, |recording| recording.progress.throttled),
             "unresolved": self.unresolved(),
             "stacks": { "complete": self.complete, "recovered": self.recovered, "cut": self.cut.iter().sum::<u64>() },
-            "functions": { "counted": 0, "skipped": 0 },
+            "functions": { "counted": counted, "skipped": skipped },
         })
     }
 }
@@ -118,6 +119,8 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
     about_stacks(selection, &mut advice);
     about_names(selection, &mut advice);
     about_waits(selection, &mut advice);
+    advice.extend(super::calls::problems(selection.profile));
+    super::calls::advise(selection, &mut advice);
     let (event, samples) = (selection.chosen(), selection.total().samples);
     let name = printable(&event.name);
     if !selection.has_samples {
@@ -273,7 +276,8 @@ fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             | ModuleKind::UnreadFile
             | ModuleKind::Vdso
             | ModuleKind::Unknown
-            | ModuleKind::NoStack => "`sampler report --view module` says why",
+            | ModuleKind::NoStack
+            | ModuleKind::Instrumentation => "`sampler report --view module` says why",
         };
         let text = format!(
             "{} of samples are in code without names ({}); {remedy}",

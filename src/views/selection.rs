@@ -26,6 +26,9 @@ pub struct Selection<'a> {
     /// How many threads' waits were set apart.
     pub idle: u64,
     pub(super) steps: Steps,
+    pub(super) counts: Option<super::calls::Counts>,
+    /// By module.
+    pub(super) keeps_module: Vec<bool>,
     entries: Vec<(Key, Cost)>,
     filter: super::filter::SampleFilter,
     recover: bool,
@@ -92,6 +95,8 @@ impl<'a> Selection<'a> {
             has_samples,
             idle,
             steps: Steps::new(profile, filters),
+            counts: super::calls::Counts::new(profile, filters),
+            keeps_module,
             entries,
             filter,
             recover,

@@ -87,6 +87,7 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
                 .map(|value| ("", format!("{}: {value:.2}{unit}", ratio.heading))),
         );
     }
+    facts.extend(super::calls::describe(selection).map(|text| ("Calls", text)));
     if selection.total().samples > 0 {
         facts.push(("Quality", quality::verdict(selection)));
     }
@@ -110,6 +111,7 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
     report.set("cpu_time", json!(time));
     report.set("busy_cpus", json!(cpus));
     report.set("events", profile.events.iter().enumerate().map(event).collect());
+    report.set("calls", super::calls::to_json(selection));
     if shape.for_people {
         report.facts = facts(selection);
         report.tables.insert(0, groups::modules(selection, &top(5)));

@@ -16,6 +16,8 @@ pub enum Sort {
     Own,
     /// By its cost with everything it calls
     Total,
+    /// By the number of calls, in the calls view
+    Calls,
 }
 
 /// How a view should arrange its rows.
@@ -29,6 +31,9 @@ pub struct Shape {
     /// Leave total costs out of the hotspots, which spares walking every stack.
     pub self_only: bool,
     pub reverse: bool,
+    /// The calls view lists these functions instead.
+    pub uncalled: bool,
+    pub skipped: bool,
     /// The subject of the callers view.
     pub function: Vec<crate::pattern::Pattern>,
     /// Smaller branches of a tree are left out.
@@ -85,6 +90,8 @@ pub enum Style {
     Plain,
     /// A number that names something, like a pid.
     Id,
+    /// A count that is never rounded.
+    Exact,
     Weight(Unit),
     Percent,
     Ratio,

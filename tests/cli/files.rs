@@ -61,7 +61,7 @@ fn what_is_not_a_recording_is_explained() {
         ("absent", "sampler record -- COMMAND"),
         ("empty", "empty"),
         ("text", "not a sampler recording"),
-        ("pipe", "not a regular file"),
+        ("pipe", "is empty"),
         (".", "not a regular file"),
         ("future", "format version 99"),
     ] {

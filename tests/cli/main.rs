@@ -1,6 +1,7 @@
 //! Runs the real binary on the programs of `tests/fixtures/`, whose right answers are known.
 
 mod annotate;
+mod calls;
 mod control;
 mod debuginfod;
 mod diff;

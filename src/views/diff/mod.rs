@@ -29,7 +29,32 @@ pub struct Comparison {
     /// The total cost of `--function`.
     subject: Option<(String, Estimate)>,
     rows: Vec<(Key, Estimate)>,
+    /// Of the functions that were counted on both sides.
+    calls: BTreeMap<Key, CallChange>,
     pub advice: Vec<Advice>,
+}
+
+struct CallChange {
+    /// In one run.
+    means: [f64; 2],
+    /// Of the self cost of one call.
+    each: Estimate,
+}
+
+impl CallChange {
+    /// Counts are exact, so they explain a change if they moved its way at all. The cost of a call needs evidence.
+    fn cause(&self, verdict: Verdict) -> Option<&'static str> {
+        let [old, new] = self.means;
+        match (verdict, self.each.verdict == verdict) {
+            (Verdict::Same, _) => None,
+            (Verdict::Slower, true) if new > 1.1 * old => Some("more and slower calls"),
+            (Verdict::Slower, false) if new > old => Some("more calls"),
+            (Verdict::Slower, _) => Some("slower calls"),
+            (Verdict::Faster, true) if old > 1.1 * new => Some("fewer and faster calls"),
+            (Verdict::Faster, false) if old > new => Some("fewer calls"),
+            (Verdict::Faster, _) => Some("faster calls"),
+        }
+    }
 }
 
 fn observation(cost: Cost) -> Observation {
@@ -66,18 +91,28 @@ fn self_costs(run: &Selection<'_>, renamed: Option<&(Text, Text)>) -> BTreeMap<K
         stack.path.last().into_iter().for_each(|leaf| *by_id.entry(leaf.function).or_default() += stack.cost)
     });
     let mut costs = BTreeMap::<Key, Cost>::new();
-    for (id, cost) in by_id {
-        let module = without_hash(&run.module_name(id).unwrap_or_default());
-        let module = renamed.filter(|(old, _)| *old == module).map_or(module, |(_, new)| new.clone());
-        // Offsets mean nothing across builds.
-        let name = if run.function(id).is_none_or(|function| function.named) {
-            run.name(id).clone()
-        } else {
-            "[unnamed code]".into()
-        };
-        *costs.entry((module, name)).or_default() += cost;
-    }
+    by_id.into_iter().for_each(|(id, cost)| *costs.entry(key_of(run, id, renamed)).or_default() += cost);
     costs
+}
+
+fn call_counts(run: &Selection<'_>, renamed: Option<&(Text, Text)>) -> BTreeMap<Key, f64> {
+    let mut counts = BTreeMap::new();
+    run.calls_by_function()
+        .into_iter()
+        .for_each(|(id, calls)| *counts.entry(key_of(run, id, renamed)).or_default() += calls as f64);
+    counts
+}
+
+fn key_of(run: &Selection<'_>, id: FunctionId, renamed: Option<&(Text, Text)>) -> Key {
+    let module = without_hash(&run.module_name(id).unwrap_or_default());
+    let module = renamed.filter(|(old, _)| *old == module).map_or(module, |(_, new)| new.clone());
+    // Offsets mean nothing across builds.
+    let name = if run.function(id).is_none_or(|function| function.named) {
+        run.name(id).clone()
+    } else {
+        "[unnamed code]".into()
+    };
+    (module, name)
 }
 
 fn total_cost(run: &Selection<'_>, pattern: &Pattern) -> Observation {
@@ -122,6 +157,17 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
         .filter(|(_, sides)| sides.iter().flatten().map(|run| run.samples).sum::<f64>() >= TESTABLE)
         .count();
     let (whole_risk, risk) = risks(testable);
+    let counts = sides.map(|runs| runs.iter().map(|run| call_counts(run, renamed.as_ref())).collect::<Vec<_>>());
+    let call_change = |(key, observed): &(Key, [Vec<Observation>; 2])| {
+        let [old, new] =
+            counts.each_ref().map(|runs| runs.iter().map(|run| run.get(key).copied()).collect::<Option<Vec<_>>>());
+        let counts = [old?, new?];
+        let per_call = |(run, calls): (&Observation, &f64)| Observation { weight: run.weight / calls, ..*run };
+        let [old, new] = [0, 1].map(|side| observed[side].iter().zip(&counts[side]).map(per_call).collect::<Vec<_>>());
+        let means = counts.map(|runs| runs.iter().sum::<f64>() / runs.len() as f64);
+        Some((key.clone(), CallChange { means, each: estimate(&old, &new, risk) }))
+    };
+    let calls = observed.iter().filter_map(call_change).collect();
     let mut rows: Vec<_> = observed.into_iter().map(|(key, [old, new])| (key, estimate(&old, &new, risk))).collect();
     rows.sort_by(|(_, a), (_, b)| {
         (a.verdict == Verdict::Same)
@@ -142,12 +188,17 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
         advice.push(Advice::Note("with one run a side, the intervals cover sampling error only; `record --repeat 5` adds the variation between runs".to_owned()));
     }
     let has_kernel = |run: &Selection<'_>| !run.profile.recordings[0].run.kernel_refused;
+    if all().any(|run| run.counts.is_some()) && all().any(|run| run.counts.is_none()) {
+        advice.push(Advice::Warning(
+            "only some of the recordings pay for counting calls; make them all with --calls, or none".to_owned(),
+        ));
+    }
     if all().any(has_kernel) && !all().all(has_kernel) {
         advice.push(Advice::Warning(
             "only some of the recordings include time in the kernel; make them all as the same user".to_owned(),
         ));
     }
-    Ok(Comparison { whole: of_all(&|run| observation(run.total())), subject, rows, advice })
+    Ok(Comparison { whole: of_all(&|run| observation(run.total())), subject, rows, calls, advice })
 }
 
 fn verdict(estimate: &Estimate) -> &'static str {
@@ -190,6 +241,13 @@ impl Comparison {
             .field("low", |row| part(row, 1))
             .field("high", |row| part(row, 2))
             .field("verdict", |(_, estimate)| verdict(estimate))
+            .both("old_calls", "Old calls", Style::Exact, |(key, _)| {
+                self.calls.get(key).map(|calls| calls.means[0].round() as u64)
+            })
+            .both("new_calls", "New calls", Style::Exact, |(key, _)| {
+                self.calls.get(key).map(|calls| calls.means[1].round() as u64)
+            })
+            .both("cause", "Cause", Style::Plain, |(key, estimate)| self.calls.get(key)?.cause(estimate.verdict))
             .column("Function", Style::Name, |((_, name), _)| name)
             .column("Module", Style::Aside, |((module, _), _)| module);
         let mut report = Report::plain("diff", table.finish());

@@ -57,6 +57,7 @@ impl<'a> Laid<'a> {
             (Cell::Text(text), _) => ("", text.to_string()),
             (Cell::Indented(guide, text), _) => (guide.as_str(), text.to_string()),
             (&Cell::Integer(number), Style::Weight(unit)) => ("", show_weight(number as u64, unit)),
+            (&Cell::Integer(number), Style::Exact) => ("", crate::units::show_count(number as u64)),
             (Cell::Integer(number), _) => ("", number.to_string()),
             (&Cell::Real(number), Style::Bar) => ("", bar(number)),
             (Cell::Real(number), Style::Percent) => ("", format!("{number:.1}%")),

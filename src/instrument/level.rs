@@ -1,0 +1,97 @@
+//! How much of each module is counted, and which runtimes must be left alone.
+
+use crate::elf::Image;
+use crate::pattern::Pattern;
+use crate::profile::Level;
+use crate::text::Text;
+
+/// Without what follows `.so` or a version's dash.
+const RUNTIMES: [&str; 17] = [
+    "ld",
+    "libc",
+    "libpthread",
+    "libdl",
+    "librt",
+    "libstdc++",
+    "libgcc_s",
+    "libc++",
+    "libc++abi",
+    "libunwind",
+    "libstd",
+    "libgfortran",
+    "libasan",
+    "libtsan",
+    "liblsan",
+    "libubsan",
+    "libclang_rt",
+];
+
+/// The user's choices. The last that matches a module holds.
+#[derive(Clone, Debug, Default)]
+pub struct Levels(pub Vec<(Pattern, Level)>);
+
+pub fn parse_levels(text: &str) -> Result<Levels, String> {
+    let choice = |item: &str| {
+        let (module, level) = item.rsplit_once('=').unwrap_or(("*", item));
+        let typed = level.trim().to_lowercase().replace('_', "-");
+        let level =
+            Level::ALL.into_iter().find(|level| level.name() == typed || level.name() == format!("{typed}-functions"));
+        Some((module.trim().parse().ok()?, level?))
+    };
+    let choices = text.split(',').filter(|item| !item.trim().is_empty()).map(choice).collect::<Option<_>>();
+    choices.map(Levels).ok_or_else(|| "write MODULE=LEVEL, where LEVEL is all-functions, exports or minimal".to_owned())
+}
+
+/// `libc` for `libc.so.6` and for `libc-2.31.so`.
+fn stem(name: &Text) -> Option<Text> {
+    let name = name.decoded();
+    Some(name.split_once(".so")?.0.split(['-', '.']).next()?.into())
+}
+
+impl Levels {
+    pub fn matches(pattern: &Pattern, path: &Text) -> bool {
+        let name = path.base_name();
+        pattern.matches(path) || pattern.matches(&name) || stem(&name).is_some_and(|stem| pattern.matches(&stem))
+    }
+
+    pub fn of(&self, path: &Text, has_symbols: bool) -> Level {
+        match self.0.iter().rfind(|(pattern, _)| Self::matches(pattern, path)) {
+            Some(&(_, level)) => level,
+            None if stem(&path.base_name()).is_some_and(|stem| RUNTIMES.contains(&&*stem.decoded())) => Level::Minimal,
+            None if has_symbols => Level::AllFunctions,
+            None => Level::Exports,
+        }
+    }
+}
+
+/// Why no byte of this module may change.
+pub fn refusal(image: &Image) -> Option<&'static str> {
+    let has = |name: &[u8]| image.code_symbols().any(|symbol| symbol.name == name);
+    Some(match () {
+        () if image.arch() != Some(crate::arch::Arch::X86_64) => "it isn't x86-64 code",
+        () if image.is_go() => "Go's runtime has to know every address that it interrupts",
+        () if has(b"JVM_DefineClass") => "the JVM recovers from faults by their address",
+        () if has(b"coreclr_initialize") || has(b"mono_jit_init") => ".NET's runtime copies and patches its own code",
+        () if has(b"_ZN2v87Isolate8AllocateEv") => "V8 copies its own code",
+        () if has(b"BORINGSSL_integrity_test") => "BoringSSL in FIPS mode checks its own code",
+        () if image.has_text_relocations() => "the loader rewrites its code; build it with -fPIC",
+        () => return None,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_last_choice_holds_and_runtimes_are_minimal_without_one() {
+        let levels = parse_levels("lib*=Minimal, libc = exports ,/opt/*=all").unwrap();
+        let paths = ["/lib/libc.so.6", "/lib/libz.so.1", "/opt/libz.so", "/lib/ld-linux-x86-64.so.2", "/bin/ld"];
+        assert_eq!(
+            paths.map(|path| levels.of(&path.into(), true).name()),
+            ["exports", "minimal", "all-functions", "minimal", "all-functions"]
+        );
+        assert_eq!(Levels::default().of(&"libz.so.1".into(), false), Level::Exports);
+        assert!(parse_levels("libc=some").is_err());
+    }
+}

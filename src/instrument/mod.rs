@@ -1,0 +1,21 @@
+//! Plans the patches that count a module's calls, and reads what they counted. Nothing here touches a process.
+//!
+//! A function's first instructions give way to a jump. Its stub bumps a counter for the pair of stub and return
+//! address, runs those instructions, and jumps back. No return address ever leads into a stub.
+
+mod choices;
+mod detour;
+mod edges;
+mod functions;
+mod level;
+mod patcher;
+mod plan;
+pub mod routines;
+mod stubs;
+mod survey;
+pub mod table;
+
+pub use edges::{Edge, Placed, Spot, edges};
+pub use level::{Levels, parse_levels, refusal};
+pub use plan::Plan;
+pub use stubs::Place;

@@ -1,0 +1,181 @@
+//! Counts the calls of a launched command and its descendants.
+//!
+//! A program is only traced for the moment of an exec, to plant the agent. From then on the agent calls us when the
+//! program starts, loads a library or is about to exec. Each call gets a thread here, so no process waits for another.
+
+mod agent;
+mod install;
+mod modules;
+mod placement;
+mod tables;
+mod trace;
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, anyhow};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
+use rustc_hash::FxHashSet;
+
+use self::agent::Agent;
+use crate::instrument::routines::{self, Reason};
+use crate::instrument::{Edge, Levels, Plan};
+use crate::machine;
+use crate::pattern::Pattern;
+use crate::symbolize::Binary;
+
+/// The names of our mappings in the program. Each ends in the number of its table or its module.
+pub const AGENT_NAME: &str = "sampler-agent-";
+pub const STUBS_NAME: &str = "sampler-stubs-";
+
+#[derive(Clone)]
+pub struct CallOptions {
+    pub levels: Levels,
+    pub table_size: u64,
+}
+
+/// What counting has found out.
+pub enum CallNews {
+    /// It comes before its stubs are mapped anywhere.
+    Module(u32, Arc<Binary>, Arc<Plan>),
+    /// The calls that one table has gained. It serves one program and its forks.
+    Counts {
+        table: u32,
+        first_pid: i32,
+        time: u64,
+        edges: Vec<(Edge, u64)>,
+        missed: u64,
+    },
+    Problem(String),
+}
+
+struct Shared {
+    options: CallOptions,
+    /// Those of `--process`. The others only get the hooks that find their children.
+    processes: Vec<Pattern>,
+    agent: Vec<u8>,
+    deliver: Box<dyn Fn(CallNews) + Send + Sync>,
+    /// The processes that have the bootstrap, and have yet to call.
+    expected: Mutex<FxHashSet<i32>>,
+    modules: modules::Modules,
+    tables: tables::Tables,
+    is_over: AtomicBool,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub struct CallCounter {
+    shared: Arc<Shared>,
+    listener: Arc<OwnedFd>,
+    listening: JoinHandle<()>,
+}
+
+impl CallCounter {
+    pub fn start(
+        options: CallOptions,
+        processes: Vec<Pattern>,
+        is_counting: bool,
+        deliver: impl Fn(CallNews) + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let mut name = [0; routines::SOCKET_NAME_SIZE - 3];
+        name.copy_from_slice(
+            format!("sampler-{:06x}{:011x}", std::process::id(), machine::monotonic_now() % (1 << 44)).as_bytes(),
+        );
+        let listener = socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)
+            .and_then(|listener| socket::bind(listener.as_raw_fd(), &UnixAddr::new_abstract(&name)?).map(|()| listener))
+            .and_then(|listener| socket::listen(&listener, Backlog::MAXCONN).map(|()| Arc::new(listener)))
+            .map_err(|error| anyhow!("can't open a local socket: {error}\nhint: record without --calls"))?;
+        let shared = Arc::new(Shared {
+            options,
+            processes,
+            agent: routines::agent(&name, nix::unistd::geteuid().as_raw()),
+            deliver: Box::new(deliver),
+            expected: Mutex::default(),
+            modules: modules::Modules::default(),
+            tables: tables::Tables::new(is_counting),
+            is_over: AtomicBool::new(false),
+        });
+        let (theirs, socket) = (shared.clone(), listener.clone());
+        let listening = Builder::new().name("calls".into()).spawn(move || listen(&socket, &theirs))?;
+        Ok(Self { shared, listener, listening })
+    }
+
+    /// `pid` is a child that has yet to exec.
+    pub fn follow(&self, pid: i32) -> Result<()> {
+        let (shared, (seized, outcome)) = (self.shared.clone(), mpsc::channel());
+        Builder::new().name("trace".into()).spawn(move || {
+            let tracee = trace::Tracee::seize(pid);
+            let _ = seized.send(tracee.as_ref().map(drop).map_err(|&error| error));
+            tracee.into_iter().for_each(|tracee| tracee.follow(trace::Until::Exit, &shared));
+        })?;
+        outcome.recv().context("the recorder crashed")?.map_err(|error| {
+            anyhow!("--calls has to trace the command as it starts, and can't: {error}\nhint: don't run sampler under a debugger; in a container allow ptrace; or set kernel.yama.ptrace_scope to 1 or less")
+        })
+    }
+
+    /// Delivers the calls so far. Those that follow are kept only if `is_counting`.
+    pub fn harvest(&self, is_counting: Option<bool>) {
+        self.shared.tables.harvest_all(is_counting, &self.shared.deliver);
+    }
+
+    /// A program that runs on keeps its patches, and finds nobody to call.
+    pub fn finish(self) {
+        self.shared.is_over.store(true, Relaxed);
+        let _ = socket::shutdown(self.listener.as_raw_fd(), socket::Shutdown::Both);
+        let _ = self.listening.join();
+        self.shared.tables.harvest_all(Some(false), &self.shared.deliver);
+        self.shared.modules.report_unmatched(&self.shared);
+    }
+}
+
+/// Counts are written at ever longer intervals, so that the file grows with the call sites and hardly with time.
+fn listen(listener: &OwnedFd, shared: &Arc<Shared>) {
+    const SWEEP: Duration = Duration::from_millis(200);
+    let (started, mut next_harvest, mut next_sweep) = (Instant::now(), Duration::from_millis(800), SWEEP);
+    while !shared.is_over.load(Relaxed) {
+        let is_called = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], SWEEP.as_millis() as u8) == Ok(1);
+        if let Some(Ok(connection)) = is_called.then(|| socket::accept4(listener, SockFlag::SOCK_CLOEXEC)) {
+            let shared = shared.clone();
+            let _ = Builder::new().name("calls".into()).spawn(move || serve(connection, &shared));
+        }
+        if started.elapsed() >= next_sweep {
+            next_sweep = started.elapsed() + SWEEP;
+            shared.tables.sweep(&shared.deliver);
+        }
+        if started.elapsed() >= next_harvest {
+            next_harvest = 2 * started.elapsed();
+            shared.tables.harvest_all(None, &shared.deliver);
+        }
+    }
+}
+
+/// Anyone can connect. Only a process that we prepared gets an answer.
+fn serve(connection: OwnedFd, shared: &Shared) {
+    let Ok((mut agent, reason)) = Agent::greet(connection) else { return };
+    let outcome = match reason {
+        Reason::Starting if locked(&shared.expected).remove(&agent.pid) => install::start(&mut agent, shared),
+        Reason::Starting => Ok(()),
+        Reason::Loading | Reason::Executing => match shared.tables.of(agent.tid) {
+            Some(table) if reason == Reason::Loading => install::load(&mut agent, &table, shared),
+            Some(_) => match trace::Tracee::seize(agent.tid) {
+                Ok(tracee) => {
+                    drop(agent);
+                    return tracee.follow(trace::Until::FirstExec, shared);
+                }
+                Err(error) => Err(anyhow!("it can't be traced as it starts another program: {error}")),
+            },
+            None => Ok(()),
+        },
+    };
+    if let Err(error) = outcome
+        && let Some(name) = super::status_field(agent.pid, "Name").filter(|_| super::proc::is_alive(agent.pid))
+    {
+        (shared.deliver)(CallNews::Problem(format!("some calls of {name} aren't counted: {error:#}")));
+    }
+}

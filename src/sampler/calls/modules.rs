@@ -1,0 +1,113 @@
+//! Plans each file once, however many processes load it.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use nix::sys::memfd::{MFdFlags, memfd_create};
+use rustc_hash::FxHashMap;
+
+use super::agent::Agent;
+use super::{CallNews, STUBS_NAME, Shared, locked};
+use crate::address::LinkAddress;
+use crate::elf::Image;
+use crate::instrument::{self, Levels, Plan};
+use crate::profile::Level;
+use crate::records::Map;
+use crate::sampler::proc;
+use crate::symbolize::Binary;
+use crate::text::Text;
+use crate::{machine, untrusted};
+
+pub struct Module {
+    pub number: u32,
+    pub plan: Arc<Plan>,
+    /// The plan as it was last rendered. The libraries of one program keep their distances from run to run.
+    rendered: Mutex<Option<(LinkAddress, Arc<File>)>>,
+}
+
+/// A file's device, inode, size and time, and whether its process is to be counted.
+type Identity = (u64, u64, u64, i64, bool);
+
+#[derive(Default)]
+pub struct Modules {
+    known: Mutex<FxHashMap<Identity, (Text, Arc<OnceLock<Arc<Module>>>)>>,
+    count: AtomicU32,
+}
+
+/// The program gets a descriptor of this too, and other programs run the same pages.
+pub fn sealed_file(name: &str, content: &[u8]) -> std::io::Result<File> {
+    let mut file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    file.write_all(content)?;
+    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+    Ok(file)
+}
+
+impl Module {
+    pub fn rendered(&self, home: LinkAddress) -> std::io::Result<Arc<File>> {
+        let mut last = locked(&self.rendered);
+        if let Some((_, file)) = last.as_ref().filter(|(known, _)| *known == home) {
+            return Ok(file.clone());
+        }
+        let file = Arc::new(sealed_file(&format!("{STUBS_NAME}{}", self.number), &self.plan.render(home))?);
+        Ok(last.insert((home, file)).1.clone())
+    }
+}
+
+impl Modules {
+    /// `None` for code that is in no ELF file which we can read.
+    pub fn find(&self, agent: &Agent, map: &Map, is_wanted: bool, shared: &Shared) -> Option<Arc<Module>> {
+        let (tid, path, root) = (agent.tid, map.plain_path(), proc::root_of(agent.tid));
+        let candidates: [PathBuf; 3] = [
+            untrusted::under(&root, path.as_path()),
+            format!("/proc/{tid}/exe").into(),
+            format!("/proc/{tid}/map_files/{:x}-{:x}", map.start.0, map.start.0 + map.length).into(),
+        ];
+        candidates.iter().find_map(|candidate| {
+            let file = untrusted::open_regular(candidate).ok()?;
+            let (found, image) = (file.metadata().ok()?, Image::from_file(&file, candidate).ok()?);
+            let start = image.bytes().get(usize::try_from(map.offset.0).ok()?..)?;
+            agent.has_bytes(map.start.0, &start[..start.len().min(map.length as usize).min(16 << 10)]).then_some(())?;
+            let identity = (found.dev(), found.ino(), found.len(), machine::modified(&found), is_wanted);
+            let cell = locked(&self.known).entry(identity).or_insert_with(|| (path.clone(), Arc::default())).1.clone();
+            Some(cell.get_or_init(|| self.plan(image, &path, &root, is_wanted, shared)).clone())
+        })
+    }
+
+    fn plan(&self, image: Image, path: &Text, root: &Path, is_wanted: bool, shared: &Shared) -> Arc<Module> {
+        let binary = Arc::new(Binary::new(Arc::new(image), path.as_path().to_owned(), root.to_owned()));
+        let image = binary.image.clone();
+        let plan = Arc::new(match instrument::refusal(&image) {
+            Some(reason) => {
+                (shared.deliver)(CallNews::Problem(format!(
+                    "{} is sampled, but its calls aren't counted: {reason}",
+                    path.base_name()
+                )));
+                Plan::empty(image)
+            }
+            None => {
+                let has_symbols =
+                    image.has_symbol_table() || image.has_section(".debug_info") || binary.debug_file().is_some();
+                let level = if is_wanted { shared.options.levels.of(path, has_symbols) } else { Level::Minimal };
+                Plan::new(image, binary.debug_file().filter(|_| level != Level::Minimal), level)
+            }
+        });
+        let number = self.count.fetch_add(1, Relaxed);
+        (shared.deliver)(CallNews::Module(number, binary, plan.clone()));
+        Arc::new(Module { number, plan, rendered: Mutex::default() })
+    }
+
+    pub fn report_unmatched(&self, shared: &Shared) {
+        let known = locked(&self.known);
+        let is_unmatched = |(pattern, _): &&(_, Level)| !known.values().any(|(path, _)| Levels::matches(pattern, path));
+        for (pattern, _) in shared.options.levels.0.iter().filter(is_unmatched) {
+            (shared.deliver)(CallNews::Problem(format!(
+                "no module matches {pattern} of --calls; `sampler report --view module` lists them"
+            )));
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Traces a thread through one exec, plants the bootstrap in its new program, and lets go.
+//!
+//! No register is ever changed, and no stop is taken from the kernel's queue. So if the recorder dies at any point, the
+//! thread simply runs on, and a signal that had stopped it is still delivered.
+
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use nix::libc;
+use nix::sys::ptrace::{self, Options};
+use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use nix::unistd::Pid;
+
+use super::{CallNews, Shared, locked};
+use crate::address::RuntimeAddress;
+use crate::cursor::Cursor;
+use crate::elf::Image;
+use crate::instrument::{self, routines};
+use crate::sampler::{proc, syscalls};
+use crate::text::{Text, os_text};
+use crate::untrusted::under;
+
+/// When to give up, if no exec succeeds.
+#[derive(PartialEq)]
+pub enum Until {
+    FirstExec,
+    /// For our own child, which tries each folder of `PATH`.
+    Exit,
+}
+
+/// It belongs to the thread that seized it, and is let go when that ends.
+pub struct Tracee(Pid);
+
+/// The system call that a stopped thread is in: its number, six arguments, stack pointer and program counter.
+fn system_call(tid: Pid) -> Option<(libc::c_long, [u64; 8])> {
+    let line = fs::read_to_string(format!("/proc/{tid}/syscall")).ok()?;
+    let (number, rest) = line.split_once(' ')?;
+    let words = rest.split_whitespace().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+    Some((number.parse().ok()?, words.collect::<Option<Vec<_>>>()?.try_into().ok()?))
+}
+
+impl Tracee {
+    pub fn seize(tid: i32) -> nix::Result<Self> {
+        let tid = Pid::from_raw(tid);
+        ptrace::seize(tid, Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD)?;
+        ptrace::interrupt(tid)?;
+        next_stop()?;
+        Ok(Self(tid))
+    }
+
+    pub fn follow(self, until: Until, shared: &Shared) {
+        let (mut tid, mut stops_in_exec, mut signal) = (self.0, 0, None);
+        let refuse = |program: Text, reason: &dyn std::fmt::Display| {
+            (shared.deliver)(CallNews::Problem(format!(
+                "{} is sampled, but its calls aren't counted: {reason}",
+                program.base_name()
+            )));
+        };
+        // Both the start and the end of each system call are a stop.
+        while ptrace::syscall(tid, None).is_ok() {
+            match next_stop() {
+                Ok(WaitStatus::PtraceSyscall(_)) => match system_call(tid) {
+                    Some((number @ (libc::SYS_execve | libc::SYS_execveat), arguments)) => {
+                        stops_in_exec += 1;
+                        if let Some(path) = program_path(tid, number, arguments).filter(|path| gains_privilege(path)) {
+                            refuse(os_text(path), &"tracing would take away its privileges");
+                            break;
+                        }
+                        if stops_in_exec == 2 && until == Until::FirstExec {
+                            break;
+                        }
+                    }
+                    Some((libc::SYS_exit_group, _)) | None => break,
+                    // Before a hooked exec come only the agent's last calls.
+                    Some((libc::SYS_read | libc::SYS_close | libc::SYS_rt_sigprocmask, _)) => {}
+                    Some(_) if until == Until::FirstExec => break,
+                    Some(_) => {}
+                },
+                // The thread has taken over its process's number.
+                Ok(WaitStatus::PtraceEvent(pid, _, libc::PTRACE_EVENT_EXEC)) => {
+                    tid = pid;
+                    if let Err(error) = plant(pid, shared) {
+                        refuse(fs::read_link(format!("/proc/{pid}/exe")).map(os_text).unwrap_or_default(), &error);
+                    }
+                    break;
+                }
+                Ok(WaitStatus::PtraceEvent(_, pending, 0)) => {
+                    signal = Some(pending);
+                    break;
+                }
+                Ok(WaitStatus::PtraceEvent(..)) => break,
+                _ => return,
+            }
+        }
+        let _ = ptrace::detach(tid, signal);
+    }
+}
+
+fn next_stop() -> nix::Result<WaitStatus> {
+    waitid(
+        Id::All,
+        WaitPidFlag::WEXITED
+            | WaitPidFlag::WSTOPPED
+            | WaitPidFlag::WNOWAIT
+            | WaitPidFlag::__WALL
+            | WaitPidFlag::__WNOTHREAD,
+    )
+}
+
+fn program_path(tid: Pid, number: libc::c_long, [first, second, ..]: [u64; 8]) -> Option<PathBuf> {
+    let (folder, name) = if number == libc::SYS_execve { (libc::AT_FDCWD, first) } else { (first as i32, second) };
+    let mut buffer = Vec::new();
+    let name =
+        Text::from(Cursor(proc::read_memory(tid.as_raw(), RuntimeAddress(name), 4096, &mut buffer).ok()?).c_string());
+    let start = match folder {
+        _ if name.as_path().is_absolute() => format!("/proc/{tid}/root"),
+        libc::AT_FDCWD => format!("/proc/{tid}/cwd"),
+        descriptor => format!("/proc/{tid}/fd/{descriptor}"),
+    };
+    Some(if name.bytes().is_empty() { start.into() } else { under(Path::new(&start), name.as_path()) })
+}
+
+fn gains_privilege(path: &Path) -> bool {
+    let changes_user =
+        fs::metadata(path).is_ok_and(|found| found.is_file() && found.mode() & (libc::S_ISUID | libc::S_ISGID) != 0);
+    changes_user || syscalls::has_capabilities(path)
+}
+
+fn plant(pid: Pid, shared: &Shared) -> Result<()> {
+    let image = Image::open(Path::new(&format!("/proc/{pid}/exe"))).map_err(anyhow::Error::msg)?;
+    if let Some(reason) = instrument::refusal(&image) {
+        bail!(reason);
+    }
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let asks_for_shadow =
+        |setting: &[u8]| setting.starts_with(b"GLIBC_TUNABLES=") && setting.windows(6).any(|word| word == b"=SHSTK");
+    if environment.split(|&byte| byte == 0).any(asks_for_shadow) {
+        bail!("it runs with a shadow stack");
+    }
+    let (_, [.., sp, entry]) = system_call(pid).context("its registers can't be read")?;
+    let (start, bootstrap) = (entry.wrapping_sub(routines::BOOTSTRAP_LEAD), routines::bootstrap());
+    let holds_it =
+        |map: &crate::records::Map| map.start.0 <= start && start + bootstrap.len() as u64 <= map.start.0 + map.length;
+    if !proc::mappings(pid.as_raw()).code.iter().any(holds_it) {
+        bail!("there is no room at its entry point");
+    }
+    let memory = File::options().write(true).open(format!("/proc/{pid}/mem"))?;
+    memory.write_all_at(&shared.agent, sp.wrapping_sub(routines::STASH))?;
+    memory.write_all_at(bootstrap, start).context("the system doesn't let its code be changed")?;
+    locked(&shared.expected).insert(pid.as_raw());
+    Ok(())
+}
