@@ -35,6 +35,28 @@ function choiceFilter(label, field, options) {
   };
 }
 
+/** @param {import("./spans.js").Span[]} spans */
+function markFilters(spans) {
+  const [names, select] = [new Set(spans.flatMap(({ name }) => name ?? [])), make("select", { name: "span" })];
+  select.add(new Option("all", ""));
+  for (const name of [...names].slice(0, 1000).sort()) select.add(new Option(name, name));
+  select.onchange = () => go({ span: select.value });
+  const request = make("button", {
+    type: "button",
+    className: "set",
+    title: "Remove this filter",
+    onclick: () => go({ request: null }),
+  });
+  return {
+    element: make("label", { hidden: spans.length === 0 }, "Span", select, request),
+    show(/** @type {import("./tally.js").Scene} */ { state }) {
+      select.value = state.span ?? "";
+      select.classList.toggle("set", state.span !== null);
+      Object.assign(request, { hidden: state.request === null, textContent: `Request ${state.request} ×` });
+    },
+  };
+}
+
 /** @param {string} label @param {"from" | "to"} field @param {number} unset in nanoseconds */
 function timeFilter(label, field, unset) {
   const input = make("input", { type: "text", name: field, placeholder: `${+(unset / 1e9).toFixed(2)} s` });
@@ -87,6 +109,7 @@ export function filterBar(everything) {
       "module",
       options(moduleRows(everything), (key) => modules[key].name),
     ),
+    markFilters(everything.profile.spans),
     timeFilter("From", "from", 0),
     timeFilter("to", "to", duration),
   ];

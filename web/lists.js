@@ -9,7 +9,9 @@ import {
   selectsFunction,
   weightColumn,
 } from "./columns.js";
+import { calledRows, callsColumn, keptEdges } from "./calls.js";
 import { emptyState, make } from "./dom.js";
+import { showWeight } from "./format.js";
 import {
   criticalRows,
   functionTotals,
@@ -38,7 +40,7 @@ import { sumOf } from "./tally.js";
  * @param {[string, R[], import("./table.js").Column<R>[], import("./table.js").Behaviour<R>]} content
  * @returns {Panel}
  */
-function listing(scene, limit, ...[label, rows, columns, behaviour]) {
+export function listing(scene, limit, ...[label, rows, columns, behaviour]) {
   if (limit) return table(label, rows.slice(0, limit), columns, behaviour);
   const [matches, texts] = [searcher(scene), columns.filter(({ style }) => style === "name" || style === "aside")];
   const found = scene.state.search
@@ -65,6 +67,7 @@ export function processList(scene, limit) {
     [
       ...taskGauges(scene),
       ...eventColumns(scene),
+      ...callsColumn(scene, ([process]) => process),
       { name: "PID", style: "number", value: ({ key }) => processes[key].pid },
       { name: "Process", style: "name", value: ({ key }) => processes[key].name },
     ],
@@ -113,6 +116,7 @@ export function moduleList(scene, limit) {
       ...gaugeColumns(scene, "Self", "own"),
       percentColumn("Total", "total", scene.tally.weight),
       ...eventColumns(scene),
+      ...callsColumn(scene, ([, , callee]) => scene.profile.functions[callee].module),
       { name: "Module", style: "name", value: ({ key }) => modules[key].name },
       { name: "Names from", style: "aside", value: ({ key }) => modules[key].names },
       { name: "Path", style: "aside", value: ({ key }) => modules[key].path },
@@ -167,30 +171,86 @@ export function waitList(scene, limit) {
   );
 }
 
-/** Total cost first, for rows that lie on a path of calls. @param {Scene} scene */
-export function pathColumns(scene) {
+/** @type {List} */
+export function callList(scene, limit) {
+  if (!keptEdges(scene)) {
+    return {
+      element: emptyState(
+        "No counts under these filters",
+        "Calls are counted for whole processes, so only the filters of process and module keep them.",
+      ),
+    };
+  }
+  const [rows, { unit }] = [calledRows(scene), scene.tally];
+  /** @param {string} name @param {"own" | "total"} cost @returns {import("./table.js").Column<typeof rows[0]>} */
+  const each = (name, cost) => ({
+    name,
+    style: "count",
+    value: (row) => row[cost] / row.calls,
+    show: (row) => row[cost] > 0 && showWeight(Math.round(row[cost] / row.calls), unit),
+  });
+  const counts = callsColumn(scene, ([, , callee]) => callee);
+  const columns = [
+    ...counts,
+    ...gaugeColumns(scene, "Self", "own"),
+    each("Self a call", "own"),
+    each("Total a call", "total"),
+    ...functionColumns(scene),
+  ];
+  return listing(scene, limit, "Calls", rows, columns, { open: ({ key }) => go({ view: "callers", function: key }) });
+}
+
+/**
+ * Total cost first, for rows that lie on a path of calls.
+ * @param {Scene} scene
+ * @param {ReturnType<typeof callsColumn>} calls
+ */
+export function pathColumns(scene, calls = []) {
   return [
     ...gaugeColumns(scene, "Total", "total"),
     percentColumn("Self", "own", scene.tally.weight),
+    ...calls,
     ...functionColumns(scene),
   ];
 }
 
 /** @param {Scene} scene @returns {Panel} */
 export function criticalPath(scene) {
-  return table("Critical path", criticalRows(scene), pathColumns(scene), selectsFunction(scene));
+  return table(
+    "Critical path",
+    criticalRows(scene),
+    pathColumns(
+      scene,
+      callsColumn(scene, ([, , callee]) => callee),
+    ),
+    selectsFunction(scene),
+  );
 }
 
 /** @param {Scene} scene @returns {Panel} */
 export function callersAndCallees(scene) {
   const subject = subjectRow(scene);
   const { callers, callees } = neighbourRows(scene, subject.key);
+  /** @type {Record<string, (edge: import("./calls.js").Edge) => number | false>} */
+  const ends = {
+    Callers: ([, caller, callee]) => callee === subject.key && caller,
+    Function: ([, , callee]) => callee,
+    Callees: ([, caller, callee]) => caller === subject.key && callee,
+  };
+  // A call that is counted may never have been sampled.
+  for (const [rows, end] of /** @type {const} */ ([
+    [callers, ends.Callers],
+    [callees, ends.Callees],
+  ])) {
+    const unsampled = new Set(keptEdges(scene)?.map(end)).difference(new Set(rows.map(({ key }) => key)));
+    for (const key of unsampled) if (key !== false) rows.push({ key, own: 0, total: 0 });
+  }
   const follows = { open: (/** @type {{ key: number }} */ { key }) => go({ function: key }) };
   /** @param {string} title @param {import("./rows.js").Row[]} rows @param {import("./table.js").Behaviour<{ key: number }>} behaviour */
   const section = (title, rows, behaviour) => [
     make("h3", "", title),
     rows.length > 0
-      ? table(title, rows, pathColumns(scene), behaviour).element
+      ? table(title, rows, pathColumns(scene, callsColumn(scene, ends[title])), behaviour).element
       : make("p", "remark", "None were sampled."),
   ];
   const own = { open: selectsFunction(scene).open, isChosen: () => true };

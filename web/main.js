@@ -6,6 +6,7 @@ import { flameGraph } from "./flame.js";
 import { counted, showPercent, showWeight } from "./format.js";
 import { focusPanel, listenForKeys } from "./keys.js";
 import {
+  callList,
   callersAndCallees,
   criticalPath,
   hotspotList,
@@ -15,6 +16,7 @@ import {
   waitList,
 } from "./lists.js";
 import { unpack } from "./profile.js";
+import { requestPanel } from "./requests.js";
 import { showSidebar } from "./sidebar.js";
 import { sourceAndAssembly } from "./source.js";
 import { UNFILTERED, go, linkTo, readState } from "./state.js";
@@ -47,6 +49,14 @@ const VIEWS = [
   { id: "callers", title: "Callers", build: callersAndCallees },
   { id: "source", title: "Source", build: sourceAndAssembly },
   { id: "waits", title: "Waits", build: waitList, searches: true, needs: ({ waitEvent }) => waitEvent !== null },
+  { id: "calls", title: "Calls", build: callList, searches: true, needs: ({ edges }) => edges !== null },
+  {
+    id: "requests",
+    title: "Requests",
+    build: requestPanel,
+    searches: true,
+    needs: ({ spans }) => spans.some(({ request }) => request !== null),
+  },
 ];
 
 /** @param {import("./tally.js").Scene} scene @returns {import("./lists.js").Panel} */

@@ -1,6 +1,7 @@
 // Unpacks the profile that `src/views/page/` packed.
 
 import { mergeByFunction, treeOf } from "./call-tree.js";
+import { unpackSpans } from "./spans.js";
 
 /**
  * @typedef {object} Code
@@ -38,6 +39,8 @@ import { mergeByFunction, treeOf } from "./call-tree.js";
  *   is three numbers: a function, a file or -1, and a line.
  * @property {Record<number, Record<number, string>>} texts by file and line
  * @property {number | null} withSource how many functions have source, unless it was left out
+ * @property {import("./calls.js").Edge[] | null} edges
+ * @property {import("./spans.js").PackedSpans} packedSpans
  * @property {number} nodeCount
  * @property {number} sampleCount
  *
@@ -88,14 +91,15 @@ function readSamples(read, { sampleCount, waitEvent }) {
     microseconds += time[index];
     time[index] = microseconds * 1000 + (event[index] === waitEvent ? nanoseconds[wait++] : 0);
   }
-  const [thread, cpu, stack] = [0, 1, 2].map(() => new Int32Array(read(sampleCount)));
-  // A CPU is stored as its number plus one, and 0 is unknown. The last two columns have an entry for each wait.
+  const [thread, cpu, stack, span] = [0, 1, 2, 3].map(() => new Int32Array(read(sampleCount)));
+  // A CPU or a span is stored as its number plus one, and 0 is none. The last two columns have an entry for each wait.
   return {
     time,
     event,
     thread,
     cpu,
     stack,
+    span,
     weight: read(sampleCount),
     waits: read(waitCount),
     longest: read(waitCount),
@@ -140,5 +144,6 @@ export async function unpack(base64) {
   const cpuCount = samples.cpu.reduce((most, cpu) => Math.max(most, cpu), 0) + 1;
   const duration = Math.max(1000, tables.elapsed, (samples.time.at(-1) ?? 0) + 1000);
   const derived = { nodeOf, itemModule, leafItem, leafModule, leafCall, leafFunction, cpuCount, duration };
-  return { ...tables, ...derived, stacks, samples, calls, callOf };
+  const [spans, spansLeftOut] = [unpackSpans(tables.packedSpans), tables.packedSpans.leftOut];
+  return { ...tables, ...derived, spans, spansLeftOut, stacks, samples, calls, callOf };
 }

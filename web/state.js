@@ -6,6 +6,8 @@
  * @property {string} view
  * @property {string} search
  * @property {string} sort a column's name, after a `-` if the order is turned round
+ * @property {string | null} request its id
+ * @property {string | null} span a name
  * @property {number | null} event
  * @property {number | null} process
  * @property {number | null} thread
@@ -21,7 +23,16 @@
  */
 
 /** Removes every filter. @type {Partial<State>} */
-export const UNFILTERED = { process: null, thread: null, cpu: null, module: null, from: null, to: null };
+export const UNFILTERED = {
+  process: null,
+  thread: null,
+  cpu: null,
+  module: null,
+  from: null,
+  to: null,
+  request: null,
+  span: null,
+};
 
 /** Whatever makes no sense for this profile is unset. @param {import("./profile.js").Profile} profile @returns {State} */
 export function readState(profile) {
@@ -31,7 +42,9 @@ export function readState(profile) {
     return /^\d{1,15}$/.test(text) && Number(text) < limit ? Number(text) : null;
   };
   return {
-    view: fields.get("view") ?? "",
+    view: fields.get("view") ?? (fields.has("request") ? "requests" : ""),
+    request: fields.get("request"),
+    span: fields.get("span"),
     search: fields.get("search") ?? "",
     sort: fields.get("sort") ?? "",
     event: number("event", profile.events.length),

@@ -7,7 +7,7 @@ import { go } from "./state.js";
  * @template R
  * @typedef {object} Column
  * @property {string} name
- * @property {"name" | "aside" | "number" | "gauge"} style
+ * @property {"name" | "aside" | "number" | "count" | "gauge"} style
  * @property {(row: R) => number | string} value what it sorts by
  * @property {(row: R) => import("./dom.js").Child} [show] if not the value itself
  * @property {number} [whole] what fills a gauge
@@ -59,7 +59,10 @@ export function table(label, rows, columns, { sort, pick, open, press, isChosen 
   const body = make("tbody");
   const element = make("table", { ariaLabel: label }, make("thead", "", make("tr", "", ...columns.map(heading))), body);
 
-  element.classList.toggle("crowded", columns.filter(({ style }) => style === "number").length > 3);
+  element.classList.toggle(
+    "crowded",
+    columns.filter(({ style }) => style === "number" || style === "count").length > 3,
+  );
 
   const mark = () =>
     Array.from(body.rows, (line, at) => line.classList.toggle("chosen", isChosen?.(rows[at]) ?? false));

@@ -1,6 +1,7 @@
 // Applies the filters to every sample and sums what is left, by the same rules as `src/views/filter.rs`.
 
 import { totalsOf } from "./call-tree.js";
+import { keptSpans } from "./spans.js";
 
 /**
  * @typedef {{ weights: Float64Array, samples: Float64Array }} Sums
@@ -51,8 +52,9 @@ export function tallySamples(profile, state) {
   const { samples, stacks, calls, callOf, leafModule, waitEvent, wallEvent } = profile;
   const event = state.event ?? profile.event;
   const isKept = Uint8Array.from(profile.threads, (_, index) => Number(keepsThread(profile, state, index)));
+  const spans = keptSpans(profile.spans, state);
   const isApart = Uint8Array.from(profile.threads, ({ isIdle }) =>
-    Number(isIdle && !state.idle && state.thread === null),
+    Number(isIdle && !state.idle && state.thread === null && !spans),
   );
   const [from, to] = [(state.from ?? 0) * 1000, (state.to ?? Infinity) * 1000];
   const [cpu, module] = [(state.cpu ?? -2) + 1, state.module ?? -1];
@@ -83,6 +85,7 @@ export function tallySamples(profile, state) {
     if (kind === waitEvent) wait++;
     if (!isKept[thread] || (cpu >= 0 && samples.cpu[at] !== cpu) || (module >= 0 && leafModule[stack] !== module))
       continue;
+    if (spans !== null && !spans[samples.span[at]]) continue;
     if (kind !== waitEvent) {
       if (time >= from) add(kind, at, samples.weight[at]);
       continue;

@@ -3,7 +3,9 @@
 import { scrollingCanvas, writeFitting } from "./canvas.js";
 import { fill, hideTip, make, part, showTip, tinted } from "./dom.js";
 import { showPercent, showTime, showWeight } from "./format.js";
+import { LANE_HEIGHT, lanesOf, paintLanes, spanAt } from "./lanes.js";
 import { plainRows } from "./rows.js";
+import { keptSpans } from "./spans.js";
 import { go } from "./state.js";
 import { keepsThread } from "./tally.js";
 import { runningEvent, samplesByThread, stacksWithSelection, trackMaker } from "./tracks.js";
@@ -31,11 +33,14 @@ class Timeline {
     this.busiest = plainRows(everything, "threads")
       .map(({ key }) => key)
       .sort((a, b) => (busy?.[b] ?? 0) - (busy?.[a] ?? 0));
+    this.lanes = lanesOf(everything.profile);
+    this.busiest.push(...[...this.lanes.byThread.keys()].filter((thread) => !this.busiest.includes(thread)));
     this.threads = this.busiest;
+    this.rowHeight = TRACK_HEIGHT + this.lanes.count * LANE_HEIGHT;
     const { element } = this.canvas;
     element.onpointerdown = (event) => this.press(event);
     element.onpointermove = (event) => this.move(event);
-    element.onpointerup = () => this.release();
+    element.onpointerup = (event) => this.release(event);
     element.onpointercancel = () => ((this.drag = null), this.canvas.draw());
     element.onkeydown = (event) => this.nudge(event);
     fill(part("timeline"), this.legend, element);
@@ -87,7 +92,7 @@ class Timeline {
       hasWaits && tinted("gap", "preempted"),
     );
     part("timeline").hidden = this.busiest.length === 0;
-    this.canvas.setHeight(RULER_HEIGHT + this.threads.length * TRACK_HEIGHT + 4);
+    this.canvas.setHeight(RULER_HEIGHT + this.threads.length * this.rowHeight + 4);
     this.canvas.draw();
   }
 
@@ -110,8 +115,9 @@ class Timeline {
   paint(sheet) {
     const { pen, top, height, colour } = sheet;
     const { profile, state } = this.scene;
-    const first = Math.floor(top / TRACK_HEIGHT);
-    const shown = this.threads.slice(first, first + height / TRACK_HEIGHT + 1);
+    const first = Math.floor(top / this.rowHeight);
+    const shown = this.threads.slice(first, first + height / this.rowHeight + 2);
+    const kept = keptSpans(profile.spans, state);
     this.prepare([this.busiest[0], ...shown]);
     const columnTime = (this.span[1] - this.span[0]) / this.columns;
     const isTime = profile.events[runningEvent(this.scene)].unit === "nanoseconds";
@@ -120,7 +126,7 @@ class Timeline {
       : Math.max(1, ...[...this.tracks.values()].map(({ running }) => Math.max(...running)));
 
     shown.forEach((thread, index) => {
-      const bottom = RULER_HEIGHT + (first + index + 1) * TRACK_HEIGHT - 2;
+      const bottom = RULER_HEIGHT + (first + index) * this.rowHeight + TRACK_HEIGHT - 2;
       const [tall, track] = [TRACK_HEIGHT - 4, /** @type {import("./tracks.js").Track} */ (this.tracks.get(thread))];
       pen.globalAlpha = keepsThread(profile, state, thread) ? 1 : 0.35;
       pen.fillStyle = colour("raised");
@@ -147,6 +153,7 @@ class Timeline {
       writeFitting(pen, name, [16, bottom - tall / 2, LABEL_WIDTH - 80]);
       pen.fillStyle = colour("faint");
       pen.fillText(String(tid), LABEL_WIDTH - 10 - pen.measureText(String(tid)).width, bottom - tall / 2);
+      paintLanes(sheet, this.lanes.byThread.get(thread) ?? [], kept, bottom + 1, (time) => this.xOf(time));
     });
     pen.globalAlpha = 1;
     this.paintRuler(sheet);
@@ -188,7 +195,15 @@ class Timeline {
     const { y } = this.canvas.locate(event);
     return y - this.canvas.element.scrollTop < RULER_HEIGHT
       ? undefined
-      : this.threads[Math.floor((y - RULER_HEIGHT) / TRACK_HEIGHT)];
+      : this.threads[Math.floor((y - RULER_HEIGHT) / this.rowHeight)];
+  }
+
+  /** @param {PointerEvent} event */
+  spanAt(event) {
+    const { x, y } = this.canvas.locate(event);
+    const lane = Math.floor((((y - RULER_HEIGHT) % this.rowHeight) - TRACK_HEIGHT + 1) / LANE_HEIGHT);
+    const spans = this.lanes.byThread.get(this.threadAt(event) ?? -1) ?? [];
+    return x < LABEL_WIDTH ? undefined : spanAt(spans, lane, this.timeAt(x - 1), this.timeAt(x + 1));
   }
 
   /** @param {PointerEvent} event */
@@ -211,6 +226,14 @@ class Timeline {
       return showTip(event, [showTime(Math.abs(this.timeAt(x) - this.timeAt(this.drag[0])))]);
     }
     if (thread === undefined) return hideTip();
+    const span = this.spanAt(event);
+    if (span)
+      return showTip(event, [
+        span.label,
+        showTime(span.elapsed),
+        span.fields,
+        span.failure === null ? "" : `failed: ${span.failure}`,
+      ]);
     const { name, tid, process } = profile.threads[thread];
     const lines = [`${name} (${tid})`, `in ${profile.processes[process].name} (${profile.processes[process].pid})`];
     const [track, at] = [this.tracks.get(thread), Math.floor(x - LABEL_WIDTH)];
@@ -228,13 +251,17 @@ class Timeline {
     showTip(event, lines);
   }
 
-  /** A click without a drag clears the range. */
-  release() {
+  /** A click without a drag opens the request that it is on, or else clears the range. @param {PointerEvent} event */
+  release(event) {
     if (!this.drag) return;
     const [from, to] = this.drag.map((x) => Math.round(this.timeAt(x) / 1000)).sort((a, b) => a - b);
     const isClick = Math.abs(this.drag[0] - this.drag[1]) < 3 || from === to;
     this.drag = null;
-    go(isClick ? { from: null, to: null } : { from, to });
+    const inner = isClick ? this.spanAt(event)?.index : undefined;
+    const around = this.scene.profile.spans.findLast(
+      ({ index, end, request }) => request !== null && inner !== undefined && index <= inner && inner < end,
+    );
+    go(around ? { view: "requests", request: around.request } : isClick ? { from: null, to: null } : { from, to });
     if (isClick) this.canvas.draw();
   }
 

@@ -52,7 +52,7 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
     console::say(&format!("\n{}", screen.paint(Screen::BOLD, &title)));
     if samples > 0 {
         let shape = Shape { for_people: true, self_only: true, limit: Some(5), ..Shape::default() };
-        let report = View::Hotspot.build(&selection, &shape);
+        let report = View::Hotspot.build(&selection, &shape)?;
         let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
         console::say(&views::verdict(&selection));
     }
@@ -61,6 +61,7 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
         () if selection.edges().is_some_and(|edges| !edges.is_empty()) => {
             ["report --view calls", "report --view call-site"]
         }
+        () if profile.marks.count > 0 => ["report --view spans", "report --view requests"],
         () if selection.wait_event().is_some() => ["report --view waits", "flamegraph --event wall"],
         () if samples > 0 => ["report --view hotspot", "flamegraph"],
         () => return Ok(()),

@@ -68,6 +68,15 @@ pub struct Flags {
     /// Fold this function into its caller
     #[arg(long, value_name = "FUNCTION", help_heading = "Filters")]
     hide: Vec<Pattern>,
+    /// Keep what happened inside the spans of this name
+    #[arg(long, value_name = "NAME", help_heading = "Filters")]
+    span: Vec<Pattern>,
+    /// Keep what happened inside this request
+    #[arg(long, value_name = "ID", help_heading = "Filters")]
+    request: Vec<Pattern>,
+    /// Keep the spans of --span that took longer, or without it the requests
+    #[arg(long, value_name = "TIME", value_parser = crate::units::parse_duration, help_heading = "Filters")]
+    slower_than: Option<std::time::Duration>,
 }
 
 pub fn numbers(lists: &[NumberList]) -> Vec<u32> {
@@ -129,6 +138,9 @@ impl Flags {
             times: self.time.clone(),
             focus: self.focus.clone(),
             hide: self.hide.clone(),
+            spans: self.span.clone(),
+            requests: self.request.clone(),
+            slower_than: self.slower_than.map(|time| time.as_nanos() as u64),
             inline: self.inline,
             no_recover: self.no_recover,
             with_idle: self.idle,

@@ -39,6 +39,9 @@ pub struct Flags {
     /// List the functions that couldn't be counted, and why
     #[arg(long)]
     skipped: bool,
+    /// Sum the passes through each point
+    #[arg(long)]
+    sum: bool,
     /// How to write the result
     #[arg(long, value_enum, ignore_case = true, default_value_t)]
     format: Format,
@@ -72,6 +75,7 @@ impl Flags {
             ("uncalled", self.uncalled, View::Calls),
             ("skipped", self.skipped, View::Calls),
             ("sort calls", self.sort == Sort::Calls, View::Calls),
+            ("sum", self.sum, View::Points),
             ("min-percent", self.min_percent.is_some(), View::Tree),
         ];
         let mut given = owners.into_iter().filter(|(_, is_given, _)| *is_given);
@@ -104,6 +108,7 @@ pub fn run(flags: Flags) -> Result<()> {
         self_only: false,
         uncalled: flags.uncalled,
         skipped: flags.skipped,
+        sum: flags.sum,
         reverse: flags.reverse,
         function: flags.function,
         min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
@@ -122,7 +127,7 @@ pub fn run(flags: Flags) -> Result<()> {
     filters.with_idle |= matches!(view, View::Thread | View::Process);
     let mut selection = Selection::new(&profile, &filters, view.apart())?;
     selection.warnings.extend(views::unmatched("function", &shape.function, &profile));
-    let report = view.build(&selection, &shape);
+    let report = view.build(&selection, &shape)?;
     sink::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
     console::advise(&views::advise(&selection, shape.by == By::Line));
     Ok(())

@@ -33,6 +33,8 @@ pub struct Part {
     pub activity: Activity,
     pub start: u64,
     pub duration: u64,
+    /// How many markers came before it.
+    epoch: u32,
     count: u32,
     longest: u64,
 }
@@ -52,6 +54,7 @@ pub struct ThreadClock {
     /// What the thread is doing, when it began that, and up to when that has been accounted for.
     state: Option<(Activity, u64, u64)>,
     parts: Vec<Part>,
+    epoch: u32,
     /// By length: the last short wait that was caught, and when it ended.
     examples: Vec<Option<(Place, u64)>>,
     pub last_stack: Option<StackId>,
@@ -95,13 +98,27 @@ impl ThreadClock {
         let Some((activity, began, start)) = self.state.filter(|&(_, _, start)| start < time) else { return };
         self.state = Some((activity, began, time));
         let (duration, count, longest) = (time - start, u32::from(start == began), time - began);
-        match self.parts.iter_mut().find(|part| part.activity == activity) {
+        match self
+            .parts
+            .iter_mut()
+            .rev()
+            .take_while(|part| part.epoch == self.epoch)
+            .find(|part| part.activity == activity)
+        {
             Some(part) => {
                 (part.duration, part.count, part.longest) =
                     (part.duration + duration, part.count + count, part.longest.max(longest));
             }
-            None => self.parts.push(Part { activity, start, duration, count, longest }),
+            None => self.parts.push(Part { activity, start, duration, epoch: self.epoch, count, longest }),
         }
+    }
+
+    /// Keeps the time before a marker apart from the time after it, so that every part lies within one span.
+    pub fn seal(&mut self, time: u64) {
+        if let Some((Activity::Running, ..)) = self.state {
+            self.catch_up(time);
+        }
+        self.epoch = self.epoch.wrapping_add(1);
     }
 
     /// Like [`Self::catch_up`], for a wait that has its stack, so that a long one reaches the file while it lasts.

@@ -75,6 +75,11 @@ impl Collector {
 
     pub fn accept(&mut self, Input { stamp, record }: Input<'_>) {
         self.latest = self.latest.max(stamp.time);
+        match record {
+            Record::Marker(marker) => return self.mark(stamp, marker),
+            Record::Exit | Record::Name { exec: true, .. } => self.end_marks(stamp),
+            _ => {}
+        }
         self.before(stamp, &record);
         match &record {
             Record::Sample(sample) => self.sample(stamp, sample),
@@ -99,7 +104,13 @@ impl Collector {
             &Record::LostSamples(count) => self.output.lose_samples(count),
             Record::LostTaskRecords(count) => self.output.progress.lost_task_records += count,
             Record::Throttled => self.output.progress.throttled += 1,
-            Record::SwitchIn | Record::SwitchOut { .. } | Record::Blocked(_) | Record::Sampling(_) => {}
+            Record::LostMarkers(count) => self.output.marks.dropped = self.output.marks.dropped.saturating_add(*count),
+            Record::MarkerProblem(text) => self.output.marks.problems.push(text.clone()),
+            Record::Marker(_)
+            | Record::SwitchIn
+            | Record::SwitchOut { .. }
+            | Record::Blocked(_)
+            | Record::Sampling(_) => {}
         }
         self.after(stamp, &record);
     }

@@ -7,6 +7,7 @@ pub mod collector;
 mod generated;
 mod import;
 mod locate;
+mod marks;
 mod modules;
 pub mod output;
 mod past;

@@ -49,6 +49,7 @@ const FRAME_BYTES: u64 = 40;
 pub struct Output {
     pub progress: Progress,
     pub calls: Calls,
+    pub marks: Marks,
     tables: Tables,
     samples: Samples,
     jobs: Vec<Job>,
@@ -97,6 +98,7 @@ impl Output {
         let output = Self {
             progress,
             calls: Calls::default(),
+            marks: Marks::default(),
             tables,
             samples,
             jobs,
@@ -187,6 +189,11 @@ impl Output {
         }
     }
 
+    pub fn mark(&mut self, time: u64, thread: ThreadId, marker: crate::records::Marker) {
+        self.marks.push(time, thread, marker);
+        self.watch_limits();
+    }
+
     /// Time that was measured belongs to the recording even if no more samples do.
     pub fn measured(&mut self, sample: Sample) {
         self.samples.0.push(sample);
@@ -209,6 +216,10 @@ impl Output {
         self.samples.0.push(sample);
         self.samples_left -= u64::from(sample.event == 0);
         self.gauges.samples.store(self.gauges.samples.load(Relaxed) + 1, Relaxed);
+        self.watch_limits();
+    }
+
+    fn watch_limits(&mut self) {
         let expected =
             self.gauges.bytes.load(Relaxed) + self.gauges.promised.load(Relaxed) + self.estimates().iter().sum::<u64>();
         if self.is_full() || expected >= self.max_size {
@@ -222,7 +233,7 @@ impl Output {
     fn estimates(&self) -> [u64; 3] {
         [
             (self.tables.nodes.len(), NODE_BYTES),
-            (self.samples.0.len(), SAMPLE_BYTES),
+            (self.samples.0.len() + self.marks.size() / 64, SAMPLE_BYTES),
             (self.tables.frames.len(), FRAME_BYTES),
         ]
         .map(|(count, each)| count as u64 * each)
@@ -234,7 +245,7 @@ impl Output {
             + size_of_val(&frames[..])
             + size_of_val(&nodes[..])
             + size_of_val(&joins[..]);
-        if used as u64 >= self.buffer_size {
+        if (used + self.marks.size()) as u64 >= self.buffer_size {
             self.flush();
         }
     }
@@ -254,6 +265,10 @@ impl Output {
         if !self.samples.0.is_empty() {
             let buffer = std::mem::take(&mut self.samples);
             self.send(Chunk::Samples(buffer), samples);
+        }
+        if !self.marks.is_empty() {
+            let marks = std::mem::take(&mut self.marks);
+            self.send(Chunk::Marks(marks), 0);
         }
         if !self.calls.is_empty() {
             let calls = std::mem::take(&mut self.calls);

@@ -16,7 +16,8 @@ use crate::records::{Batch, Input, Record};
 use crate::sampler::{CallCounter, CallNews, CallOptions, Sink};
 use crate::units::{counted, show_size};
 
-/// Samples that would take the queue past this are dropped and counted as lost. Task records may take twice as much.
+/// Samples that would take the queue past this are dropped and counted as lost. Task records may take twice as much,
+/// and markers half.
 const QUEUE_BYTES: usize = 128 << 20;
 
 /// A batch is handed over at this size, while it is still in the cache.
@@ -40,8 +41,10 @@ enum Message {
 
 pub struct Pipeline<W> {
     batch: Batch,
-    /// Of task records and of samples.
-    dropped: [u64; 2],
+    /// Of task records, of samples and of markers.
+    dropped: [u64; 3],
+    /// The threads whose last marker was dropped.
+    interrupted: rustc_hash::FxHashSet<i32>,
     queued: Arc<AtomicUsize>,
     queue: mpsc::Sender<Message>,
     /// Emptied batches come back to be used again.
@@ -81,7 +84,8 @@ impl<W: Write + Send + 'static> Pipeline<W> {
         })?;
         Ok(Self {
             batch: new_batch(),
-            dropped: [0; 2],
+            dropped: [0; 3],
+            interrupted: Default::default(),
             queued,
             queue,
             spares,
@@ -126,9 +130,17 @@ impl<W: Write + Send + 'static> Pipeline<W> {
 
 impl<W> Sink for Pipeline<W> {
     fn accept(&mut self, input: Input<'_>) {
-        let (kind, limit) = if let Record::Sample(_) = input.record { (1, QUEUE_BYTES) } else { (0, 2 * QUEUE_BYTES) };
+        let (kind, limit) = match input.record {
+            Record::Sample(_) => (1, QUEUE_BYTES),
+            Record::Marker(_) => (2, QUEUE_BYTES / 2),
+            _ => (0, 2 * QUEUE_BYTES),
+        };
         if self.queued.load(Relaxed) > limit {
+            self.interrupted.extend((kind == 2).then_some(input.stamp.tid));
             return self.dropped[kind] += 1;
+        }
+        if kind == 2 && !self.interrupted.is_empty() && self.interrupted.remove(&input.stamp.tid) {
+            self.batch.push(Input { stamp: input.stamp, record: Record::Marker(crate::records::Marker::total_gap()) });
         }
         self.batch.push(input);
         if self.batch.size() >= BATCH_BYTES {
@@ -137,10 +149,10 @@ impl<W> Sink for Pipeline<W> {
     }
 
     fn end_round(&mut self) {
-        if let [tasks, samples] = std::mem::take(&mut self.dropped)
-            && tasks + samples > 0
+        if let [tasks, samples, markers] = std::mem::take(&mut self.dropped)
+            && tasks + samples + markers > 0
         {
-            for record in [Record::LostTaskRecords(tasks), Record::LostSamples(samples)] {
+            for record in [Record::LostTaskRecords(tasks), Record::LostSamples(samples), Record::LostMarkers(markers)] {
                 self.batch.push(Input { stamp: Default::default(), record });
             }
         }

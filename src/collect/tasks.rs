@@ -46,6 +46,7 @@ pub struct Process {
 pub struct Thread {
     pub stacks: ThreadStacks,
     pub clock: ThreadClock,
+    pub last_mark: Option<(crate::records::MarkKind, u64)>,
     /// Where it last ran.
     pub cpu: u32,
     name: Text,
@@ -68,6 +69,10 @@ impl Process {
                 .get_or_insert_with(|| output.thread(profile::Thread { process, tid, name: thread.name.clone() })),
             thread,
         )
+    }
+
+    pub fn has_marked(&self, tid: i32) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.last_mark.is_some())
     }
 
     pub fn is_wanted(&mut self, patterns: &[Pattern]) -> bool {
@@ -111,6 +116,11 @@ impl Tasks {
             self.processes.entry(pid).or_insert_with(|| Process { name: name().into(), ..Process::default() }),
             &mut self.tree,
         )
+    }
+
+    /// Only if both have been announced.
+    pub fn with_thread(&mut self, Stamp { pid, tid, .. }: Stamp) -> Option<&mut Process> {
+        self.processes.get_mut(&pid).filter(|process| process.threads.contains_key(&tid))
     }
 
     /// The pid and tid of each thread that hasn't exited, in one process or in all.

@@ -66,16 +66,22 @@ impl Levels {
 
 /// Why no byte of this module may change.
 pub fn refusal(image: &Image) -> Option<&'static str> {
-    let has = |name: &[u8]| image.code_symbols().any(|symbol| symbol.name == name);
+    const BY_SYMBOL: [(&[u8], &str); 5] = [
+        (b"JVM_DefineClass", "the JVM recovers from faults by their address"),
+        (b"coreclr_initialize", ".NET's runtime copies and patches its own code"),
+        (b"mono_jit_init", "Mono's runtime has to know every address that it interrupts"),
+        (b"_ZN2v87Isolate8AllocateEv", "V8 copies its own code"),
+        (b"BORINGSSL_integrity_test", "BoringSSL in FIPS mode checks its own code"),
+    ];
+    let known = |symbol: crate::elf::CodeSymbol<'_>| {
+        BY_SYMBOL.iter().find(|(name, _)| *name == symbol.name).map(|&(_, reason)| reason)
+    };
     Some(match () {
         () if image.arch() != Some(crate::arch::Arch::X86_64) => "it isn't x86-64 code",
         () if image.is_go() => "Go's runtime has to know every address that it interrupts",
-        () if has(b"JVM_DefineClass") => "the JVM recovers from faults by their address",
-        () if has(b"coreclr_initialize") || has(b"mono_jit_init") => ".NET's runtime copies and patches its own code",
-        () if has(b"_ZN2v87Isolate8AllocateEv") => "V8 copies its own code",
-        () if has(b"BORINGSSL_integrity_test") => "BoringSSL in FIPS mode checks its own code",
+
         () if image.has_text_relocations() => "the loader rewrites its code; build it with -fPIC",
-        () => return None,
+        () => return image.code_symbols().find_map(known),
     })
 }
 

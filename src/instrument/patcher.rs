@@ -110,9 +110,12 @@ impl<'a> Patcher<'a> {
         let owner = |address| survey.span_at(address).map(|index| survey.spans[index].range.start);
         let family = |address| owner(address).map(|start| self.functions.parents.get(&start).copied().unwrap_or(start));
         let leaving =
-            survey.jumps.iter().filter(|jump| !done.contains(&jump.from) && family(jump.from) != family(jump.to));
+            survey.spans.iter().flat_map(|span| survey.jumps_into(&(span.range.start..span.range.start.plus(1))));
+        let leaving = leaving.filter(|jump| !done.contains(&jump.from) && family(jump.from) != family(jump.to));
         self.leaky = leaving.flat_map(|jump| [owner(jump.from), family(jump.from)]).flatten().collect();
-        self.leaky.extend(survey.spans.iter().filter(|span| span.jumps_blindly).map(|span| span.range.start));
+        self.leaky.extend(
+            survey.spans.iter().filter(|span| span.jumps_blindly || span.jumps_to_plt).map(|span| span.range.start),
+        );
     }
 
     /// Where in the stubs a jump has to go instead, if anywhere.

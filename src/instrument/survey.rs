@@ -22,6 +22,7 @@ pub struct Span {
     pub is_misaligned: bool,
     /// It has a jump whose targets are unknown: perhaps a tail call through a pointer.
     pub jumps_blindly: bool,
+    pub jumps_to_plt: bool,
     pub switches_to_start: bool,
 }
 
@@ -47,6 +48,7 @@ pub struct Survey {
     pub padding: Vec<Range<LinkAddress>>,
     /// The `mov eax, N` before each system call that runs a program.
     pub execs: Vec<LinkAddress>,
+    plt: Vec<Range<LinkAddress>>,
 }
 
 pub fn decoder(image: &Image, address: LinkAddress) -> Decoder<'_> {
@@ -65,7 +67,8 @@ pub fn never_goes_on(instruction: &Instruction) -> bool {
 
 impl Survey {
     pub fn of(image: &Image, symbols: &[CodeSymbol<'_>]) -> Self {
-        let mut survey = Self { spans: spans(image, symbols), ..Self::default() };
+        let plt = image.code_ranges().into_iter().filter(|range| image.stub(range.start).is_some()).collect();
+        let mut survey = Self { spans: spans(image, symbols), plt, ..Self::default() };
         let code = survey.spans.first().zip(survey.spans.last()).map(|(first, last)| first.range.start..last.range.end);
         let code = code.unwrap_or_default();
         survey.taken = image.relocated_addresses().into_iter().filter(|address| code.contains(address)).collect();
@@ -142,6 +145,7 @@ impl Survey {
                     self.spans[index].switches_to_start |= to == range.start;
                     self.taken.push(to);
                 } else if to < range.start.plus(REACH) || to >= stated_end.unwrap_or(range.start).min(range.end) {
+                    self.spans[index].jumps_to_plt |= self.plt.iter().any(|plt| plt.contains(&to));
                     self.jumps.push(Jump { to, from, end, is_short });
                 }
                 continue;
@@ -155,7 +159,9 @@ impl Survey {
                     self.taken.push(address);
                     read_as_data.extend(instruction.is_ip_rel_memory_operand().then_some(address));
                 }
-                tables.extend((address.0 != 0).then_some(address));
+                // A table is indexed where it is, or through a register that holds its address.
+                let is_load = instruction.is_ip_rel_memory_operand() && instruction.mnemonic() != Mnemonic::Lea;
+                tables.extend((address.0 != 0 && !is_load).then_some(address));
             }
             blind_jumps += usize::from(instruction.flow_control() == FlowControl::IndirectBranch);
             match instruction.code() {
@@ -176,6 +182,8 @@ impl Survey {
         let padding = padding.map(|start| start.max(stated_end.unwrap_or(start))..range.end);
         self.padding.extend(padding.filter(|padding| !padding.is_empty() && !is_overrun && self.spans[index].is_plain));
         if blind_jumps > 0 {
+            tables.sort_unstable();
+            tables.dedup();
             let found = tables.into_iter().filter(|&table| self.pin_cases(image, index, table, code)).count();
             self.spans[index].jumps_blindly = found < blind_jumps;
         }
@@ -186,18 +194,28 @@ impl Survey {
         let (bytes, span) = (image.bytes_at(table).unwrap_or_default(), &mut self.spans[index]);
         let relative = bytes.as_chunks().0.iter().map(|entry| table.plus(i32::from_le_bytes(*entry).into()));
         let absolute = bytes.as_chunks().0.iter().map(|entry| LinkAddress(u64::from_le_bytes(*entry)));
-        let is_code = |target: &LinkAddress| code.contains(target);
-        let mut is_table = false;
-        for target in relative.take(4096).take_while(is_code).chain(absolute.take(4096).take_while(is_code)) {
-            if span.range.contains(&target) {
-                // A table of function pointers may hold the function itself.
-                span.switches_to_start |= is_table && target == span.range.start;
-                is_table |= target != span.range.start;
-                self.pinned.push(target);
-            }
-        }
+        let cases: Vec<_> = cases(relative, &span.range, code).chain(cases(absolute, &span.range, code)).collect();
+        // A table of function pointers may hold the function itself.
+        let is_table = cases.iter().any(|&case| case != span.range.start);
+        span.switches_to_start |= is_table && cases.contains(&span.range.start);
+        self.pinned.extend(cases.into_iter().filter(|&case| case < span.range.start.plus(REACH)));
         is_table
     }
+}
+
+/// Nothing says how long a table is. It is taken to end where it leaves the code, or has long left the function.
+fn cases(
+    entries: impl Iterator<Item = LinkAddress>,
+    function: &Range<LinkAddress>,
+    code: &Range<LinkAddress>,
+) -> impl Iterator<Item = LinkAddress> {
+    const MOST_STRAYS: u32 = 300;
+    let mut strays = 0;
+    let goes_on = move |target: &LinkAddress| {
+        strays = if function.contains(target) { 0 } else { strays + 1 };
+        strays < MOST_STRAYS && code.contains(target)
+    };
+    entries.take_while(goes_on).filter(|target| function.contains(target))
 }
 
 fn leading_into<'a>(sorted: &'a [Jump], range: &Range<LinkAddress>) -> &'a [Jump] {

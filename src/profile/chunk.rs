@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 
 use serde::de::DeserializeOwned;
 
-use super::{Calls, Names, Progress, Run, Samples, Tables};
+use super::{Calls, Marks, Names, Progress, Run, Samples, Tables};
 use crate::cursor::Cursor;
 
 pub const MAGIC: [u8; 8] = *b"SAMPLER\0";
@@ -29,6 +29,7 @@ pub mod kind {
     pub const NAMES: u32 = 4;
     pub const PROGRESS: u32 = 5;
     pub const CALLS: u32 = 6;
+    pub const MARKS: u32 = 7;
 }
 
 #[derive(Debug)]
@@ -39,6 +40,7 @@ pub enum Chunk {
     Names(Names),
     Progress(Progress),
     Calls(Calls),
+    Marks(Marks),
 }
 
 /// Appends chunks to a new recording.
@@ -62,6 +64,7 @@ impl<W: Write> Writer<W> {
             Chunk::Names(names) => (kind::NAMES, postcard::to_stdvec(names)),
             Chunk::Progress(progress) => (kind::PROGRESS, postcard::to_stdvec(progress)),
             Chunk::Calls(calls) => (kind::CALLS, postcard::to_stdvec(calls)),
+            Chunk::Marks(marks) => (kind::MARKS, postcard::to_stdvec(marks)),
         };
         self.write_raw(kind, &content.map_err(io::Error::other)?)
     }

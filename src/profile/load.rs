@@ -31,6 +31,7 @@ pub struct Profile {
     pub files: Vec<SourceFile>,
     pub causes: Vec<Cause>,
     pub calls: Calls,
+    pub marks: MarkFacts,
     /// The entries of all counted functions, once [`Self::add_counted_frames`] has made them.
     pub counted_frames: Range<usize>,
     pub(super) nodes: Vec<Node>,
@@ -56,6 +57,7 @@ pub struct Recording {
     pub events: Vec<u16>,
     file: File,
     sample_chunks: Vec<u64>,
+    mark_chunks: Vec<u64>,
     processes: Range<u32>,
     threads: Range<u32>,
     nodes: Range<u32>,
@@ -86,6 +88,14 @@ impl Recording {
     pub fn is_whole(&self) -> bool {
         let Progress { finished, imported, .. } = &self.progress;
         *finished && self.damaged_at.is_none() && imported.as_ref().is_none_or(|imported| imported.is_whole)
+    }
+
+    fn damage(&self, offset: u64) -> anyhow::Error {
+        anyhow!("{} is damaged at byte {offset}\nhint: record again, or use an intact copy", os_text(&self.path))
+    }
+
+    fn decode<T: serde::de::DeserializeOwned>(&self, offset: u64) -> Result<T> {
+        Stored::read(&self.file, offset).ok().and_then(|chunk| chunk.decode()).ok_or_else(|| self.damage(offset))
     }
 
     fn stack(&self, stack: StackId) -> Option<StackId> {
@@ -122,6 +132,7 @@ impl Profile {
             damaged_at: None,
             file,
             sample_chunks: Vec::new(),
+            mark_chunks: Vec::new(),
             processes: empty(self.processes.len()),
             threads: empty(self.threads.len()),
             nodes: empty(self.nodes.len()),
@@ -159,6 +170,10 @@ impl Profile {
                     |module| recording.names.modules.get(module.index()).copied(),
                     |frame| shifted(frame.0, &frames).map(FrameId),
                 )
+            }),
+            kind::MARKS => chunk.decode().map(|marks| {
+                self.marks.add(marks);
+                recording.mark_chunks.push(offset);
             }),
             kind::SAMPLES => {
                 recording.sample_chunks.push(offset);
@@ -323,17 +338,27 @@ impl Profile {
         self.recordings.iter().map(|recording| recording.sample_chunks.len()).sum()
     }
 
+    /// In time order within each recording.
+    pub fn for_each_mark(&self, mut visit: impl FnMut(Mark<'_>)) -> Result<()> {
+        let started = self.started();
+        for (recording, &offset) in
+            self.recordings.iter().flat_map(|part| part.mark_chunks.iter().map(move |at| (part, at)))
+        {
+            for mark in recording.decode::<Marks>(offset)?.iter() {
+                let thread = mark.and_then(|mark| shifted(mark.thread.0, &recording.threads)).map(ThreadId);
+                let (mark, thread) = mark.zip(thread).ok_or_else(|| recording.damage(offset))?;
+                visit(Mark { time: mark.time.saturating_add(recording.run.started - started), thread, ..mark });
+            }
+        }
+        Ok(())
+    }
+
     /// Visits the samples of every `step`th chunk from `first` on, so that threads can share the work.
     pub fn for_each_sample(&self, first: usize, step: usize, mut visit: impl FnMut(&Sample)) -> Result<()> {
         let (started, wall) = (self.started(), Event::find_measured(&self.events, Event::WALL));
         let chunks = self.recordings.iter().flat_map(|part| part.sample_chunks.iter().map(move |&at| (part, at)));
         for (recording, offset) in chunks.skip(first).step_by(step) {
-            let damaged = || {
-                let path = os_text(&recording.path);
-                anyhow!("{path} is damaged at byte {offset}\nhint: record again, or use an intact copy")
-            };
-            let samples: Samples =
-                Stored::read(&recording.file, offset).ok().and_then(|chunk| chunk.decode()).ok_or_else(damaged)?;
+            let (damaged, samples) = (|| recording.damage(offset), recording.decode::<Samples>(offset)?);
             let scales: Vec<_> = recording.progress.counts.iter().map(Count::scale).collect();
             for sample in samples.0 {
                 let scale = scales.get(usize::from(sample.event)).copied().flatten();

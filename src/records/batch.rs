@@ -8,7 +8,7 @@ pub struct Batch {
     /// Each input without its borrowed parts, and their lengths in `bytes`.
     inputs: Vec<(Input<'static>, [usize; 3])>,
     bytes: Vec<u8>,
-    /// The size of the stacks that inputs own.
+    /// The size of the stacks and texts that inputs own.
     owned: usize,
 }
 
@@ -50,6 +50,12 @@ impl Batch {
                 Record::Blocked(blocked)
             }
             Record::Sampling(is_on) => Record::Sampling(is_on),
+            Record::Marker(marker) => {
+                self.owned += marker.texts.iter().map(|text| text.bytes().len()).sum::<usize>();
+                Record::Marker(marker)
+            }
+            Record::LostMarkers(count) => Record::LostMarkers(count),
+            Record::MarkerProblem(text) => Record::MarkerProblem(text),
         };
         self.inputs.push((Input { stamp, record }, lengths));
     }

@@ -3,10 +3,12 @@
 mod batch;
 pub mod event_names;
 mod fields;
+mod marker;
 mod parse;
 
 pub use batch::Batch;
 pub use fields::{ByteOrder, Fields};
+pub use marker::{MARKER_HEADER, MarkKind, Marker};
 pub use parse::{HEADER_SIZE, Layout, event_id, record_size, record_time};
 
 use perf_event_open_sys::bindings as sys;
@@ -68,6 +70,9 @@ pub enum Record<'a> {
     Blocked(Box<Blocked>),
     /// Sampling was switched on or off, and with it the records of switches.
     Sampling(bool),
+    Marker(Marker),
+    LostMarkers(u64),
+    MarkerProblem(Text),
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -251,6 +251,9 @@ fn become_command(
         signal(Signal::SIGPIPE, if inherited >> 3 == 1 { SigHandler::SigIgn } else { SigHandler::SigDfl })?;
         (0..3).filter(|fd| inherited >> fd & 1 == 1).for_each(|fd| _ = libc::close(fd));
     }
+    if nix::sys::prctl::get_timerslack().is_ok_and(|slack| slack as u64 == super::markers::TIMER_SLACK - 1) {
+        let _ = nix::sys::prctl::set_timerslack(super::markers::TIMER_SLACK);
+    }
     signals.restore();
     unistd::execvpe(&arguments[0], arguments, environment)
 }

@@ -9,6 +9,7 @@ mod counters;
 mod diagnosis;
 mod event;
 mod launch;
+mod markers;
 mod proc;
 mod ring;
 mod rings;

@@ -35,6 +35,15 @@ pub fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(value).trim().to_owned())
 }
 
+/// A thread's number in each pid namespace from ours down to its own.
+pub fn inner_ids(tid: i32) -> Vec<i32> {
+    status_field(tid, "NSpid").unwrap_or_default().split_whitespace().filter_map(|id| id.parse().ok()).collect()
+}
+
+pub fn has_mapping(pid: i32, name: &str) -> bool {
+    fs::read(format!("/proc/{pid}/maps")).is_ok_and(|maps| String::from_utf8_lossy(&maps).contains(name))
+}
+
 /// A process lives until its last thread ends, even if its first is long a zombie.
 pub fn is_alive(pid: i32) -> bool {
     status_field(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']) || threads_of(pid).len() > 1)

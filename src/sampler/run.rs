@@ -119,6 +119,7 @@ pub fn run(
         let deadlines = [start_at, stop_at].into_iter().flatten().map(|at| at - now);
         let timeout = deadlines
             .chain(left)
+            .chain(session.marker_tick())
             .fold(if session.watches_waits() && stopwatch.since.is_some() { WAIT_TICK } else { TICK }, Duration::min);
         let count = epoll.wait(&mut ready, timeout.as_micros().div_ceil(1000) as u16).unwrap_or(0);
         session.drain(|input| sink.accept(input));

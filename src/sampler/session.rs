@@ -85,6 +85,7 @@ pub struct Session {
     /// The losses that the rings have reported, by lane.
     reported_loss: [u64; 3],
     watcher: Option<Watcher>,
+    markers: super::markers::Markers,
 }
 
 pub fn online_cpus() -> Result<Vec<u32>> {
@@ -198,6 +199,7 @@ impl Session {
             backlog,
             reported_loss,
             watcher,
+            markers: Default::default(),
         };
         match target {
             Target::Launched(pid) => session.open_on(Scope::Task(*pid), Scope::Task(*pid)).map_err(refused)?,
@@ -285,11 +287,19 @@ impl Session {
     }
 
     fn describe(&mut self, processes: &[i32]) {
-        processes.iter().for_each(|&pid| proc::describe(pid, |input| self.backlog.push(input)));
+        for &pid in processes {
+            proc::describe(pid, |input| self.backlog.push(input));
+            self.markers.attach(pid);
+        }
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.rings.descriptors()
+    }
+
+    /// How soon the rings of marked programs want draining.
+    pub fn marker_tick(&self) -> Option<Duration> {
+        self.markers.tick()
     }
 
     pub fn watches_waits(&self) -> bool {
@@ -303,6 +313,7 @@ impl Session {
             // This only fails for an event whose CPU has gone.
             let _ = open.counter.set_enabled(enabled);
         }
+        self.markers.set_on(enabled);
         let Some(watcher) = &self.watcher else { return };
         let change = |time| Input { stamp: Stamp { time, ..Stamp::default() }, record: Record::Sampling(enabled) };
         let mut backlog = std::mem::take(&mut self.backlog);
@@ -321,15 +332,18 @@ impl Session {
     }
 
     fn round(&mut self, is_last: bool, mut accept: impl FnMut(Input<'_>)) {
-        let mut watcher = self.watcher.take();
+        let (mut watcher, mut markers) = (self.watcher.take(), std::mem::take(&mut self.markers));
+        markers.begin_round();
+        let mut merge = |input: Input<'_>| markers.pass(input, &mut accept);
         let mut pass = |input: Input<'_>| match &mut watcher {
-            Some(watcher) => watcher.pass(input, &mut accept),
-            None => accept(input),
+            Some(watcher) => watcher.pass(input, &mut merge),
+            None => merge(input),
         };
         self.backlog.drain(&mut pass);
         self.read_rings(is_last, pass);
         watcher.iter_mut().for_each(|watcher| watcher.end_round(&mut accept));
-        self.watcher = watcher;
+        markers.end_round(accept);
+        (self.watcher, self.markers) = (watcher, markers);
     }
 
     /// Stops sampling, passes on all that is left, and gives each event's exact total.

@@ -36,6 +36,10 @@ pub struct Filters {
     pub times: Vec<TimeRange>,
     pub focus: Vec<Pattern>,
     pub hide: Vec<Pattern>,
+    pub spans: Vec<Pattern>,
+    pub requests: Vec<Pattern>,
+    /// In nanoseconds.
+    pub slower_than: Option<u64>,
     pub inline: Inline,
     pub no_recover: bool,
     /// Keep the waits of threads that sat idle for the whole run.
@@ -53,9 +57,16 @@ pub struct SampleFilter {
     run: Range<u64>,
     /// By thread: whether its waits are left out.
     pub set_apart: Vec<bool>,
+    /// Read only when a filter or a view needs it.
+    pub marked: std::sync::OnceLock<super::marks::Marked>,
 }
 
 impl SampleFilter {
+    pub fn keeps_stretch(&self, thread: ThreadId, stretch: Range<u64>) -> bool {
+        let overlaps = |range: &Range<u64>| range.start <= stretch.end && stretch.start < range.end;
+        self.threads[thread.index()] && self.run.contains(&stretch.start) && allows(&self.times, overlaps)
+    }
+
     /// Where the part of a sample that was kept begins.
     pub fn kept_start(&self, sample: &Sample) -> u64 {
         let starts =
@@ -68,6 +79,7 @@ impl SampleFilter {
         let is_kept = self.threads[sample.thread.index()]
             && (self.cpus.is_empty() || self.cpus.binary_search(&sample.cpu).is_ok())
             && self.run.contains(&sample.time)
+            && self.marked.get().is_none_or(|marked| marked.keeps(sample.thread, sample.time))
             && !(sample.wait.is_some() && self.set_apart[sample.thread.index()]);
         if !is_kept || self.times.is_empty() {
             return is_kept.then_some(sample.weight);
@@ -107,6 +119,7 @@ impl Filters {
             times: times.collect(),
             run: self.run.clone().unwrap_or(0..u64::MAX),
             set_apart: vec![false; profile.threads.len()],
+            marked: Default::default(),
         }
     }
 
@@ -119,11 +132,16 @@ impl Filters {
     pub fn suit_counts(&self) -> bool {
         self.tids.len() + self.threads.len() + self.cpus.len() + self.times.len() + self.focus.len() + self.hide.len()
             == 0
+            && !self.uses_marks()
     }
 
-    /// Whoever asks for a thread wants its waits.
+    pub fn uses_marks(&self) -> bool {
+        !self.spans.is_empty() || !self.requests.is_empty() || self.slower_than.is_some()
+    }
+
+    /// Whoever asks for a thread or a span wants its waits.
     pub fn keeps_idle(&self) -> bool {
-        self.with_idle || !self.tids.is_empty() || !self.threads.is_empty()
+        self.with_idle || !self.tids.is_empty() || !self.threads.is_empty() || self.uses_marks()
     }
 
     pub fn keeps_module(&self, module: &Module) -> bool {

@@ -12,6 +12,7 @@ mod flamegraph;
 mod groups;
 mod hotspot;
 mod idle;
+mod marks;
 mod origin;
 pub mod page;
 mod quality;
@@ -70,6 +71,15 @@ pub enum View {
     Waits,
     /// Each counted function, with its calls and their cost; needs `record --calls`
     Calls,
+    /// Each name of a span that the program marked; with --span also its durations
+    #[value(alias = "span")]
+    Spans,
+    /// Each point that the program marked, with the time to the next
+    #[value(alias = "point")]
+    Points,
+    /// Each request, the slowest first; with --request its steps
+    #[value(alias = "request")]
+    Requests,
 }
 
 impl View {
@@ -81,9 +91,12 @@ impl View {
         }
     }
 
-    pub fn build(self, selection: &Selection<'_>, shape: &Shape) -> Report {
+    pub fn build(self, selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
         let (name, table) = match self {
-            Self::Summary => return summary::summary(selection, shape),
+            Self::Summary => return Ok(summary::summary(selection, shape)),
+            Self::Spans => return marks::spans(selection, selection.marked()?, shape),
+            Self::Points => return Ok(marks::points(selection, selection.marked()?, shape)),
+            Self::Requests => return marks::requests(selection, selection.marked()?, shape),
             Self::Process => ("process", groups::processes(selection, shape)),
             Self::Thread => ("thread", groups::threads(selection, shape)),
             Self::Cpu => ("cpu", groups::cpus(selection, shape)),
@@ -98,6 +111,6 @@ impl View {
             Self::Calls => ("calls", calls::calls(selection, shape)),
             Self::Waits => ("waits", waits::waits(selection, shape)),
         };
-        Report::of(name, selection, table)
+        Ok(Report::of(name, selection, table))
     }
 }

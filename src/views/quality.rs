@@ -121,6 +121,7 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
     about_waits(selection, &mut advice);
     advice.extend(super::calls::problems(selection.profile));
     super::calls::advise(selection, &mut advice);
+    advice.extend(super::marks::advise(selection.profile));
     let (event, samples) = (selection.chosen(), selection.total().samples);
     let name = printable(&event.name);
     if !selection.has_samples {

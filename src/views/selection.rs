@@ -50,6 +50,9 @@ impl<'a> Selection<'a> {
         if !filters.keeps_idle() {
             filter.set_apart = idle_threads(profile)?;
         }
+        if filters.uses_marks() {
+            filter.marked = super::marks::Marked::new(profile, filters)?.into();
+        }
         let idle = filter.set_apart.iter().filter(|&&is_idle| is_idle).count() as u64;
         let Tally { mut entries, cpus, span, sampled_events } = Tally::of(profile, &filter, apart)?;
         let event = match &filters.event {
@@ -83,7 +86,13 @@ impl<'a> Selection<'a> {
         });
         let has_samples = sampled_events[event];
         let mut warnings = filters.warnings(profile, &cpus, span);
-        if warnings.is_empty() && has_samples && totals[event].samples == 0 {
+        warnings.extend(filter.marked.get().into_iter().flat_map(|marked| marked.warnings()));
+        if warnings.is_empty() && filters.uses_marks() && totals[event].samples == 0 {
+            warnings.push(
+                "no sample fell in those spans; a higher -F catches shorter ones, and `record --wall` their waiting"
+                    .to_owned(),
+            );
+        } else if warnings.is_empty() && has_samples && totals[event].samples == 0 {
             warnings.push("no sample passes all the filters together; try them one at a time".to_owned());
         }
         Ok(Self {
@@ -101,6 +110,29 @@ impl<'a> Selection<'a> {
             filter,
             recover,
         })
+    }
+
+    pub(super) fn marked(&self) -> Result<&super::marks::Marked> {
+        if let Some(marked) = self.filter.marked.get() {
+            return Ok(marked);
+        }
+        let marked = super::marks::Marked::new(self.profile, &Filters::default())?;
+        Ok(self.filter.marked.get_or_init(|| marked))
+    }
+
+    /// A span is kept whole if any of it passes the filters of tasks and time.
+    pub(super) fn keeps_span(&self, marked: &super::marks::Marked, index: usize) -> bool {
+        let span = &marked.trace.spans[index];
+        marked.is_kept[index] && self.filter.keeps_stretch(span.thread, span.start..span.end)
+    }
+
+    pub(super) fn keeps_point(
+        &self,
+        marked: &super::marks::Marked,
+        thread: crate::profile::ThreadId,
+        time: u64,
+    ) -> bool {
+        self.filter.keeps_stretch(thread, time..time) && marked.keeps(thread, time)
     }
 
     pub fn chosen(&self) -> &Event {

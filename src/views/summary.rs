@@ -88,6 +88,7 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
         );
     }
     facts.extend(super::calls::describe(selection).map(|text| ("Calls", text)));
+    facts.extend(super::marks::describe(profile).map(|text| ("Markers", text)));
     if selection.total().samples > 0 {
         facts.push(("Quality", quality::verdict(selection)));
     }
@@ -112,6 +113,7 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
     report.set("busy_cpus", json!(cpus));
     report.set("events", profile.events.iter().enumerate().map(event).collect());
     report.set("calls", super::calls::to_json(selection));
+    report.set("markers", super::marks::to_json(profile));
     if shape.for_people {
         report.facts = facts(selection);
         report.tables.insert(0, groups::modules(selection, &top(5)));

@@ -34,6 +34,8 @@ pub struct Shape {
     /// The calls view lists these functions instead.
     pub uncalled: bool,
     pub skipped: bool,
+    /// The points view sums the passes through each point.
+    pub sum: bool,
     /// The subject of the callers view.
     pub function: Vec<crate::pattern::Pattern>,
     /// Smaller branches of a tree are left out.
@@ -49,6 +51,13 @@ pub enum Cell {
     Integer(i128),
     Real(f64),
     Flag(bool),
+    /// Keys and their values.
+    Pairs(Vec<(Text, Text)>),
+}
+
+/// As `key=value, key=value`.
+pub fn join_pairs(pairs: &[(Text, Text)]) -> String {
+    pairs.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
 }
 
 macro_rules! cells {

@@ -26,7 +26,7 @@ fn rendered(
     width: Option<usize>,
 ) -> String {
     let (selection, mut output) = (Selection::new(profile, filters, view.apart()).unwrap(), Vec::new());
-    let report = view.build(&selection, &Shape { for_people: format == Format::Table, ..shape });
+    let report = view.build(&selection, &Shape { for_people: format == Format::Table, ..shape }).unwrap();
     render::write(&report, format, Screen { width, has_color: false }, &mut output).unwrap();
     String::from_utf8(output).unwrap()
 }

@@ -8,6 +8,7 @@ mod diff;
 mod events;
 mod files;
 mod guest;
+mod markers;
 mod names;
 mod perf_data;
 mod record;

@@ -15,7 +15,7 @@ pub const CHAIN: &str = ";main;outer;middle;wrapper;core;";
 const PRELUDE: &str = r#"
 build() {
     source=$1; shift
-    ${CC:-cc} -O2 -g -fomit-frame-pointer -fno-optimize-sibling-calls -fno-builtin -pthread -I"$F" "$F/$source" -o "${source%.*}" "$@"
+    ${CC:-cc} -O2 -g -fomit-frame-pointer -fno-optimize-sibling-calls -fno-builtin -pthread -I"$F" -I"$F/../../include" "$F/$source" -o "${source%.*}" "$@"
 }
 nobody() { setpriv --reuid=65534 --regid=65534 --clear-groups "$@"; }
 until_true() {

@@ -160,3 +160,73 @@ test("callers, trees and lines count a recursive sample once", async (t) => {
     annotation.blocks.flatMap((block) => block.instructions).map((it) => [it.weight, it.address, it.text]),
   );
 });
+
+test("a link opens a request, which then filters every table", async (t) => {
+  sh("build marked.c; sampler record -q --wall -o marked.data -- ./marked; sampler html -i marked.data -o marked.html");
+  const page = await open(browser, t, "marked.html", "request=r7");
+  const steps = report("-i marked.data --view requests --request r7").rows;
+  expectSame(
+    await rowsOf(page, "Steps"),
+    steps,
+    [
+      ["Elapsed", "On CPU", "Step"],
+      ["elapsed", "on_cpu", "span"],
+    ],
+    "steps",
+  );
+  assert.match(await page.textContent("#panel"), /failed: timeout.*table=users/);
+  await choose(page, "event", "wall");
+  await expectEveryTable(page, "-i marked.data --event wall --request r7");
+  await choose(page, "span", "query");
+  await expectEveryTable(page, "-i marked.data --event wall --request r7 --span query");
+  await page.getByRole("button", { name: "Clear filters" }).click();
+  await page.getByRole("link", { name: "Requests" }).click();
+  expectSame(
+    await rowsOf(page, "Requests"),
+    report("-i marked.data --view requests").rows,
+    [
+      ["Elapsed", "Request"],
+      ["elapsed", "request"],
+    ],
+    "list",
+  );
+
+  const [box, { elapsed }, [slowest]] = [
+    await page.locator("#timeline canvas").boundingBox(),
+    report("-i marked.data"),
+    report("-i marked.data --view requests").rows,
+  ];
+  await page.mouse.click(190 + ((box.width - 206) * (slowest.start + slowest.elapsed / 2)) / elapsed, box.y + 57);
+  assert.equal((await rowsOf(page, "Steps"))[0].Step, "r7");
+});
+
+test("calls are counted as in the report, and vanish under a filter of time", async (t) => {
+  sh("sampler record -q --calls -o calls.data -- ./recursive; sampler html -i calls.data -o calls.html");
+  const page = await open(browser, t, "calls.html", "view=calls");
+  expectSame(
+    await rowsOf(page, "Calls"),
+    report("-i calls.data --view calls").rows,
+    [
+      ["Calls", "Self", "Function"],
+      ["calls", "weight", "function"],
+    ],
+    "calls",
+  );
+  await page
+    .locator("#panel tr", { hasText: "ping" })
+    .first()
+    .click({ position: { x: 20, y: 10 } });
+  const callers = report("-i calls.data --function ping").rows.filter((row) => row.role === "caller");
+  expectSame(
+    await rowsOf(page, "Callers"),
+    callers,
+    [
+      ["Calls", "Function"],
+      ["calls", "function"],
+    ],
+    "callers",
+  );
+  await page.fill("input[name=from]", "1ms");
+  await page.keyboard.press("Enter");
+  assert.equal((await rowsOf(page, "Callers"))[0].Calls, undefined);
+});

@@ -41,6 +41,17 @@ test("the Firefox Profiler gets threads, times, lines and inlined frames", (t) =
   assert.doesNotMatch(cli("thread functions"), /core/);
 });
 
+test("the Firefox Profiler gets spans as markers", (t) => {
+  const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
+  sh(
+    "build marked.c; sampler record -q -o marked.data -- ./marked; sampler export -i marked.data --format firefox -o marked.json",
+  );
+  cli("load marked.json");
+  t.after(() => cli("stop"));
+  const markers = cli("thread markers");
+  assert.ok(/parse +10 markers/.test(markers) && markers.includes("user reads"), markers);
+});
+
 test("speedscope gets threads, names and units", async (t) => {
   sh("sampler export --format speedscope -o profile.speedscope.json");
   const browser = await launch();

@@ -62,7 +62,8 @@ export async function rowsOf(page, label) {
   await settle(page);
   return page.locator(`#panel table[aria-label="${label}"]`).evaluate((table) => {
     const headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
-    const value = (cell) => (cell.matches(".number, .gauge") ? Number(cell.title.replaceAll(",", "")) : cell.title);
+    const value = (cell) =>
+      cell.matches(".number, .count, .gauge") ? Number(cell.title.replaceAll(",", "")) : cell.title;
     return [...table.tBodies[0].rows].map((row) =>
       Object.fromEntries([...row.cells].map((cell, at) => [headings[at], value(cell)])),
     );

@@ -65,18 +65,21 @@ pub fn load(agent: &mut Agent, table: &Table, shared: &Shared) -> Result<()> {
         Cursor(proc::read_memory(agent.tid, RuntimeAddress(table.home + table::LAYOUT), 4, &mut buffer)?).u32();
     let mut layout =
         locked(&table.layouts).get(current.unwrap_or(0) as usize).cloned().context("its memory is damaged")?;
-    let maps = proc::mappings(agent.tid).code;
+    let mut maps = proc::mappings(agent.tid).code;
     for placed in &mut layout {
         placed.is_loaded &= maps.iter().any(|map| placed.code.contains(&map.start));
     }
-    let mut is_reused = false;
-    for map in maps
-        .iter()
-        .filter(|map| map.path.bytes().starts_with(b"/") && !map.path.bytes().starts_with(b"/memfd:sampler-"))
-    {
-        if layout.iter().any(|placed| placed.is_loaded && placed.code.contains(&map.start)) {
-            continue;
+    maps.retain(|map| map.path.bytes().starts_with(b"/") && !map.path.bytes().starts_with(b"/memfd:sampler-"));
+    maps.retain(|map| !layout.iter().any(|placed| placed.is_loaded && placed.code.contains(&map.start)));
+    // A plan takes about a second for each 50 MB of code.
+    std::thread::scope(|scope| {
+        for map in maps.iter().filter(|map| map.length > 4 << 20) {
+            _ = std::thread::Builder::new()
+                .spawn_scoped(scope, || shared.modules.find(agent, map, table.is_wanted, shared));
         }
+    });
+    let mut is_reused = false;
+    for map in &maps {
         let Some(module) = shared.modules.find(agent, map, table.is_wanted, shared) else { continue };
         let Some(mut placed) = locate(&module, map) else { continue };
         let earlier = layout.iter().position(|old| (old.module, old.code.start) == (placed.module, placed.code.start));

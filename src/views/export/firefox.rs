@@ -52,18 +52,67 @@ pub fn firefox(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Wri
         "sourceCodeIsNotOnSearchfox": true,
         "sampleUnits": { "time": "ms", "eventDelay": "ms", "threadCPUDelta": "ns" },
         "categories": CATEGORIES.map(|(_, name, color)| json!({ "name": name, "color": color, "subcategories": ["Other"] })),
-        "markerSchema": [],
+        "markerSchema": [{
+            "name": "Span", "display": ["marker-chart", "marker-table", "timeline-overview"], "tableLabel": "{marker.data.detail}",
+            "chartLabel": "{marker.name} {marker.data.request}",
+            "data": (["request", "error", "detail"].map(|key| json!({ "key": key, "label": key, "format": "string", "searchable": true }))),
+        }],
     });
     write!(output, "{{\"meta\":")?;
     write_json(&meta, output)?;
     write!(output, ",\"libs\":")?;
     write_json(&profile.modules.iter().map(library).collect::<Vec<_>>(), output)?;
     write!(output, ",\"threads\":[")?;
-    for (index, (thread, samples)) in super::by_thread(selection)?.into_iter().enumerate() {
+    let (mut threads, mut markers) = (super::by_thread(selection)?, markers(selection).map_err(io::Error::other)?);
+    let sampled: rustc_hash::FxHashSet<_> = threads.iter().map(|&(thread, _)| thread).collect();
+    threads.extend(markers.keys().filter(|thread| !sampled.contains(thread)).map(|&thread| (thread, Vec::new())));
+    for (index, (thread, samples)) in threads.into_iter().enumerate() {
         write!(output, "{}", if index > 0 { ",\n" } else { "\n" })?;
-        write_json(&Tables::default().thread(selection, thread, &samples, as_samples), output)?;
+        let mut tables = Tables::default();
+        let markers = tables.marker_table(markers.remove(&thread).unwrap_or_default());
+        write_json(&tables.thread(selection, thread, &samples, markers, as_samples), output)?;
     }
     writeln!(output, "]}}")
+}
+
+/// A span, or without an end a point.
+struct Marker<'a> {
+    name: &'a Text,
+    start: u64,
+    end: Option<u64>,
+    data: Value,
+}
+
+fn markers<'a>(selection: &'a Selection<'_>) -> anyhow::Result<std::collections::BTreeMap<ThreadId, Vec<Marker<'a>>>> {
+    let (marked, mut by_thread) = (selection.marked()?, std::collections::BTreeMap::<_, Vec<_>>::new());
+    let trace = &marked.trace;
+    for (index, span) in trace.spans.iter().enumerate().filter(|&(index, _)| selection.keeps_span(marked, index)) {
+        let fields: Vec<_> = trace.fields(index).into_iter().map(|(key, value)| (key.clone(), value.clone())).collect();
+        let mut data = json!({ "type": "Span", "detail": crate::views::table::join_pairs(&fields) });
+        for (key, text) in [("request", span.request), ("error", span.failure)]
+            .into_iter()
+            .filter_map(|(key, text)| Some((key, text?)))
+        {
+            data[key] = trace.text(text).to_string().into();
+        }
+        by_thread.entry(span.thread).or_default().push(Marker {
+            name: trace.label(span),
+            start: span.start,
+            end: Some(span.end),
+            data,
+        });
+    }
+    for point in trace.points.iter().filter(|point| {
+        point.kind != crate::records::MarkKind::Gap && selection.keeps_point(marked, point.thread, point.time)
+    }) {
+        by_thread.entry(point.thread).or_default().push(Marker {
+            name: trace.text(point.name),
+            start: point.time,
+            end: None,
+            data: Value::Null,
+        });
+    }
+    Ok(by_thread)
 }
 
 fn library(module: &Module) -> Value {
@@ -101,7 +150,26 @@ impl Tables {
         frames.fold(None, |prefix, frame| Some(self.stacks.insert_full((prefix, self.frames.insert_full(frame).0)).0))
     }
 
-    fn thread(mut self, selection: &Selection<'_>, id: ThreadId, samples: &[Sample], as_samples: bool) -> Value {
+    fn marker_table(&mut self, markers: Vec<Marker<'_>>) -> Value {
+        json!({
+            "length": markers.len(),
+            "category": vec![0; markers.len()],
+            "name": markers.iter().map(|marker| self.string(marker.name)).collect::<Value>(),
+            "phase": markers.iter().map(|marker| u8::from(marker.end.is_some())).collect::<Value>(),
+            "startTime": markers.iter().map(|marker| milliseconds(marker.start)).collect::<Value>(),
+            "endTime": markers.iter().map(|marker| marker.end.map(milliseconds)).collect::<Value>(),
+            "data": markers.into_iter().map(|marker| marker.data).collect::<Value>(),
+        })
+    }
+
+    fn thread(
+        mut self,
+        selection: &Selection<'_>,
+        id: ThreadId,
+        samples: &[Sample],
+        markers: Value,
+        as_samples: bool,
+    ) -> Value {
         let (profile, mut known) = (selection.profile, FxHashMap::default());
         let stack = |sample: &Sample| {
             *known.entry((sample.stack, sample.cause())).or_insert_with(|| self.stack(selection, sample))
@@ -140,7 +208,7 @@ impl Tables {
             "unregisterTime": null,
             "pausedRanges": [],
             "samples": table,
-            "markers": { "length": 0, "category": [], "data": [], "name": [], "phase": [], "startTime": [], "endTime": [] },
+            "markers": markers,
             "stackTable": { "length": frames.len(), "prefix": prefixes, "frame": frames },
             "frameTable": self.frame_table(selection),
             "funcTable": self.function_table(selection),

@@ -4,6 +4,7 @@
 
 mod code;
 mod samples;
+mod spans;
 mod tables;
 
 use std::io::Write;
@@ -27,18 +28,22 @@ const MODULES: &[&str] = &modules![
     "format",
     "dom",
     "call-tree",
+    "spans",
     "profile",
     "state",
     "tally",
     "rows",
+    "calls",
     "lines",
     "canvas",
     "table",
     "columns",
     "filters",
     "tracks",
+    "lanes",
     "timeline",
     "lists",
+    "requests",
     "summary",
     "trees",
     "flame",
@@ -56,9 +61,10 @@ pub struct Page {
 
 impl Page {
     pub fn new(selection: &Selection<'_>, advice: &[Advice], wanted: &Wanted<'_>, search: &Search) -> Result<Self> {
-        let packed = samples::pack(selection)?;
+        let spans = spans::Spans::new(selection)?;
+        let packed = samples::pack(selection, &spans)?;
         let code = code::gather(selection, packed.items.iter().filter_map(|item| item.frame()), wanted, search);
-        let tables = serde_json::to_vec(&tables::describe(selection, advice, wanted, &packed, &code)?)?;
+        let tables = serde_json::to_vec(&tables::describe(selection, advice, wanted, &packed, &code, spans.table)?)?;
         let mut packer = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::default());
         [&(tables.len() as u32).to_le_bytes()[..], &tables, &packed.columns]
             .iter()

@@ -21,7 +21,7 @@ pub struct Packed {
     pub columns: Vec<u8>,
 }
 
-pub fn pack(selection: &Selection<'_>) -> Result<Packed> {
+pub fn pack(selection: &Selection<'_>, spans: &super::spans::Spans<'_>) -> Result<Packed> {
     if selection.totals.iter().map(|cost| cost.samples).sum::<u64>() > MOST_SAMPLES {
         bail!("a page holds at most {} samples\nhint: narrow it with --time or --process", show_count(MOST_SAMPLES));
     }
@@ -55,6 +55,7 @@ pub fn pack(selection: &Selection<'_>) -> Result<Packed> {
     column(&mut all().map(|sample| sample.thread.0.into()));
     column(&mut all().map(|sample| if sample.cpu == UNKNOWN_CPU { 0 } else { u64::from(sample.cpu) + 1 }));
     column(&mut all().map(|sample| numbers[ends[&(sample.stack, sample.cause())] as usize].into()));
+    column(&mut all().map(|sample| spans.number_of(sample).into()));
     column(&mut all().map(|sample| sample.weight));
     column(&mut all().filter_map(|sample| sample.wait).map(|wait| wait.count.into()));
     column(&mut all().filter_map(|sample| sample.wait).map(|wait| wait.longest));

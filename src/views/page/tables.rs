@@ -20,6 +20,7 @@ pub fn describe(
     wanted: &Wanted<'_>,
     packed: &Packed,
     code: &Code,
+    spans: Value,
 ) -> Result<Value> {
     let profile = selection.profile;
     let idle = if wanted.with_idle { vec![false; profile.threads.len()] } else { idle::idle_threads(profile)? };
@@ -40,6 +41,15 @@ pub fn describe(
         json!([frame.map(|frame| frame.module), address, steps.collect::<Value>()])
     };
     let items: Value = packed.items.iter().map(item).collect();
+    let mut edges: Vec<_> = selection
+        .calls_by(|edge| selection.ends_of(edge).map(|(site, callee)| (edge.process, site.function, callee)))
+        .into_iter()
+        .collect();
+    edges.sort_unstable();
+    let edge = |((process, caller, callee), count)| {
+        json!([process, functions.insert_full(caller).0, functions.insert_full(callee).0, count])
+    };
+    let edges = selection.edges().map(|_| edges.into_iter().map(edge).collect::<Value>());
     let function = |&id: &FunctionId| {
         let function: Option<&Function> = selection.function(id);
         let cause = selection.steps.cause_of(id).map(|cause| &profile.causes[cause.index()]);
@@ -80,6 +90,8 @@ pub fn describe(
         "files": profile.files.iter().map(|file| file.path.to_string()).collect::<Value>(),
         "functions": functions.iter().map(function).collect::<Value>(),
         "items": items,
+        "edges": edges,
+        "packedSpans": spans,
         "texts": code.texts,
         "withSource": wanted.sources.map(|_| code.with_source),
         "nodeCount": packed.nodes,

@@ -41,6 +41,9 @@ impl Serialize for Cell {
             Self::Text(text) | Self::Indented(_, text) => serializer.serialize_str(&text.decoded()),
             Self::Integer(number) => serializer.serialize_i128(*number),
             Self::Real(number) => serializer.serialize_f64(rounded(*number)),
+            Self::Pairs(pairs) => {
+                serializer.collect_map(pairs.iter().map(|(key, value)| (key.decoded(), value.decoded())))
+            }
             Self::Flag(flag) => serializer.serialize_bool(*flag),
         }
     }
@@ -89,6 +92,7 @@ pub fn csv(table: &Table, output: &mut dyn Write) -> io::Result<()> {
             Cell::Text(text) | Cell::Indented(_, text) => inert(&text.decoded()),
             Cell::Integer(number) => number.to_string(),
             Cell::Real(number) => rounded(*number).to_string(),
+            Cell::Pairs(pairs) => inert(&crate::views::table::join_pairs(pairs)),
             Cell::Flag(flag) => flag.to_string(),
         });
         writer.write_record(fields).map_err(plain_error)?;

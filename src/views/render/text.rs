@@ -62,6 +62,7 @@ impl<'a> Laid<'a> {
             (&Cell::Real(number), Style::Bar) => ("", bar(number)),
             (Cell::Real(number), Style::Percent) => ("", format!("{number:.1}%")),
             (Cell::Real(number), _) => ("", format!("{number:.2}")),
+            (Cell::Pairs(pairs), _) => ("", crate::views::table::join_pairs(pairs)),
             (&Cell::Flag(flag), _) => ("", if flag { "yes" } else { "no" }.to_owned()),
         };
         let cells: Vec<_> = column.cells.iter().map(text).collect();

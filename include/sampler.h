@@ -1,0 +1,280 @@
+/* Markers for the sampler profiler: name a program's phases and requests, and see where each spent its time.
+ *
+ * Header only, for C99 and C++. Without a recorder, a marker costs a branch. Define SAMPLER_DISABLE to compile them away;
+ * their arguments are then not evaluated. Texts are copied, up to 255 bytes each. SPDX-License-Identifier: MIT
+ *
+ *   sampler_begin("parse");  ...  sampler_end();               nested spans
+ *   sampler_request_begin("id");  ...  sampler_request_end();  a tree of spans under an id
+ *   sampler_field("table", "users");                           data on the open span or request
+ *   sampler_fail("timeout");                                   the open span or request failed
+ *   sampler_section("open window");                            a point that starts a new section
+ *   sampler_point("rows loaded");                              a point; its time runs to the next one
+ *   sampler_wait("user reads");                                a point whose time is waiting
+ *   sampler::span guard("parse");                              C++: ends with its scope; so does sampler::request
+ */
+#ifndef SAMPLER_H
+#define SAMPLER_H
+
+#if defined(SAMPLER_DISABLE) || !defined(__linux__) || !defined(__LP64__) || !defined(__GNUC__)
+
+#define sampler_begin(name) ((void)sizeof(name))
+#define sampler_end() ((void)0)
+#define sampler_request_begin(id) ((void)sizeof(id))
+#define sampler_request_end() ((void)0)
+#define sampler_field(key, value) ((void)sizeof(key), (void)sizeof(value))
+#define sampler_fail(reason) ((void)sizeof(reason))
+#define sampler_section(name) ((void)sizeof(name))
+#define sampler_point(name) ((void)sizeof(name))
+#define sampler_wait(name) ((void)sizeof(name))
+
+#else
+
+/* Nothing named sampler_v1 is for use by programs. docs/markers.md describes the shared memory. */
+#include <errno.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Strict C99 hides these, and a header can't ask for them once another has been included. */
+long sampler_v1_syscall(long, ...) __asm__("syscall");
+int sampler_v1_clock(int, long *) __asm__("clock_gettime");
+
+enum {
+  SAMPLER_V1_BEGIN = 1, SAMPLER_V1_END, SAMPLER_V1_REQUEST_BEGIN, SAMPLER_V1_REQUEST_END, SAMPLER_V1_FIELD, SAMPLER_V1_FAIL,
+  SAMPLER_V1_SECTION, SAMPLER_V1_POINT, SAMPLER_V1_WAIT, SAMPLER_V1_GAP, SAMPLER_V1_NOTHING,
+  SAMPLER_V1_RINGS = 1024, SAMPLER_V1_RING_SIZE = 1 << 20, SAMPLER_V1_PAGE = 1 << 16,
+  SAMPLER_V1_FIRST_RING = 3 * SAMPLER_V1_PAGE, SAMPLER_V1_STRIDE = SAMPLER_V1_RING_SIZE + SAMPLER_V1_PAGE,
+  SAMPLER_V1_SIZE = SAMPLER_V1_FIRST_RING + SAMPLER_V1_RINGS * SAMPLER_V1_STRIDE
+};
+
+struct sampler_v1_ring {
+  uint64_t owner, head, dropped, pops, pushes, has_gap, is_busy, unused, tail, more_unused[7];
+};
+
+struct sampler_v1_shared {
+  uint64_t magic, version, is_on, is_seen, deadline, rings_used, dropped, reader, unused[8];
+  struct sampler_v1_ring rings[SAMPLER_V1_RINGS];
+};
+
+struct sampler_v1_thread {
+  struct sampler_v1_ring *ring;
+  unsigned char *bytes;
+  uint64_t pid, refusals;
+};
+
+/* One of each for an executable or library, however many of its files include this. */
+#define SAMPLER_V1_ONE __attribute__((weak, visibility("hidden")))
+extern uint64_t sampler_v1_switch, *sampler_v1_flag;
+extern struct sampler_v1_shared *sampler_v1_memory;
+extern __thread struct sampler_v1_thread sampler_v1_self;
+SAMPLER_V1_ONE uint64_t sampler_v1_switch = 1, *sampler_v1_flag = &sampler_v1_switch;
+SAMPLER_V1_ONE struct sampler_v1_shared *sampler_v1_memory = 0;
+SAMPLER_V1_ONE __thread struct sampler_v1_thread sampler_v1_self = {0, 0, 0, 0};
+
+#define SAMPLER_V1_MAGIC 0x4b52414d4c504d53u
+#define SAMPLER_V1_LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
+#define SAMPLER_V1_STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELEASE)
+
+static inline uint64_t sampler_v1_now(void) {
+  long now[2];
+  sampler_v1_clock(1 /* CLOCK_MONOTONIC */, now);
+  return (uint64_t)now[0] * 1000000000u + (uint64_t)now[1];
+}
+
+/* The memory that another library of this process has made. */
+static inline struct sampler_v1_shared *sampler_v1_find(void) {
+  struct sampler_v1_shared *found = 0;
+  char line[256], mode[5];
+  unsigned long start, end, offset;
+  FILE *maps = fopen("/proc/self/maps", "re");
+  while (maps && !found && fgets(line, sizeof line, maps))
+    if (strstr(line, " /memfd:sampler-markers-1 ") && sscanf(line, "%lx-%lx %4s %lx", &start, &end, mode, &offset) == 4 &&
+        offset == 0 && mode[1] == 'w')
+      found = (struct sampler_v1_shared *)start;
+  if (maps) fclose(maps);
+  return found;
+}
+
+/* Until a recorder answers, markers are kept for a moment, in case one is on its way. */
+static inline struct sampler_v1_shared *sampler_v1_create(void) {
+  struct sampler_v1_shared *memory;
+  char name[16];
+  unsigned long most[2] = {0, 0};
+  long size = SAMPLER_V1_SIZE, start = -1, low, file;
+  sampler_v1_syscall(SYS_prlimit64, 0L, 1L /* RLIMIT_FSIZE */, 0L, most);
+  low = most[0] < (unsigned long)size ? -1 : sampler_v1_syscall(SYS_memfd_create, "sampler-markers-1", 3L /* CLOEXEC, SEALING */);
+  file = sampler_v1_syscall(SYS_fcntl, low, 1030L /* F_DUPFD_CLOEXEC */, 200L);
+  sampler_v1_syscall(SYS_close, low);
+  if (file >= 0 && sampler_v1_syscall(SYS_ftruncate, file, size) == 0)
+    start = sampler_v1_syscall(SYS_mmap, 0L, size + SAMPLER_V1_PAGE, 0L /* PROT_NONE */, 1L /* MAP_SHARED */, file, 0L);
+  if (start == -1) return sampler_v1_syscall(SYS_close, file), (struct sampler_v1_shared *)0;
+  sampler_v1_syscall(SYS_fcntl, file, 1033L /* F_ADD_SEALS */, 7L /* SEAL, SHRINK, GROW */);
+  sampler_v1_syscall(SYS_flock, file, 1L /* LOCK_SH */);
+  sampler_v1_syscall(SYS_madvise, start, size, 16L /* MADV_DONTDUMP */);
+  /* After the file comes a private page for the pid, which a fork wipes. */
+  if (sampler_v1_syscall(SYS_mmap, start + size, (long)SAMPLER_V1_PAGE, 3L, 0x32L /* PRIVATE, FIXED, ANONYMOUS */, -1L, 0L) == -1 ||
+      sampler_v1_syscall(SYS_madvise, start + size, (long)SAMPLER_V1_PAGE, 18L /* MADV_WIPEONFORK */) != 0 ||
+      sampler_v1_syscall(SYS_mprotect, start, (long)SAMPLER_V1_FIRST_RING, 3L /* PROT_READ, PROT_WRITE */) != 0)
+    return 0;
+  memory = (struct sampler_v1_shared *)start;
+  memory->version = 1;
+  memory->deadline = sampler_v1_now() + 250000000u;
+  memory->is_on = 1;
+  SAMPLER_V1_STORE(memory->magic, SAMPLER_V1_MAGIC);
+  /* A recorder hears of every change of a thread's name. */
+  sampler_v1_syscall(SYS_prctl, 16L /* PR_GET_NAME */, name, 0L, 0L, 0L);
+  sampler_v1_syscall(SYS_prctl, 15L /* PR_SET_NAME */, "sampler-markers", 0L, 0L, 0L);
+  sampler_v1_syscall(SYS_prctl, 15L, name, 0L, 0L, 0L);
+  return memory;
+}
+
+static inline uint64_t *sampler_v1_pid(struct sampler_v1_shared *memory) {
+  return (uint64_t *)(void *)((char *)memory + SAMPLER_V1_SIZE);
+}
+
+static inline size_t sampler_v1_length(const char *text) {
+  size_t length = text ? strlen(text) : 0;
+  return length < 255 ? length : 255;
+}
+
+/* Says whether there was room. A record may run over the ring's end, into the page after it. */
+static inline int sampler_v1_put(struct sampler_v1_thread *self, uint64_t now, uint64_t kind, uint64_t number, const char *first, const char *second) {
+  uint64_t head = self->ring->head, lengths[2] = {sampler_v1_length(first), sampler_v1_length(second)};
+  uint64_t words[3] = {now, kind | lengths[0] << 16 | lengths[1] << 32, number}, size = (24 + lengths[0] + lengths[1] + 7) / 8 * 8;
+  unsigned char *to = self->bytes + head % SAMPLER_V1_RING_SIZE;
+  if (head + size - SAMPLER_V1_LOAD(self->ring->tail) > SAMPLER_V1_RING_SIZE) return 0;
+  memcpy(to, words, 24);
+  if (lengths[0]) memmove(to + 24, first, lengths[0]);
+  if (lengths[1]) memmove(to + 24 + lengths[0], second, lengths[1]);
+  SAMPLER_V1_STORE(self->ring->head, head + size);
+  return 1;
+}
+
+/* A thread's first marker. Says whether it has a ring now. */
+static __attribute__((noinline, cold, unused)) int sampler_v1_join(struct sampler_v1_thread *self) {
+  struct sampler_v1_shared *memory = SAMPLER_V1_LOAD(sampler_v1_memory), *none = 0;
+  uint64_t pid, owner, used, at;
+  long pause[2] = {0, 100000};
+  int saved_errno = errno;
+  if (!memory) {
+    if (!(memory = sampler_v1_find()) && !(memory = sampler_v1_create())) {
+      SAMPLER_V1_STORE(sampler_v1_switch, 0);
+      return errno = saved_errno, 0;
+    }
+    if (!__atomic_compare_exchange_n(&sampler_v1_memory, &none, memory, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) memory = none;
+    SAMPLER_V1_STORE(sampler_v1_flag, &memory->is_on);
+  }
+  /* `sampler record` starts its command with a timer slack one above the usual, so that not even the first marker is missed. */
+  if (!SAMPLER_V1_LOAD(memory->is_seen) && sampler_v1_syscall(SYS_prctl, 30L /* PR_GET_TIMERSLACK */, 0L, 0L, 0L, 0L) == 50001)
+    while (!SAMPLER_V1_LOAD(memory->is_seen) && sampler_v1_now() < SAMPLER_V1_LOAD(memory->deadline))
+      sampler_v1_syscall(SYS_nanosleep, pause, 0L);
+
+  if (self->refusals % 1024 == 0) {
+    pid = (uint64_t)sampler_v1_syscall(SYS_getpid);
+    owner = pid << 32 | (uint64_t)sampler_v1_syscall(SYS_gettid);
+    SAMPLER_V1_STORE(*sampler_v1_pid(memory), pid);
+    used = SAMPLER_V1_LOAD(memory->rings_used);
+    for (at = 0; at < used && at < SAMPLER_V1_RINGS && SAMPLER_V1_LOAD(memory->rings[at].owner) != owner;) at++;
+    if (at == used)
+      for (at = 0; at < SAMPLER_V1_RINGS && !__sync_bool_compare_and_swap(&memory->rings[at].owner, 0, owner);) at++;
+    while (at < SAMPLER_V1_RINGS && used <= at && !__sync_bool_compare_and_swap(&memory->rings_used, used, at + 1))
+      used = SAMPLER_V1_LOAD(memory->rings_used);
+    self->bytes = (unsigned char *)memory + SAMPLER_V1_FIRST_RING + at % SAMPLER_V1_RINGS * SAMPLER_V1_STRIDE;
+    if (at < SAMPLER_V1_RINGS && sampler_v1_syscall(SYS_mprotect, self->bytes, (long)SAMPLER_V1_STRIDE, 3L) == 0) {
+      self->ring = &memory->rings[at];
+      self->pid = pid;
+      self->refusals = 0;
+      return errno = saved_errno, 1;
+    }
+  }
+  self->ring = 0;
+  self->refusals++;
+  __atomic_fetch_add(&memory->dropped, 1, __ATOMIC_RELAXED);
+  return errno = saved_errno, 0;
+}
+
+static __attribute__((noinline, unused)) void sampler_v1_mark(int kind, const char *first, const char *second) {
+  struct sampler_v1_thread *self = &sampler_v1_self;
+  struct sampler_v1_ring *ring;
+  struct sampler_v1_shared *memory;
+  uint64_t now;
+  int trial;
+  if (!self->ring || self->pid != SAMPLER_V1_LOAD(*sampler_v1_pid(SAMPLER_V1_LOAD(sampler_v1_memory)))) {
+    if (!sampler_v1_join(self)) return;
+    /* The distances between these are what a marker costs in this build. */
+    for (trial = 0; trial < 9; trial++) sampler_v1_mark(SAMPLER_V1_NOTHING, "trial", 0);
+  }
+  ring = self->ring;
+  memory = SAMPLER_V1_LOAD(sampler_v1_memory);
+  /* A signal handler has interrupted another marker. */
+  if (SAMPLER_V1_LOAD(ring->is_busy)) {
+    __atomic_fetch_add(&memory->dropped, 1, __ATOMIC_RELAXED);
+    return;
+  }
+  __atomic_store_n(&ring->is_busy, 1, __ATOMIC_RELAXED);
+  __atomic_signal_fence(__ATOMIC_SEQ_CST);
+  now = sampler_v1_now();
+  if (now > SAMPLER_V1_LOAD(memory->deadline) || (ring->head > 4096 && !SAMPLER_V1_LOAD(memory->is_seen)))
+    SAMPLER_V1_STORE(memory->is_on, 0);
+  /* The recorder is told how the markers that were dropped changed the nesting. */
+  if (ring->has_gap && sampler_v1_put(self, now, SAMPLER_V1_GAP, ring->pops << 32 | ring->pushes, 0, 0))
+    ring->has_gap = ring->pops = ring->pushes = 0;
+  if (ring->has_gap || !sampler_v1_put(self, now, (uint64_t)kind, 0, first, second)) {
+    SAMPLER_V1_STORE(ring->dropped, ring->dropped + 1);
+    ring->has_gap = 1;
+    if (kind == SAMPLER_V1_BEGIN || kind == SAMPLER_V1_REQUEST_BEGIN) ring->pushes++;
+    if (kind == SAMPLER_V1_END || kind == SAMPLER_V1_REQUEST_END) ring->pushes ? ring->pushes-- : ring->pops++;
+  }
+  SAMPLER_V1_STORE(ring->is_busy, 0);
+}
+
+#define SAMPLER_V1_MARK(kind, first, second) \
+  if (__builtin_expect(__atomic_load_n(__atomic_load_n(&sampler_v1_flag, __ATOMIC_RELAXED), __ATOMIC_RELAXED) != 0, 0)) \
+    sampler_v1_mark(SAMPLER_V1_##kind, first, second)
+#define SAMPLER_V1_CALL static inline __attribute__((always_inline, unused)) void
+
+SAMPLER_V1_CALL sampler_begin(const char *name) { SAMPLER_V1_MARK(BEGIN, name, 0); }
+SAMPLER_V1_CALL sampler_end(void) { SAMPLER_V1_MARK(END, 0, 0); }
+SAMPLER_V1_CALL sampler_request_begin(const char *id) { SAMPLER_V1_MARK(REQUEST_BEGIN, id, 0); }
+SAMPLER_V1_CALL sampler_request_end(void) { SAMPLER_V1_MARK(REQUEST_END, 0, 0); }
+SAMPLER_V1_CALL sampler_field(const char *key, const char *value) { SAMPLER_V1_MARK(FIELD, key, value); }
+SAMPLER_V1_CALL sampler_fail(const char *reason) { SAMPLER_V1_MARK(FAIL, reason, 0); }
+SAMPLER_V1_CALL sampler_section(const char *name) { SAMPLER_V1_MARK(SECTION, name, 0); }
+SAMPLER_V1_CALL sampler_point(const char *name) { SAMPLER_V1_MARK(POINT, name, 0); }
+SAMPLER_V1_CALL sampler_wait(const char *name) { SAMPLER_V1_MARK(WAIT, name, 0); }
+
+#ifdef __cplusplus
+}
+#endif
+#endif
+
+#ifdef __cplusplus
+namespace sampler {
+
+class span {
+  span(const span &);
+  span &operator=(const span &);
+
+public:
+  explicit span(const char *name) { sampler_begin(name); }
+  ~span() { sampler_end(); }
+};
+
+class request {
+  request(const request &);
+  request &operator=(const request &);
+
+public:
+  explicit request(const char *id) { sampler_request_begin(id); }
+  ~request() { sampler_request_end(); }
+};
+
+}
+#endif
+
+#endif

@@ -1,0 +1,162 @@
+//! Makes or finds the memory that is shared with a recorder. `docs/markers.md` describes it, and `sampler.h` does the same.
+
+use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
+use std::fs::File;
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering::*};
+
+pub const RINGS: usize = 1024;
+pub const RING_SIZE: u64 = 1 << 20;
+const PAGE: usize = 1 << 16;
+const FIRST_RING: usize = 3 * PAGE;
+const STRIDE: usize = RING_SIZE as usize + PAGE;
+const SIZE: usize = FIRST_RING + RINGS * STRIDE;
+const READ_WRITE: c_int = 3;
+
+#[repr(C, align(128))]
+pub struct Ring {
+    pub owner: AtomicU64,
+    pub head: AtomicU64,
+    pub dropped: AtomicU64,
+    pub pops: AtomicU64,
+    pub pushes: AtomicU64,
+    pub has_gap: AtomicU64,
+    pub is_busy: AtomicU64,
+    _unused: AtomicU64,
+    pub tail: AtomicU64,
+}
+
+#[repr(C)]
+pub struct Shared {
+    magic: AtomicU64,
+    version: AtomicU64,
+    pub is_on: AtomicU64,
+    pub is_seen: AtomicU64,
+    pub deadline: AtomicU64,
+    pub rings_used: AtomicU64,
+    pub dropped: AtomicU64,
+    _reader: AtomicU64,
+    pub rings: [Ring; RINGS],
+}
+
+extern "C" {
+    fn clock_gettime(clock: c_int, time: *mut [c_long; 2]) -> c_int;
+    fn fcntl(file: c_int, command: c_int, ...) -> c_int;
+    fn flock(file: c_int, operation: c_int) -> c_int;
+    fn getrlimit(resource: c_int, limits: *mut [c_ulong; 2]) -> c_int;
+    fn madvise(address: *mut c_void, size: usize, advice: c_int) -> c_int;
+    fn memfd_create(name: *const c_char, flags: c_int) -> c_int;
+    fn mmap(
+        address: *mut c_void,
+        size: usize,
+        protection: c_int,
+        flags: c_int,
+        file: c_int,
+        offset: c_long,
+    ) -> *mut c_void;
+    fn mprotect(address: *mut c_void, size: usize, protection: c_int) -> c_int;
+    fn prctl(option: c_int, ...) -> c_int;
+    fn syscall(number: c_long, ...) -> c_long;
+}
+
+#[inline]
+pub fn now() -> u64 {
+    const MONOTONIC: c_int = 1;
+    let mut time = [0; 2];
+    // SAFETY: the call fills in two longs.
+    unsafe { clock_gettime(MONOTONIC, &mut time) };
+    time[0] as u64 * 1_000_000_000 + time[1] as u64
+}
+
+pub fn thread_id() -> u64 {
+    // SAFETY: gettid takes no arguments.
+    unsafe { syscall(if cfg!(target_arch = "x86_64") { 186 } else { 178 }) as u64 }
+}
+
+/// `sampler record` starts its command with a timer slack one above the usual.
+pub fn expects_recorder() -> bool {
+    const GET_TIMERSLACK: c_int = 30;
+    // SAFETY: the request takes no pointer.
+    unsafe { prctl(GET_TIMERSLACK, 0_usize, 0_usize, 0_usize, 0_usize) == 50_001 }
+}
+
+/// The start of a mapping that is never unmapped.
+#[derive(Clone, Copy)]
+pub struct Memory(pub *mut u8);
+
+impl Memory {
+    /// The one that another library of this process has made.
+    pub fn find() -> Option<Self> {
+        let maps = std::fs::read("/proc/self/maps").ok()?;
+        let is_header = |line: &&str| line.contains(" rw-s 00000000 ") && line.contains(" /memfd:sampler-markers-1 ");
+        let start =
+            usize::from_str_radix(String::from_utf8_lossy(&maps).lines().find(is_header)?.split('-').next()?, 16)
+                .ok()?;
+        Some(Self(start as *mut u8))
+    }
+
+    /// Until a recorder answers, markers are kept for a moment, in case one is on its way.
+    pub fn create() -> Option<Self> {
+        const FILE_SIZE_LIMIT: c_int = 1;
+        const CLOEXEC_AND_SEALING: c_int = 3;
+        const DUPFD_CLOEXEC: c_int = 1030;
+        const ADD_SEALS: c_int = 1033;
+        const SEAL_SHRINK_GROW: c_int = 7;
+        const SHARED: c_int = 1;
+        const PRIVATE_FIXED_ANONYMOUS: c_int = 0x32;
+        const DONT_DUMP: c_int = 16;
+        const WIPE_ON_FORK: c_int = 18;
+        const SET_NAME: c_int = 15;
+        const GET_NAME: c_int = 16;
+        let (mut limits, mut name) = ([0; 2], [0_u8; 16]);
+        // SAFETY: each pointer is to as many bytes as its call uses, and every mapping that changes is the one made here.
+        unsafe {
+            getrlimit(FILE_SIZE_LIMIT, &mut limits);
+            let own = |file: c_int| (file >= 0).then(|| File::from_raw_fd(file));
+            let low = (limits[0] >= SIZE as c_ulong)
+                .then(|| own(memfd_create(c"sampler-markers-1".as_ptr(), CLOEXEC_AND_SEALING)))??;
+            let file = own(fcntl(low.as_raw_fd(), DUPFD_CLOEXEC, 200)).unwrap_or(low);
+            file.set_len(SIZE as u64).ok()?;
+            let start = Some(mmap(null_mut(), SIZE + PAGE, 0, SHARED, file.as_raw_fd(), 0))
+                .filter(|&start| start as isize != -1)?;
+            let (file, private) = (file.into_raw_fd(), start.add(SIZE));
+            fcntl(file, ADD_SEALS, SEAL_SHRINK_GROW);
+            flock(file, SHARED);
+            madvise(start, SIZE, DONT_DUMP);
+            let is_mapped = mmap(private, PAGE, READ_WRITE, PRIVATE_FIXED_ANONYMOUS, -1, 0) == private;
+            (is_mapped && madvise(private, PAGE, WIPE_ON_FORK) == 0 && mprotect(start, FIRST_RING, READ_WRITE) == 0)
+                .then_some(())?;
+            let memory = Self(start.cast());
+            memory.shared().version.store(1, Relaxed);
+            memory.shared().deadline.store(now() + 250_000_000, Relaxed);
+            memory.shared().is_on.store(1, Relaxed);
+            memory.shared().magic.store(u64::from_le_bytes(*b"SMPLMARK"), Release);
+            // A recorder hears of every change of a thread's name.
+            prctl(GET_NAME, name.as_mut_ptr(), 0_usize, 0_usize, 0_usize);
+            prctl(SET_NAME, c"sampler-markers".as_ptr(), 0_usize, 0_usize, 0_usize);
+            prctl(SET_NAME, name.as_ptr(), 0_usize, 0_usize, 0_usize);
+            Some(memory)
+        }
+    }
+
+    #[inline]
+    pub fn shared(self) -> &'static Shared {
+        // SAFETY: the header is mapped for good, and is all atomics.
+        unsafe { &*self.0.cast() }
+    }
+
+    /// It is in a private page that a fork wipes.
+    #[inline]
+    pub fn pid(self) -> &'static AtomicU64 {
+        // SAFETY: that page follows the file, and is mapped for good.
+        unsafe { &*self.0.add(SIZE).cast() }
+    }
+
+    /// Makes a ring's bytes writable, with the page after them.
+    pub fn open_ring(self, index: usize) -> Option<*mut u8> {
+        let bytes = self.0.wrapping_add(FIRST_RING + index * STRIDE);
+        // SAFETY: below `RINGS`, the range is inside our own mapping.
+        (index < RINGS && unsafe { mprotect(bytes.cast(), STRIDE, READ_WRITE) } == 0).then_some(bytes)
+    }
+}

@@ -1,0 +1,145 @@
+//! Writes markers to the calling thread's ring.
+
+use std::cell::Cell;
+use std::ptr::{from_ref, null_mut};
+use std::sync::atomic::{compiler_fence, AtomicPtr, AtomicU64, Ordering::*};
+
+use crate::memory::{self, Memory, Ring, RING_SIZE};
+use crate::Kind;
+
+const LONGEST_TEXT: usize = 255;
+
+/// Stands in for the shared flag until the first marker, and for good if there can be no memory.
+static SWITCH: AtomicU64 = AtomicU64::new(1);
+static FLAG: AtomicPtr<AtomicU64> = AtomicPtr::new(from_ref(&SWITCH).cast_mut());
+static MEMORY: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+
+#[derive(Clone, Copy)]
+struct Writer {
+    memory: Memory,
+    ring: &'static Ring,
+    bytes: *mut u8,
+    pid: u64,
+}
+
+thread_local! {
+    static WRITER: Cell<Option<Writer>> = const { Cell::new(None) };
+    static REFUSALS: Cell<u32> = const { Cell::new(0) };
+}
+
+#[inline(always)]
+pub fn is_on() -> bool {
+    // SAFETY: it points to `SWITCH`, or into memory that is never unmapped.
+    unsafe { &*FLAG.load(Acquire) }.load(Relaxed) != 0
+}
+
+#[inline(never)]
+pub fn mark(kind: Kind, number: u64, first: &[u8], second: &[u8]) {
+    let Some(writer) = WRITER.get().filter(|writer| writer.pid == writer.memory.pid().load(Relaxed)).or_else(join)
+    else {
+        return;
+    };
+    let (ring, shared) = (writer.ring, writer.memory.shared());
+    // A signal handler has interrupted another marker.
+    if ring.is_busy.load(Relaxed) != 0 {
+        shared.dropped.fetch_add(1, Relaxed);
+        return;
+    }
+    ring.is_busy.store(1, Relaxed);
+    compiler_fence(SeqCst);
+    let now = memory::now();
+    if now > shared.deadline.load(Relaxed) || (ring.head.load(Relaxed) > 4096 && shared.is_seen.load(Relaxed) == 0) {
+        shared.is_on.store(0, Relaxed);
+    }
+    // The recorder is told how the markers that were dropped changed the nesting.
+    let nesting = || ring.pops.load(Relaxed) << 32 | ring.pushes.load(Relaxed);
+    if ring.has_gap.load(Relaxed) != 0 && writer.put(now, Kind::Gap, nesting(), [&[], &[]]) {
+        [&ring.has_gap, &ring.pops, &ring.pushes].into_iter().for_each(|field| field.store(0, Relaxed));
+    }
+    if ring.has_gap.load(Relaxed) != 0 || !writer.put(now, kind, number, [first, second]) {
+        let add = |field: &AtomicU64, amount| field.store(field.load(Relaxed).wrapping_add_signed(amount), Relaxed);
+        add(&ring.dropped, 1);
+        ring.has_gap.store(1, Relaxed);
+        match kind {
+            Kind::Begin | Kind::RequestBegin | Kind::Enter => add(&ring.pushes, 1),
+            Kind::End | Kind::RequestEnd | Kind::Exit if ring.pushes.load(Relaxed) > 0 => add(&ring.pushes, -1),
+            Kind::End | Kind::RequestEnd | Kind::Exit => add(&ring.pops, 1),
+            _ => {}
+        }
+    }
+    ring.is_busy.store(0, Release);
+}
+
+impl Writer {
+    /// Says whether there was room.
+    #[inline]
+    fn put(self, now: u64, kind: Kind, number: u64, texts: [&[u8]; 2]) -> bool {
+        let [first, second] = texts.map(|text| text.len().min(LONGEST_TEXT));
+        let (head, size) = (self.ring.head.load(Relaxed), (24 + first + second).next_multiple_of(8) as u64);
+        if head.wrapping_add(size).wrapping_sub(self.ring.tail.load(Acquire)) > RING_SIZE {
+            return false;
+        }
+        // SAFETY: only this thread writes here, and a record that runs over the ring's end fits in the page after it.
+        unsafe {
+            let to = self.bytes.add((head % RING_SIZE) as usize);
+            to.cast::<[u64; 3]>().write_unaligned([
+                now,
+                kind as u64 | (first as u64) << 16 | (second as u64) << 32,
+                number,
+            ]);
+            for (text, offset, length) in [(texts[0], 24, first), (texts[1], 24 + first, second)] {
+                if length > 0 {
+                    to.add(offset).copy_from_nonoverlapping(text.as_ptr(), length);
+                }
+            }
+        }
+        self.ring.head.store(head.wrapping_add(size), Release);
+        true
+    }
+}
+
+fn shared_memory() -> Option<Memory> {
+    if MEMORY.load(Acquire).is_null() {
+        let Some(Memory(start)) = Memory::find().or_else(Memory::create) else {
+            SWITCH.store(0, Relaxed);
+            return None;
+        };
+        let _ = MEMORY.compare_exchange(null_mut(), start, AcqRel, Acquire);
+        FLAG.store(from_ref(&Memory(MEMORY.load(Acquire)).shared().is_on).cast_mut(), Release);
+    }
+    Some(Memory(MEMORY.load(Acquire)))
+}
+
+/// A thread's first marker.
+#[cold]
+fn join() -> Option<Writer> {
+    let memory = shared_memory()?;
+    let shared = memory.shared();
+    while shared.is_seen.load(Acquire) == 0
+        && memory::now() < shared.deadline.load(Relaxed)
+        && memory::expects_recorder()
+    {
+        std::thread::sleep(std::time::Duration::from_micros(100));
+    }
+    let claim = || {
+        let pid = u64::from(std::process::id());
+        let owner = pid << 32 | memory::thread_id();
+        memory.pid().store(pid, Relaxed);
+        let mut used = shared.rings.iter().take(shared.rings_used.load(Acquire) as usize);
+        let take = |ring: &Ring| ring.owner.compare_exchange(0, owner, AcqRel, Relaxed).is_ok();
+        let index =
+            used.position(|ring| ring.owner.load(Relaxed) == owner).or_else(|| shared.rings.iter().position(take))?;
+        shared.rings_used.fetch_max(index as u64 + 1, AcqRel);
+        Some(Writer { memory, ring: &shared.rings[index], bytes: memory.open_ring(index)?, pid })
+    };
+    let writer = (REFUSALS.get() % 1024 == 0).then(claim).flatten();
+    WRITER.set(writer);
+    if writer.is_some() {
+        // The distances between these are what a marker costs in this build.
+        (0..9).for_each(|_| mark(Kind::Nothing, 0, b"trial", &[]));
+    } else {
+        REFUSALS.set(REFUSALS.get().wrapping_add(1));
+        shared.dropped.fetch_add(1, Relaxed);
+    }
+    writer
+}

@@ -1,0 +1,175 @@
+//! Finds the marked programs among those that are sampled, and merges their markers into the stream of inputs.
+
+mod buffer;
+mod memory;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use self::buffer::{Buffer, Drained, Owner};
+use self::memory::Memory;
+use super::proc;
+use crate::machine::{self, UNKNOWN_CPU};
+use crate::records::{Input, Marker, Record, Stamp};
+
+/// A thread takes this name for a moment, once its program has the memory.
+const ANNOUNCEMENT: &[u8] = b"sampler-markers";
+/// The timer slack that tells a launched program to wait for us before its first marker.
+pub const TIMER_SLACK: u64 = 50_001;
+/// Bounds the time that a round keeps the kernel's rings waiting.
+const MOST_A_ROUND: usize = 200_000;
+
+struct Program {
+    memory: Memory,
+    buffer: Buffer,
+    pid: i32,
+    /// Only in a pid namespace of its own: our numbers for its threads.
+    outer: Option<FxHashMap<Owner, Option<Owner>>>,
+}
+
+#[derive(Default)]
+pub struct Markers {
+    programs: Vec<Program>,
+    is_on: bool,
+    is_busy: bool,
+    /// In time order.
+    waiting: VecDeque<Input<'static>>,
+    /// The threads that ended before the last round began, and during it.
+    ended: [FxHashSet<Owner>; 2],
+    next_sweep: u64,
+}
+
+impl Program {
+    fn outer(&mut self, inner: Owner) -> Option<Owner> {
+        let Some(known) = &mut self.outer else { return Some(inner) };
+        if known.len() > 4096 {
+            return known.get(&inner).copied().flatten();
+        }
+        *known.entry(inner).or_insert_with(|| {
+            let mut threads = proc::family(&[self.pid])
+                .into_iter()
+                .flat_map(|pid| proc::threads_of(pid).into_iter().map(move |tid| (pid, tid)));
+            threads.find(|&(_, tid)| proc::inner_ids(tid).last() == Some(&inner.1))
+        })
+    }
+}
+
+impl Markers {
+    /// How soon the next round should come.
+    pub fn tick(&self) -> Option<Duration> {
+        (self.is_on && !self.programs.is_empty()).then(|| Duration::from_millis(if self.is_busy { 1 } else { 5 }))
+    }
+
+    /// For a process that was running before we came.
+    pub fn attach(&mut self, pid: i32) {
+        if proc::has_mapping(pid, memory::NAME) {
+            self.adopt(pid, pid, true);
+        }
+    }
+
+    fn adopt(&mut self, pid: i32, tid: i32, is_old: bool) {
+        let now = machine::monotonic_now();
+        for found in Memory::of_process(tid) {
+            let problem = match found {
+                Ok(memory) if self.programs.iter().any(|known| known.memory.inode == memory.inode) => continue,
+                Ok(memory) => match Buffer::adopt(memory.words(), now, is_old) {
+                    Some(buffer) => {
+                        let outer = (proc::inner_ids(tid).len() > 1).then(FxHashMap::default);
+                        let mut program = Program { memory, buffer, pid, outer };
+                        let is_gone =
+                            |(pid, tid): Owner| !std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists();
+                        program
+                            .buffer
+                            .release(program.memory.words(), |owner| program.outer.is_none() && is_gone(owner));
+                        Buffer::steer(program.memory.words(), self.is_on, now);
+                        self.programs.push(program);
+                        continue;
+                    }
+                    None => "another recorder is reading them".to_owned(),
+                },
+                Err(version) => format!("they have layout {version}, which needs a newer sampler"),
+            };
+            let record = Record::MarkerProblem(format!("the markers of pid {pid} are left out: {problem}").into());
+            self.waiting.push_front(Input { stamp: Stamp::default(), record });
+        }
+    }
+
+    pub fn set_on(&mut self, is_on: bool) {
+        self.begin_round();
+        self.is_on = is_on;
+        self.begin_round();
+    }
+
+    /// Reads the markers so far. The kernel's records that they depend on are all in the round that follows.
+    pub fn begin_round(&mut self) {
+        let (now, mut drained) = (machine::monotonic_now(), Drained::default());
+        self.ended = [std::mem::take(&mut self.ended[1]), FxHashSet::default()];
+        let (is_sweep, mut inputs) = (now > self.next_sweep, Vec::new());
+        self.next_sweep = if is_sweep { now + 100_000_000 } else { self.next_sweep };
+        self.programs.retain_mut(|program| {
+            let (is_abandoned, words) = (is_sweep && program.memory.is_abandoned(), program.memory.words());
+            let was_on = Buffer::steer(words, self.is_on, now);
+            program.buffer.drain(
+                words,
+                if is_abandoned { machine::monotonic_now() } else { now },
+                MOST_A_ROUND,
+                &mut drained,
+            );
+            if was_on != self.is_on {
+                drained.markers.extend(Buffer::owners(words).map(|owner| (now, owner, Marker::total_gap())));
+            }
+            for (time, inner, marker) in drained.markers.drain(..) {
+                match program.outer(inner) {
+                    Some((pid, tid)) => inputs.push(Input {
+                        stamp: Stamp { time, pid, tid, cpu: UNKNOWN_CPU },
+                        record: Record::Marker(marker),
+                    }),
+                    None => drained.dropped += 1,
+                }
+            }
+            let outer = |inner| program.outer.as_ref().map_or(Some(inner), |known| *known.get(&inner)?);
+            program.buffer.release(program.memory.words(), |inner| {
+                outer(inner).is_some_and(|owner| self.ended[0].contains(&owner))
+            });
+            program
+                .outer
+                .iter_mut()
+                .for_each(|known| known.retain(|_, owner| owner.is_none_or(|owner| !self.ended[0].contains(&owner))));
+            !is_abandoned
+        });
+        inputs.sort_by_key(|input| input.stamp.time);
+        inputs.extend(
+            (drained.dropped > 0)
+                .then(|| Input { stamp: Stamp::default(), record: Record::LostMarkers(drained.dropped) }),
+        );
+        self.waiting.extend(inputs);
+        self.is_busy = drained.is_busy;
+    }
+
+    /// Passes an input on, after the markers that came before it.
+    pub fn pass(&mut self, input: Input<'_>, accept: &mut impl FnMut(Input<'_>)) {
+        while let Some(earlier) = self.waiting.pop_front_if(|marker| marker.stamp.time < input.stamp.time) {
+            accept(earlier);
+        }
+        match &input.record {
+            Record::Name { name, exec: false } if name.bytes() == ANNOUNCEMENT => {
+                self.adopt(input.stamp.pid, input.stamp.tid, false)
+            }
+            Record::Exit if !self.programs.is_empty() => _ = self.ended[1].insert((input.stamp.pid, input.stamp.tid)),
+            _ => {}
+        }
+        accept(input);
+    }
+
+    pub fn end_round(&mut self, accept: impl FnMut(Input<'_>)) {
+        self.waiting.drain(..).for_each(accept);
+    }
+}
+
+impl Drop for Markers {
+    fn drop(&mut self) {
+        self.programs.iter().for_each(|program| Buffer::leave(program.memory.words()));
+    }
+}
