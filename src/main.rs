@@ -6,6 +6,8 @@ mod cli;
 mod collect;
 mod cursor;
 mod elf;
+#[cfg(test)]
+mod fuzz;
 mod instrument;
 mod machine;
 mod pattern;

@@ -37,6 +37,24 @@ pub fn read_bounded(file: &File, limit: u64) -> io::Result<Vec<u8>> {
     Ok(content)
 }
 
+/// Refuses to write through a link or a FIFO that another user has put where our output goes.
+pub fn check_not_planted(path: &Path) -> anyhow::Result<()> {
+    use std::os::unix::fs::{FileTypeExt, MetadataExt};
+    let is_ours = |owner: u32| {
+        [0, nix::unistd::geteuid().as_raw()].contains(&owner)
+            || std::env::var("SUDO_UID").is_ok_and(|user| user == owner.to_string())
+    };
+    match fs::symlink_metadata(path) {
+        Ok(found) if (found.is_symlink() || found.file_type().is_fifo()) && !is_ours(found.uid()) => {
+            anyhow::bail!(
+                "{} is a link or a pipe of another user\nhint: remove it, or choose another place with -o",
+                crate::text::os_text(path)
+            )
+        }
+        _ => Ok(()),
+    }
+}
+
 /// `path` as seen from inside `root`.
 pub fn under(root: &Path, path: &Path) -> PathBuf {
     root.join(path.strip_prefix("/").unwrap_or(path))

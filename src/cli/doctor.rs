@@ -12,6 +12,7 @@ use crate::views::{Report, Shape};
 
 /// Say what this user can record here, and how to get the rest
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  sampler doctor --format json")]
 pub struct Flags {
     /// How to write the result
     #[arg(long, value_enum, ignore_case = true, default_value_t)]

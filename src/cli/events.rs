@@ -11,6 +11,7 @@ use crate::views::{Report, Shape};
 
 /// List the events, and whether this machine can sample each
 #[derive(clap::Args)]
+#[command(after_help = "Example:\n  sampler events | grep cache")]
 pub struct Flags {
     /// How to write the result
     #[arg(long, value_enum, ignore_case = true, default_value_t)]

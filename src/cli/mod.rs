@@ -12,6 +12,7 @@ mod flamegraph;
 mod html;
 mod import;
 mod input;
+mod manual;
 mod reading;
 mod record;
 mod recorder;
@@ -54,6 +55,8 @@ enum Command {
     Control(control::Flags),
     Events(events::Flags),
     Doctor(doctor::Flags),
+    Completions(manual::Completions),
+    Man(manual::Man),
 }
 
 /// A mistake in the flags that clap can't see.
@@ -85,6 +88,8 @@ pub fn run() -> u8 {
         Command::Import(flags) => import::run(flags).map(|()| 0),
         Command::Control(flags) => control::run(flags).map(|()| 0),
         Command::Events(flags) => events::run(flags).map(|()| 0),
+        Command::Completions(flags) => manual::completions(flags).map(|()| 0),
+        Command::Man(flags) => manual::man(flags).map(|()| 0),
         Command::Doctor(flags) => doctor::run(flags).map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {

@@ -34,6 +34,7 @@ enum Stacks {
 Examples:
   sampler record -- ./app input.txt
   sampler record --pid 4242 --duration 10s
+  sampler record --wall --calls -- ./app
   sampler record -e cycles,cache-misses -- ./app
   sampler record --process 'mycrate-*' -- cargo test --release")]
 pub struct Flags {

@@ -23,6 +23,7 @@ pub fn to_stdout(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result
 
 /// Refuses a path that would cost the user a recording, or that leads nowhere.
 pub fn check(path: &Path) -> Result<()> {
+    untrusted::check_not_planted(path)?;
     let name = os_text(path);
     let is_perf_data = |file: &File| {
         let mut start = [0; 8];

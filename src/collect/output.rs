@@ -316,7 +316,7 @@ fn name(jobs: mpsc::Receiver<Job>, chunks: &mpsc::SyncSender<(Chunk, u64)>) {
             Job::Finish(progress) => {
                 let _ = chunks.send((Chunk::Progress(progress), 0));
                 // The process is about to end, and taking parsed DWARF apart would only delay that.
-                return std::mem::forget(symbolizer);
+                return if cfg!(fuzzing) { drop(symbolizer) } else { std::mem::forget(symbolizer) };
             }
         }
         if count >= FRAMES_A_CHUNK {

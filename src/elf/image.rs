@@ -16,6 +16,8 @@ use crate::{machine, untrusted};
 
 /// The most that one compressed section may unpack to.
 const LARGEST_SECTION: u64 = 4 << 30;
+/// Real debug information shrinks far less.
+const MOST_PACKED: u64 = 200;
 
 /// A section's content, unpacked if it was compressed.
 pub type SectionData<'a> = Cow<'a, [u8]>;
@@ -168,8 +170,8 @@ impl Image {
             let (format, size, _alignment) = (raw.u32()?, raw.u32()?, raw.u32()?);
             (format, size.into())
         };
-        let mut content = Vec::new();
-        content.try_reserve_exact(usize::try_from(size).ok().filter(|_| size <= LARGEST_SECTION)?).ok()?;
+        let (mut content, most) = (Vec::new(), LARGEST_SECTION.min((16 << 20) + MOST_PACKED * raw.0.len() as u64));
+        content.try_reserve_exact(usize::try_from(size).ok().filter(|_| size <= most)?).ok()?;
         match format {
             ZLIB => {
                 drop(flate2::Decompress::new(true).decompress_vec(raw.0, &mut content, flate2::FlushDecompress::Finish))

@@ -17,6 +17,10 @@ const HEADER_SIZE: usize = 16;
 /// No chunk may be larger, stored or unpacked.
 const LARGEST_CHUNK: u32 = 64 << 20;
 
+/// Nor may it unpack to more than this many times its size, which rules out a decompression bomb. One that would is padded.
+const MOST_PACKED: u32 = 32;
+const SKIPPABLE_FRAME: u32 = 0x184d_2a50;
+
 /// Set in the type of a chunk that a reader must not skip.
 pub const MUST_UNDERSTAND: u32 = 1 << 31;
 
@@ -69,8 +73,13 @@ impl<W: Write> Writer<W> {
         self.write_raw(kind, &content.map_err(io::Error::other)?)
     }
 
-    pub(super) fn write_raw(&mut self, kind: u32, content: &[u8]) -> io::Result<()> {
-        let stored = self.compressor.compress(content)?;
+    pub fn write_raw(&mut self, kind: u32, content: &[u8]) -> io::Result<()> {
+        let mut stored = self.compressor.compress(content)?;
+        if let Some(lacking @ 1..) = content.len().div_ceil(MOST_PACKED as usize).checked_sub(stored.len()) {
+            stored.extend(
+                [SKIPPABLE_FRAME, lacking as u32].into_iter().flat_map(u32::to_le_bytes).chain(vec![0; lacking]),
+            );
+        }
         if content.len().max(stored.len()) > LARGEST_CHUNK as usize {
             return Err(io::Error::other("a chunk is larger than the format allows"));
         }
@@ -123,7 +132,7 @@ impl Stored {
         fill(&mut header, offset)?;
         let mut fields = Cursor(&header);
         let [kind, stored_size, unpacked_size, expected] = [(); 4].map(|()| fields.u32().unwrap_or_default());
-        if stored_size.max(unpacked_size) > LARGEST_CHUNK {
+        if stored_size.max(unpacked_size) > LARGEST_CHUNK || unpacked_size > MOST_PACKED * stored_size {
             return Err(Flaw::Damaged);
         }
         let mut bytes = vec![0; stored_size as usize];

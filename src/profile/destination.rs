@@ -22,6 +22,7 @@ pub struct Destination {
 
 impl Destination {
     pub fn claim(path: &Path) -> Result<Self> {
+        crate::untrusted::check_not_planted(path)?;
         let name = os_text(path);
         let cannot_write =
             |error: io::Error| anyhow!("can't write {name}: {error}\nhint: choose another place with -o");

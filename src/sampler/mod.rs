@@ -27,6 +27,8 @@ pub use control::{Request, Server, send};
 pub use diagnosis::{Finding, examine};
 pub use event::Catalog;
 pub use launch::{Child, Command, LaunchError};
+#[cfg(any(test, fuzzing))]
+pub use markers::drain_noise;
 pub use proc::{processes_of, read_memory, root_of, status_field};
 pub use run::{Ended, Limits, Sink, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};

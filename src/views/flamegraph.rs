@@ -57,6 +57,7 @@ struct Stacks {
     lines: BTreeMap<String, u64>,
     palette: PaletteMap,
     origins: Vec<Origin>,
+    charged: u64,
 }
 
 impl Stacks {
@@ -85,9 +86,11 @@ impl Stacks {
     }
 
     fn charge(&mut self, line: &str, weight: u64) {
+        // inferno adds without checking, and a damaged recording can claim any weight.
+        let weight = weight.min(u64::MAX / 4 - self.charged);
         if weight > 0 {
-            let sum = self.lines.entry(line.to_owned()).or_default();
-            *sum = sum.saturating_add(weight);
+            self.charged += weight;
+            *self.lines.entry(line.to_owned()).or_default() += weight;
         }
     }
 }

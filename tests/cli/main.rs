@@ -6,6 +6,7 @@ mod control;
 mod debuginfod;
 mod diff;
 mod events;
+mod faults;
 mod files;
 mod guest;
 mod markers;

@@ -79,3 +79,15 @@ fn a_closed_pipe_is_success_and_a_wrong_call_is_2() {
     scratch.fails("sampler report --event cache-misses", 1, "it has cpu-clock");
     scratch.fails("sampler report > /dev/full", 1, "can't write");
 }
+
+#[test]
+fn completions_and_man_pages_come_from_the_flags() {
+    let scratch = Scratch::after(
+        "sampler man pages; sampler completions bash > script; bash -n script; sampler completions zsh | true",
+    );
+    let completed = scratch.ok(
+        ". ./script; COMP_WORDS=(sampler report --slo); COMP_CWORD=2; _sampler sampler --slo report; echo $COMPREPLY",
+    );
+    assert_eq!(completed.stdout, "--slower-than\n");
+    assert!(std::fs::read_to_string(scratch.path("pages/sampler-record.1")).unwrap().contains(r"\-\-calls\-table"));
+}

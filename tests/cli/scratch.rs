@@ -65,9 +65,13 @@ impl Scratch {
     }
 
     pub fn command(&self, script: &str) -> Command {
+        self.command_for(script, 200)
+    }
+
+    pub fn command_for(&self, script: &str, seconds: u32) -> Command {
         let mut command = Command::new("timeout");
         command
-            .args(["--foreground", "-sKILL", "200", "bash", "-ec", &format!("{PRELUDE}{script}")])
+            .args(["--foreground", "-sKILL", &seconds.to_string(), "bash", "-ec", &format!("{PRELUDE}{script}")])
             .current_dir(self.0.path())
             .stdin(Stdio::null());
         command.env("F", Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"));

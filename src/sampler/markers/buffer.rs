@@ -142,24 +142,25 @@ impl Buffer {
     }
 }
 
+/// Drains two rings whose headers and first records are `noise`.
+#[cfg(any(test, fuzzing))]
+pub fn drain_noise(noise: &[u64]) -> Drained {
+    static MEMORY: std::sync::LazyLock<std::sync::Mutex<Vec<AtomicU64>>> = std::sync::LazyLock::new(|| {
+        (0..(FIRST_RING + 2 * STRIDE) / 8).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().into()
+    });
+    let (words, mut drained, mut buffer) = (MEMORY.lock().unwrap(), Drained::default(), Buffer::default());
+    let places = [16 + HEAD, 32 + HEAD, 16 + DROPPED, UNPLACED].into_iter().chain(FIRST_RING / 8..).take(400);
+    places.zip(noise.iter().chain(std::iter::repeat(&0))).for_each(|(at, &word)| words[at].store(word, Relaxed));
+    words[RINGS_USED].store(2, Relaxed);
+    (0..2).for_each(|_| buffer.drain(&words, 1000, 100, &mut drained));
+    drained
+}
+
 #[cfg(test)]
-pub mod tests {
+mod tests {
     use proptest::prelude::*;
 
     use super::*;
-
-    /// Drains two rings whose headers and first records are `noise`.
-    pub fn drain_noise(noise: &[u64]) -> Drained {
-        static MEMORY: std::sync::LazyLock<std::sync::Mutex<Vec<AtomicU64>>> = std::sync::LazyLock::new(|| {
-            (0..(FIRST_RING + 2 * STRIDE) / 8).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().into()
-        });
-        let (words, mut drained, mut buffer) = (MEMORY.lock().unwrap(), Drained::default(), Buffer::default());
-        let places = [16 + HEAD, 32 + HEAD, 16 + DROPPED, UNPLACED].into_iter().chain(FIRST_RING / 8..).take(400);
-        places.zip(noise.iter().chain(std::iter::repeat(&0))).for_each(|(at, &word)| words[at].store(word, Relaxed));
-        words[RINGS_USED].store(2, Relaxed);
-        (0..2).for_each(|_| buffer.drain(&words, 1000, 100, &mut drained));
-        drained
-    }
 
     #[test]
     fn a_later_kind_is_skipped_and_a_later_time_waits() {

@@ -14,6 +14,9 @@ use super::proc;
 use crate::machine::{self, UNKNOWN_CPU};
 use crate::records::{Input, Marker, Record, Stamp};
 
+#[cfg(any(test, fuzzing))]
+pub use self::buffer::drain_noise;
+
 /// A thread takes this name for a moment, once its program has the memory.
 const ANNOUNCEMENT: &[u8] = b"sampler-markers";
 /// The timer slack that tells a launched program to wait for us before its first marker.
