@@ -156,6 +156,36 @@ fn import(folder: &Path, perf: &Tool) {
     }
 }
 
+/// What is added to one call, and what one marker takes.
+fn instrumentation(folder: &Path) {
+    let nanoseconds = |command: &str| try_run(folder, command).map(|ran| own_figure(&ran));
+    if cfg!(target_arch = "x86_64") {
+        run(folder, &format!("cc -O2 {FIXTURES}/call_cost.c -o call_cost"));
+        let round = |_| {
+            let tools = [&format!("{SAMPLER} record -q --calls --"), "uftrace record -P step --no-libcall"];
+            let alone = nanoseconds("./call_cost").unwrap();
+            tools.iter().map(|tool| Some(nanoseconds(&format!("{tool} ./call_cost"))? - alone)).collect()
+        };
+        compare("added to a call, against uftrace", " ns", &(0..5).map(round).collect::<Vec<_>>());
+    }
+    run(folder, &format!("cc -O2 -I{FIXTURES}/../../include {FIXTURES}/marker_cost.c -o marker_cost"));
+    run(
+        folder,
+        &format!(
+            "rustc -O --edition 2021 --crate-type lib --crate-name sampler_markers {FIXTURES}/../../markers/src/lib.rs"
+        ),
+    );
+    run(
+        folder,
+        &format!("rustc -O --edition 2021 --extern sampler_markers=libsampler_markers.rlib {FIXTURES}/marked.rs"),
+    );
+    for (language, command) in [("C", "./marker_cost"), ("Rust", "./marked cost")] {
+        let [alone, recorded] = [command, &format!("{SAMPLER} record -q -- {command}")]
+            .map(|line| median((0..3).flat_map(|_| nanoseconds(line))));
+        println!("a marker in {language}: {alone:.2} ns alone, {recorded:.1} ns while recorded");
+    }
+}
+
 /// The same program, with and without 600 more units of debug information that no sample falls in.
 fn large_dwarf(folder: &Path) {
     let types: String = (0..6000).map(|n| format!("struct s{n} {{ int a, b, c, d, e, f; }};\n")).collect();
@@ -211,5 +241,6 @@ fn main() {
     costs(folder, &tools);
     tools.iter().filter(|tool| tool.name == "perf").for_each(|perf| import(folder, perf));
     slowdown(folder, tools);
+    instrumentation(folder);
     large_dwarf(folder);
 }

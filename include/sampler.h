@@ -89,12 +89,12 @@ static inline uint64_t sampler_v1_now(void) {
 /* The memory that another library of this process has made. */
 static inline struct sampler_v1_shared *sampler_v1_find(void) {
   struct sampler_v1_shared *found = 0;
-  char line[256], mode[5];
+  char line[256];
   unsigned long start, end, offset;
   FILE *maps = fopen("/proc/self/maps", "re");
   while (maps && !found && fgets(line, sizeof line, maps))
-    if (strstr(line, " /memfd:sampler-markers-1 ") && sscanf(line, "%lx-%lx %4s %lx", &start, &end, mode, &offset) == 4 &&
-        offset == 0 && mode[1] == 'w')
+    if (strstr(line, " /memfd:sampler-markers-1 ") && sscanf(line, "%lx-%lx %*s %lx", &start, &end, &offset) == 3 &&
+        offset == 0 && end - start == SAMPLER_V1_FIRST_RING)
       found = (struct sampler_v1_shared *)start;
   if (maps) fclose(maps);
   return found;
@@ -105,21 +105,20 @@ static inline struct sampler_v1_shared *sampler_v1_create(void) {
   struct sampler_v1_shared *memory;
   char name[16];
   unsigned long most[2] = {0, 0};
-  long size = SAMPLER_V1_SIZE, start = -1, low, file;
+  long size = SAMPLER_V1_SIZE, header = SAMPLER_V1_FIRST_RING, start = -1, low, file;
   sampler_v1_syscall(SYS_prlimit64, 0L, 1L /* RLIMIT_FSIZE */, 0L, most);
   low = most[0] < (unsigned long)size ? -1 : sampler_v1_syscall(SYS_memfd_create, "sampler-markers-1", 3L /* CLOEXEC, SEALING */);
   file = sampler_v1_syscall(SYS_fcntl, low, 1030L /* F_DUPFD_CLOEXEC */, 200L);
-  sampler_v1_syscall(SYS_close, low);
+  if (file < 0) file = low;
+  else sampler_v1_syscall(SYS_close, low);
   if (file >= 0 && sampler_v1_syscall(SYS_ftruncate, file, size) == 0)
-    start = sampler_v1_syscall(SYS_mmap, 0L, size + SAMPLER_V1_PAGE, 0L /* PROT_NONE */, 1L /* MAP_SHARED */, file, 0L);
+    start = sampler_v1_syscall(SYS_mmap, 0L, header + SAMPLER_V1_PAGE, 3L /* READ, WRITE */, 1L /* MAP_SHARED */, file, 0L);
   if (start == -1) return sampler_v1_syscall(SYS_close, file), (struct sampler_v1_shared *)0;
   sampler_v1_syscall(SYS_fcntl, file, 1033L /* F_ADD_SEALS */, 7L /* SEAL, SHRINK, GROW */);
   sampler_v1_syscall(SYS_flock, file, 1L /* LOCK_SH */);
-  sampler_v1_syscall(SYS_madvise, start, size, 16L /* MADV_DONTDUMP */);
-  /* After the file comes a private page for the pid, which a fork wipes. */
-  if (sampler_v1_syscall(SYS_mmap, start + size, (long)SAMPLER_V1_PAGE, 3L, 0x32L /* PRIVATE, FIXED, ANONYMOUS */, -1L, 0L) == -1 ||
-      sampler_v1_syscall(SYS_madvise, start + size, (long)SAMPLER_V1_PAGE, 18L /* MADV_WIPEONFORK */) != 0 ||
-      sampler_v1_syscall(SYS_mprotect, start, (long)SAMPLER_V1_FIRST_RING, 3L /* PROT_READ, PROT_WRITE */) != 0)
+  /* After the header comes a private page that a fork wipes: the pid, and where each ring is mapped. */
+  if (sampler_v1_syscall(SYS_mmap, start + header, (long)SAMPLER_V1_PAGE, 3L, 0x32L /* PRIVATE, FIXED, ANONYMOUS */, -1L, 0L) == -1 ||
+      sampler_v1_syscall(SYS_madvise, start + header, (long)SAMPLER_V1_PAGE, 18L /* MADV_WIPEONFORK */) != 0)
     return 0;
   memory = (struct sampler_v1_shared *)start;
   memory->version = 1;
@@ -134,7 +133,18 @@ static inline struct sampler_v1_shared *sampler_v1_create(void) {
 }
 
 static inline uint64_t *sampler_v1_pid(struct sampler_v1_shared *memory) {
-  return (uint64_t *)(void *)((char *)memory + SAMPLER_V1_SIZE);
+  return (uint64_t *)(void *)((char *)memory + SAMPLER_V1_FIRST_RING);
+}
+
+/* The program may have closed the file, so a ring is mapped by duplicating the header and dropping what lies before it. */
+static inline unsigned char *sampler_v1_ring_bytes(struct sampler_v1_shared *memory, uint64_t at) {
+  uint64_t *known = sampler_v1_pid(memory) + 1 + at;
+  long offset = SAMPLER_V1_FIRST_RING + (long)at * SAMPLER_V1_STRIDE, copy;
+  if (!*known && (copy = sampler_v1_syscall(SYS_mremap, memory, 0L, offset + SAMPLER_V1_STRIDE, 1L /* MAYMOVE */)) != -1) {
+    sampler_v1_syscall(SYS_munmap, copy, offset);
+    *known = (uint64_t)(copy + offset);
+  }
+  return (unsigned char *)*known;
 }
 
 static inline size_t sampler_v1_length(const char *text) {
@@ -184,8 +194,7 @@ static __attribute__((noinline, cold, unused)) int sampler_v1_join(struct sample
       for (at = 0; at < SAMPLER_V1_RINGS && !__sync_bool_compare_and_swap(&memory->rings[at].owner, 0, owner);) at++;
     while (at < SAMPLER_V1_RINGS && used <= at && !__sync_bool_compare_and_swap(&memory->rings_used, used, at + 1))
       used = SAMPLER_V1_LOAD(memory->rings_used);
-    self->bytes = (unsigned char *)memory + SAMPLER_V1_FIRST_RING + at % SAMPLER_V1_RINGS * SAMPLER_V1_STRIDE;
-    if (at < SAMPLER_V1_RINGS && sampler_v1_syscall(SYS_mprotect, self->bytes, (long)SAMPLER_V1_STRIDE, 3L) == 0) {
+    if (at < SAMPLER_V1_RINGS && (self->bytes = sampler_v1_ring_bytes(memory, at)) != 0) {
       self->ring = &memory->rings[at];
       self->pid = pid;
       self->refusals = 0;

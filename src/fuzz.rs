@@ -11,7 +11,7 @@ use crate::instrument::Plan;
 use crate::profile::{FrameId, Level, Profile, StackMode, Writer};
 use crate::records::{Sample, Words};
 use crate::symbolize::{self, GeneratedCode, JitHome, Search};
-use crate::unwind::{Code, CodeAddress, Rules, Site, Walker};
+use crate::unwind::{Code, CodeAddress, Rule, Rules, Site, Walker};
 use crate::views::{self, Apart, Filters, Selection, Shape, View, render};
 use crate::{collect, perf_data, sampler};
 
@@ -86,7 +86,7 @@ impl Code for Linked<'_> {
         })
     }
 
-    fn rule_from_sp(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<crate::unwind::Rule> {
+    fn rule_from_sp(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Rule> {
         rules.derive_from_sp(self.0, LinkAddress(address.inside().0.0))
     }
 

@@ -55,7 +55,8 @@ extern "C" {
         file: c_int,
         offset: c_long,
     ) -> *mut c_void;
-    fn mprotect(address: *mut c_void, size: usize, protection: c_int) -> c_int;
+    fn mremap(address: *mut c_void, size: usize, new_size: usize, flags: c_int, ...) -> *mut c_void;
+    fn munmap(address: *mut c_void, size: usize) -> c_int;
     fn prctl(option: c_int, ...) -> c_int;
     fn syscall(number: c_long, ...) -> c_long;
 }
@@ -88,12 +89,14 @@ pub struct Memory(pub *mut u8);
 impl Memory {
     /// The one that another library of this process has made.
     pub fn find() -> Option<Self> {
-        let maps = std::fs::read("/proc/self/maps").ok()?;
-        let is_header = |line: &&str| line.contains(" rw-s 00000000 ") && line.contains(" /memfd:sampler-markers-1 ");
-        let start =
-            usize::from_str_radix(String::from_utf8_lossy(&maps).lines().find(is_header)?.split('-').next()?, 16)
-                .ok()?;
-        Some(Self(start as *mut u8))
+        let header = |line: &str| {
+            let (range, rest) = line.split_once(' ')?;
+            let (start, end) = range.split_once('-')?;
+            let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+            let is_ours = rest.starts_with("rw-s 00000000 ") && rest.contains(" /memfd:sampler-markers-1 ");
+            (is_ours && end - start == FIRST_RING).then_some(Self(start as *mut u8))
+        };
+        String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?).lines().find_map(header)
     }
 
     /// Until a recorder answers, markers are kept for a moment, in case one is on its way.
@@ -105,7 +108,6 @@ impl Memory {
         const SEAL_SHRINK_GROW: c_int = 7;
         const SHARED: c_int = 1;
         const PRIVATE_FIXED_ANONYMOUS: c_int = 0x32;
-        const DONT_DUMP: c_int = 16;
         const WIPE_ON_FORK: c_int = 18;
         const SET_NAME: c_int = 15;
         const GET_NAME: c_int = 16;
@@ -118,15 +120,13 @@ impl Memory {
                 .then(|| own(memfd_create(c"sampler-markers-1".as_ptr(), CLOEXEC_AND_SEALING)))??;
             let file = own(fcntl(low.as_raw_fd(), DUPFD_CLOEXEC, 200)).unwrap_or(low);
             file.set_len(SIZE as u64).ok()?;
-            let start = Some(mmap(null_mut(), SIZE + PAGE, 0, SHARED, file.as_raw_fd(), 0))
+            let start = Some(mmap(null_mut(), FIRST_RING + PAGE, READ_WRITE, SHARED, file.as_raw_fd(), 0))
                 .filter(|&start| start as isize != -1)?;
-            let (file, private) = (file.into_raw_fd(), start.add(SIZE));
+            let (file, private) = (file.into_raw_fd(), start.add(FIRST_RING));
             fcntl(file, ADD_SEALS, SEAL_SHRINK_GROW);
             flock(file, SHARED);
-            madvise(start, SIZE, DONT_DUMP);
             let is_mapped = mmap(private, PAGE, READ_WRITE, PRIVATE_FIXED_ANONYMOUS, -1, 0) == private;
-            (is_mapped && madvise(private, PAGE, WIPE_ON_FORK) == 0 && mprotect(start, FIRST_RING, READ_WRITE) == 0)
-                .then_some(())?;
+            (is_mapped && madvise(private, PAGE, WIPE_ON_FORK) == 0).then_some(())?;
             let memory = Self(start.cast());
             memory.shared().version.store(1, Relaxed);
             memory.shared().deadline.store(now() + 250_000_000, Relaxed);
@@ -149,14 +149,24 @@ impl Memory {
     /// It is in a private page that a fork wipes.
     #[inline]
     pub fn pid(self) -> &'static AtomicU64 {
-        // SAFETY: that page follows the file, and is mapped for good.
-        unsafe { &*self.0.add(SIZE).cast() }
+        // SAFETY: that page follows the header, and is mapped for good.
+        unsafe { &*self.0.add(FIRST_RING).cast() }
     }
 
-    /// Makes a ring's bytes writable, with the page after them.
+    /// The program may have closed the file, so a ring is mapped by duplicating the header and dropping what lies before it.
     pub fn open_ring(self, index: usize) -> Option<*mut u8> {
-        let bytes = self.0.wrapping_add(FIRST_RING + index * STRIDE);
-        // SAFETY: below `RINGS`, the range is inside our own mapping.
-        (index < RINGS && unsafe { mprotect(bytes.cast(), STRIDE, READ_WRITE) } == 0).then_some(bytes)
+        const MAY_MOVE: c_int = 1;
+        let offset = (index < RINGS).then_some(FIRST_RING + index * STRIDE)?;
+        // SAFETY: the private page has a word for each ring after the pid, and only the new mapping is cut.
+        unsafe {
+            let known: &AtomicU64 = &*self.0.add(FIRST_RING + 8 + 8 * index).cast();
+            if known.load(Relaxed) == 0 {
+                let copy =
+                    Some(mremap(self.0.cast(), 0, offset + STRIDE, MAY_MOVE)).filter(|&copy| copy as isize != -1)?;
+                munmap(copy, offset);
+                known.store(copy.add(offset) as u64, Relaxed);
+            }
+            Some(known.load(Relaxed) as *mut u8)
+        }
     }
 }

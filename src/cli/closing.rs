@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 
 use super::console;
 use super::reading::DEFAULT_RECORDING;
-use crate::profile::{Chunk, Profile, Writer};
+use crate::profile::{Chunk, Event, Profile, Writer};
 use crate::symbolize::{self, Search};
 use crate::text::{Text, os_text, printable};
 use crate::units::{counted, show_nanoseconds, show_size};
@@ -50,9 +50,15 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
         show_size(size)
     );
     console::say(&format!("\n{}", screen.paint(Screen::BOLD, &title)));
-    if samples > 0 {
+    // Of a program that hardly ran, the waits say more.
+    let waits = Filters { event: Some(Event::WAIT.to_owned()), ..Filters::default() };
+    let (view, selection) = match selection.wait_event() {
+        Some(_) if samples < 100 => (View::Waits, Selection::new(profile, &waits, Apart::Nothing)?),
+        _ => (View::Hotspot, selection),
+    };
+    if selection.total().samples > 0 {
         let shape = Shape { for_people: true, self_only: true, limit: Some(5), ..Shape::default() };
-        let report = View::Hotspot.build(&selection, &shape)?;
+        let report = view.build(&selection, &shape)?;
         let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
         console::say(&views::verdict(&selection));
     }

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, bail};
 
 use super::reading::{DEFAULT_RECORDING, numbers};
 use super::recorder::{Java, Plan};
+use crate::instrument::Levels;
+use crate::instrument::table::LARGEST;
 use crate::pattern::Pattern;
 use crate::profile::{Rate, StackMode};
 use crate::sampler::{self, Target};
@@ -62,7 +64,7 @@ pub struct Flags {
     wall: bool,
     /// Also count every call; a module's level is all-functions, exports or minimal
     #[arg(long, value_name = "MODULE=LEVEL,...", value_parser = crate::instrument::parse_levels, num_args = 0..=1, require_equals = true, default_missing_value = "", help_heading = "Sampling")]
-    calls: Vec<crate::instrument::Levels>,
+    calls: Vec<Levels>,
     /// The most memory for the counters of each program, at 64 bytes a call site [default: 128M]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "calls", help_heading = "Sampling")]
     calls_table: Option<u64>,
@@ -151,12 +153,12 @@ impl Flags {
             () if !is_launched => bail!(
                 "--calls can't patch a program that is running already\nhint: start it with `sampler record --calls -- COMMAND`"
             ),
-            () if table_size > crate::instrument::table::LARGEST => {
+            () if table_size > LARGEST => {
                 bail!("--calls-table is too large\nhint: the most is 2G")
             }
             () => {}
         }
-        let levels = crate::instrument::Levels(self.calls.iter().flat_map(|levels| levels.0.clone()).collect());
+        let levels = Levels(self.calls.iter().flat_map(|levels| levels.0.clone()).collect());
         Ok(Some(sampler::CallOptions { levels, table_size }))
     }
 

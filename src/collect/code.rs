@@ -1,11 +1,12 @@
 //! Shows the unwinder one process's code, as it was at the time of one sample.
 
+use super::calls::Counting;
 use super::generated::Generated;
 use super::modules::Modules;
 use super::output::Output;
 use super::space::{AddressSpace, Backing};
 use crate::address::RuntimeAddress;
-use crate::profile::FrameId;
+use crate::profile::{FrameId, Overhead, Placeholder};
 use crate::unwind::{Code, CodeAddress, Rule, Rules, Site};
 
 pub struct ProcessCode<'a> {
@@ -13,7 +14,7 @@ pub struct ProcessCode<'a> {
     pub generated: Option<&'a mut Generated>,
     pub modules: &'a mut Modules,
     pub output: &'a mut Output,
-    pub counting: &'a super::calls::Counting,
+    pub counting: &'a Counting,
     pub time: u64,
     pub recent: &'a mut RecentCallers,
 }
@@ -43,9 +44,7 @@ impl ProcessCode<'_> {
             Backing::Stubs(number) => {
                 Some((self.counting.site(number, mapping.offset_of(address), self.modules, rules, self.output)?, false))
             }
-            Backing::Agent => {
-                Some((self.modules.overhead_site(crate::profile::Overhead::SettingUp, Rule::Root, self.output), false))
-            }
+            Backing::Agent => Some((self.modules.overhead_site(Overhead::SettingUp, Rule::Root, self.output), false)),
             Backing::Generated => {
                 let module = self.modules.generated_module(self.output);
                 Some((self.generated.as_mut()?.site(address, self.time, module, rules, self.output), false))
@@ -79,7 +78,7 @@ impl Code for ProcessCode<'_> {
     }
 
     fn gap(&mut self) -> Option<FrameId> {
-        Some(self.modules.placeholder_frame(crate::profile::Placeholder::SkippedCaller, self.output))
+        Some(self.modules.placeholder_frame(Placeholder::SkippedCaller, self.output))
     }
 
     fn address_mask(&self) -> u64 {

@@ -2,6 +2,7 @@
 
 use std::rc::Rc;
 
+use super::calls::Counting;
 use super::code::{ProcessCode, RecentCallers};
 use super::generated::Generated;
 use super::modules::Modules;
@@ -14,6 +15,8 @@ use crate::machine;
 use crate::pattern::Pattern;
 use crate::profile::{self, Cut, Ending, FrameId, StackId, StackMode, ThreadId};
 use crate::records::{Input, Map, Record, Sample, Stamp};
+use crate::sampler::AGENT_NAME;
+use crate::sampler::STUBS_NAME;
 use crate::sampler::read_memory;
 use crate::unwind::{Step, Walk, Walker};
 
@@ -47,7 +50,7 @@ pub struct Collector {
     pub(super) tasks: Tasks,
     pub(super) modules: Modules,
     pub(super) wall: Option<Wall>,
-    pub(super) counting: super::calls::Counting,
+    pub(super) counting: Counting,
     walker: Walker,
     recent: RecentCallers,
     pub output: Output,
@@ -132,15 +135,14 @@ impl Collector {
         let Some(end) = map.start.0.checked_add(map.length).filter(|&end| end > map.start.0 && end >> 63 == 0) else {
             return;
         };
-        let table = map.numbered(crate::sampler::AGENT_NAME);
+        let table = map.numbered(AGENT_NAME);
         if table.is_some() {
             self.tasks.process(stamp.pid).0.table = table;
             self.note_table(stamp.pid);
         }
         let (process, _) = self.tasks.process(stamp.pid);
         let is_dump = Generated::is_dump(map);
-        let backing = if let Some(ours) =
-            table.map(|_| Backing::Agent).or(map.numbered(crate::sampler::STUBS_NAME).map(Backing::Stubs))
+        let backing = if let Some(ours) = table.map(|_| Backing::Agent).or(map.numbered(STUBS_NAME).map(Backing::Stubs))
         {
             ours
         } else if is_dump {

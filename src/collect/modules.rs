@@ -10,7 +10,7 @@ use super::past::Past;
 use super::space::{Backing, Mapping};
 use crate::address::{FileOffset, LinkAddress, RuntimeAddress};
 use crate::machine;
-use crate::profile::{FrameId, Module, ModuleId, ModuleKind, Placeholder};
+use crate::profile::{FrameId, Module, ModuleId, ModuleKind, Overhead, Placeholder};
 use crate::records::{FileIdentity, Map};
 use crate::symbolize::{Binary, kernel_module};
 use crate::text::Text;
@@ -211,7 +211,7 @@ impl Modules {
             .get_or_insert_with(|| self.loaded[NO_STACK].frame(placeholder as u64, output))
     }
 
-    pub fn overhead_site(&mut self, overhead: crate::profile::Overhead, rule: Rule, output: &mut Output) -> Site {
+    pub fn overhead_site(&mut self, overhead: Overhead, rule: Rule, output: &mut Output) -> Site {
         let frame = *self.overheads[overhead as usize]
             .get_or_insert_with(|| self.loaded[INSTRUMENTATION].frame(overhead as u64, output));
         Site { frame, function: frame.0, rule }

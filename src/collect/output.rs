@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::Settings;
 use crate::profile::*;
+use crate::records::Marker;
 use crate::symbolize::{Binary, RecordedKernel, Search, Symbolizer};
 use crate::text::Text;
 
@@ -189,7 +190,7 @@ impl Output {
         }
     }
 
-    pub fn mark(&mut self, time: u64, thread: ThreadId, marker: crate::records::Marker) {
+    pub fn mark(&mut self, time: u64, thread: ThreadId, marker: Marker) {
         self.marks.push(time, thread, marker);
         self.watch_limits();
     }

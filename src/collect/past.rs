@@ -12,6 +12,7 @@ use crate::perf_data::Features;
 use crate::profile::{Module, ModuleKind};
 use crate::records::{FileIdentity, Map};
 use crate::symbolize::{Binary, JitHome, RecordedKernel, Search};
+use crate::text::Text;
 use crate::text::os_text;
 use crate::{machine, sampler, untrusted};
 
@@ -35,7 +36,7 @@ impl Past {
     fn is_same(
         &self,
         ours: fn(&nix::sys::utsname::UtsName) -> &std::ffi::OsStr,
-        theirs: &Option<crate::text::Text>,
+        theirs: &Option<Text>,
     ) -> Option<bool> {
         Some(os_text(ours(&nix::sys::utsname::uname().ok()?)) == *theirs.as_ref()?)
     }

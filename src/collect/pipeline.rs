@@ -11,8 +11,9 @@ use super::collector::Collector;
 use super::output::{Output, Written};
 use super::{Gauges, Settings};
 use crate::machine;
+use crate::pattern::Pattern;
 use crate::profile::{Count, Writer};
-use crate::records::{Batch, Input, Record};
+use crate::records::{Batch, Input, Marker, Record};
 use crate::sampler::{CallCounter, CallNews, CallOptions, Sink};
 use crate::units::{counted, show_size};
 
@@ -100,7 +101,7 @@ impl<W: Write + Send + 'static> Pipeline<W> {
     pub fn count_calls(
         &mut self,
         options: CallOptions,
-        processes: Vec<crate::pattern::Pattern>,
+        processes: Vec<Pattern>,
         is_counting: bool,
     ) -> anyhow::Result<()> {
         let queue = self.queue.clone();
@@ -140,7 +141,7 @@ impl<W> Sink for Pipeline<W> {
             return self.dropped[kind] += 1;
         }
         if kind == 2 && !self.interrupted.is_empty() && self.interrupted.remove(&input.stamp.tid) {
-            self.batch.push(Input { stamp: input.stamp, record: Record::Marker(crate::records::Marker::total_gap()) });
+            self.batch.push(Input { stamp: input.stamp, record: Record::Marker(Marker::total_gap()) });
         }
         self.batch.push(input);
         if self.batch.size() >= BATCH_BYTES {

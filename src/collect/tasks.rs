@@ -12,7 +12,7 @@ use super::space::AddressSpace;
 use super::stacks::StackTree;
 use crate::pattern::Pattern;
 use crate::profile::{self, ProcessId, ThreadId};
-use crate::records::Stamp;
+use crate::records::{MarkKind, Stamp};
 use crate::text::Text;
 
 /// The kernel cuts a task's name to this many bytes.
@@ -46,7 +46,7 @@ pub struct Process {
 pub struct Thread {
     pub stacks: ThreadStacks,
     pub clock: ThreadClock,
-    pub last_mark: Option<(crate::records::MarkKind, u64)>,
+    pub last_mark: Option<(MarkKind, u64)>,
     /// Where it last ran.
     pub cpu: u32,
     name: Text,

@@ -5,6 +5,7 @@ use std::ops::Range;
 use object::elf;
 
 use super::Image;
+use super::headers::Section;
 use super::instructions::{self, Flow};
 use super::symbols::CodeSymbol;
 use crate::address::LinkAddress;
@@ -35,9 +36,8 @@ impl Image {
 
     /// Every aligned word of its loaded data, but for the symbol tables.
     pub fn data_words(&self) -> impl Iterator<Item = u64> {
-        let is_data = |section: &&super::headers::Section| {
-            section.is_loaded && !section.is_executable && section.kind != elf::SHT_DYNSYM
-        };
+        let is_data =
+            |section: &&Section| section.is_loaded && !section.is_executable && section.kind != elf::SHT_DYNSYM;
         let words = self.headers.sections.iter().filter(is_data).flat_map(|section| self.raw(section).as_chunks().0);
         words.map(|word| u64::from_le_bytes(*word))
     }

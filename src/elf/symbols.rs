@@ -58,7 +58,8 @@ pub(super) struct Table {
 
 /// `foo` for `foo.cold`, `foo.isra.0`, `foo.llvm.123` and the other copies and pieces that compilers make of it.
 pub fn without_clone_suffix(name: &[u8]) -> &[u8] {
-    const SUFFIXES: [&[u8]; 11] = [
+    const SUFFIXES: [&[u8]; 12] = [
+        b"__part",
         b"cold",
         b"part",
         b"isra",

@@ -33,7 +33,8 @@ impl Functions {
             by_name.extend([((symbol.name, symbol.unit), symbol.start)]);
         }
         for symbol in functions() {
-            let (cold, part) = (before(symbol.name, b".cold"), before(symbol.name, b".part."));
+            let (cold, part) =
+                (before(symbol.name, b".cold").or(before(symbol.name, b".__part.")), before(symbol.name, b".part."));
             let parent = cold.or(part).and_then(|name| by_name.get(&(name, symbol.unit)).or(by_name.get(&(name, 0))));
             found.parents.extend(parent.map(|&parent| (symbol.start, parent)));
             // Calls of an indirect function go to whichever version its resolver picks.

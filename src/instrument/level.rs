@@ -1,6 +1,7 @@
 //! How much of each module is counted, and which runtimes must be left alone.
 
-use crate::elf::Image;
+use crate::arch::Arch;
+use crate::elf::{CodeSymbol, Image};
 use crate::pattern::Pattern;
 use crate::profile::Level;
 use crate::text::Text;
@@ -73,11 +74,10 @@ pub fn refusal(image: &Image) -> Option<&'static str> {
         (b"_ZN2v87Isolate8AllocateEv", "V8 copies its own code"),
         (b"BORINGSSL_integrity_test", "BoringSSL in FIPS mode checks its own code"),
     ];
-    let known = |symbol: crate::elf::CodeSymbol<'_>| {
-        BY_SYMBOL.iter().find(|(name, _)| *name == symbol.name).map(|&(_, reason)| reason)
-    };
+    let known =
+        |symbol: CodeSymbol<'_>| BY_SYMBOL.iter().find(|(name, _)| *name == symbol.name).map(|&(_, reason)| reason);
     Some(match () {
-        () if image.arch() != Some(crate::arch::Arch::X86_64) => "it isn't x86-64 code",
+        () if image.arch() != Some(Arch::X86_64) => "it isn't x86-64 code",
         () if image.is_go() => "Go's runtime has to know every address that it interrupts",
 
         () if image.has_text_relocations() => "the loader rewrites its code; build it with -fPIC",

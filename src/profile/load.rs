@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, bail};
 use rustc_hash::FxHashMap;
 
 use super::chunk::{Flaw, MAGIC, MUST_UNDERSTAND, PREAMBLE_SIZE, Stored, VERSION, kind};
@@ -55,13 +55,13 @@ pub struct Recording {
     pub damaged_at: Option<u64>,
     /// The profile's index for each of the run's events.
     pub events: Vec<u16>,
-    file: File,
-    sample_chunks: Vec<u64>,
-    mark_chunks: Vec<u64>,
+    pub(super) file: File,
+    pub(super) sample_chunks: Vec<u64>,
+    pub(super) mark_chunks: Vec<u64>,
     processes: Range<u32>,
-    threads: Range<u32>,
+    pub(super) threads: Range<u32>,
     nodes: Range<u32>,
-    causes: Range<u32>,
+    pub(super) causes: Range<u32>,
     names: NameIds,
 }
 
@@ -80,7 +80,7 @@ impl NameIds {
     }
 }
 
-fn shifted(id: u32, range: &Range<u32>) -> Option<u32> {
+pub(super) fn shifted(id: u32, range: &Range<u32>) -> Option<u32> {
     id.checked_add(range.start).filter(|id| *id < range.end)
 }
 
@@ -90,15 +90,7 @@ impl Recording {
         *finished && self.damaged_at.is_none() && imported.as_ref().is_none_or(|imported| imported.is_whole)
     }
 
-    fn damage(&self, offset: u64) -> anyhow::Error {
-        anyhow!("{} is damaged at byte {offset}\nhint: record again, or use an intact copy", os_text(&self.path))
-    }
-
-    fn decode<T: serde::de::DeserializeOwned>(&self, offset: u64) -> Result<T> {
-        Stored::read(&self.file, offset).ok().and_then(|chunk| chunk.decode()).ok_or_else(|| self.damage(offset))
-    }
-
-    fn stack(&self, stack: StackId) -> Option<StackId> {
+    pub(super) fn stack(&self, stack: StackId) -> Option<StackId> {
         let roots = Ending::ROOTS as u32;
         stack.0.checked_sub(roots).map_or(Some(stack), |node| Some(StackId(shifted(node, &self.nodes)? + roots)))
     }
@@ -332,55 +324,6 @@ impl Profile {
         std::iter::zip([0].into_iter().chain(later.clone()), later.chain([u64::MAX]))
             .map(|(start, end)| start..end)
             .collect()
-    }
-
-    pub fn sample_chunks(&self) -> usize {
-        self.recordings.iter().map(|recording| recording.sample_chunks.len()).sum()
-    }
-
-    /// In time order within each recording.
-    pub fn for_each_mark(&self, mut visit: impl FnMut(Mark<'_>)) -> Result<()> {
-        let started = self.started();
-        for (recording, &offset) in
-            self.recordings.iter().flat_map(|part| part.mark_chunks.iter().map(move |at| (part, at)))
-        {
-            for mark in recording.decode::<Marks>(offset)?.iter() {
-                let thread = mark.and_then(|mark| shifted(mark.thread.0, &recording.threads)).map(ThreadId);
-                let (mark, thread) = mark.zip(thread).ok_or_else(|| recording.damage(offset))?;
-                visit(Mark { time: mark.time.saturating_add(recording.run.started - started), thread, ..mark });
-            }
-        }
-        Ok(())
-    }
-
-    /// Visits the samples of every `step`th chunk from `first` on, so that threads can share the work.
-    pub fn for_each_sample(&self, first: usize, step: usize, mut visit: impl FnMut(&Sample)) -> Result<()> {
-        let (started, wall) = (self.started(), Event::find_measured(&self.events, Event::WALL));
-        let chunks = self.recordings.iter().flat_map(|part| part.sample_chunks.iter().map(move |&at| (part, at)));
-        for (recording, offset) in chunks.skip(first).step_by(step) {
-            let (damaged, samples) = (|| recording.damage(offset), recording.decode::<Samples>(offset)?);
-            let scales: Vec<_> = recording.progress.counts.iter().map(Count::scale).collect();
-            for sample in samples.0 {
-                let scale = scales.get(usize::from(sample.event)).copied().flatten();
-                let wait = sample
-                    .wait
-                    .map(|wait| Some(Wait { cause: CauseId(shifted(wait.cause.0, &recording.causes)?), ..wait }));
-                let sample = Sample {
-                    wait: wait.map(|wait| wait.ok_or_else(damaged)).transpose()?,
-                    time: sample.time.saturating_add(recording.run.started - started),
-                    weight: scale.map_or(sample.weight, |scale| (sample.weight as f64 * scale) as u64),
-                    thread: ThreadId(shifted(sample.thread.0, &recording.threads).ok_or_else(damaged)?),
-                    stack: recording.stack(sample.stack).ok_or_else(damaged)?,
-                    cpu: sample.cpu,
-                    event: *recording.events.get(usize::from(sample.event)).ok_or_else(damaged)?,
-                };
-                visit(&sample);
-                if let (Some(_), Some(event)) = (sample.wait, wall) {
-                    visit(&Sample { event, ..sample });
-                }
-            }
-        }
-        Ok(())
     }
 }
 

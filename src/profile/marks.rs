@@ -87,7 +87,7 @@ pub struct MarkFacts {
 
 impl MarkFacts {
     pub(super) fn add(&mut self, marks: Marks) {
-        self.count += marks.times.len() as u64;
+        self.count += marks.kinds.iter().filter(|&&kind| kind != MarkKind::Gap).count() as u64;
         self.dropped = self.dropped.saturating_add(marks.dropped);
         self.problems.extend(marks.problems);
         self.costs.extend(marks.costs);

@@ -10,6 +10,7 @@ mod model;
 mod names;
 mod samples;
 mod stacks;
+mod stream;
 #[cfg(test)]
 pub mod testing;
 mod waits;

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Cause;
 use super::columns;
 use super::stacks::Node;
 use crate::text::Text;
@@ -233,7 +234,7 @@ pub struct Tables {
     pub nodes: Vec<Node>,
     /// An anchored stack, and the stack that was found to lead to it.
     pub joins: Vec<(StackId, StackId)>,
-    pub causes: Vec<super::Cause>,
+    pub causes: Vec<Cause>,
 }
 
 impl Tables {

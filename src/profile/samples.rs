@@ -3,7 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use super::columns::{deltas, same_length, sums};
-use super::{StackId, ThreadId, Wait};
+use super::{CauseId, StackId, ThreadId, Wait};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Sample {
@@ -19,7 +19,7 @@ pub struct Sample {
 }
 
 impl Sample {
-    pub fn cause(&self) -> Option<super::CauseId> {
+    pub fn cause(&self) -> Option<CauseId> {
         self.wait.map(|wait| wait.cause)
     }
 }

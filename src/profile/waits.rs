@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::CauseId;
 use crate::text::Text;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -41,7 +42,7 @@ pub struct Cause {
 /// Short waits at one place share a sample, and a long wait is spread over several.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
-    pub cause: super::CauseId,
+    pub cause: CauseId,
     /// How many waits begin in this sample.
     pub count: u32,
     /// The longest of its waits, from that wait's beginning.

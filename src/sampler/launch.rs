@@ -15,6 +15,7 @@ use nix::libc;
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::{self, ForkResult, Pid, Uid, User};
 
+use super::markers::TIMER_SLACK;
 use super::{Signals, proc};
 use crate::text::{Text, os_text};
 
@@ -251,8 +252,8 @@ fn become_command(
         signal(Signal::SIGPIPE, if inherited >> 3 == 1 { SigHandler::SigIgn } else { SigHandler::SigDfl })?;
         (0..3).filter(|fd| inherited >> fd & 1 == 1).for_each(|fd| _ = libc::close(fd));
     }
-    if nix::sys::prctl::get_timerslack().is_ok_and(|slack| slack as u64 == super::markers::TIMER_SLACK - 1) {
-        let _ = nix::sys::prctl::set_timerslack(super::markers::TIMER_SLACK);
+    if nix::sys::prctl::get_timerslack().is_ok_and(|slack| slack as u64 == TIMER_SLACK - 1) {
+        let _ = nix::sys::prctl::set_timerslack(TIMER_SLACK);
     }
     signals.restore();
     unistd::execvpe(&arguments[0], arguments, environment)

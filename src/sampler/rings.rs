@@ -15,7 +15,7 @@ use perf_event_open_sys::bindings::perf_event_attr;
 use super::budget::Plan;
 use super::ring::Ring;
 use super::syscalls::{Counter, Scope};
-use crate::machine;
+
 use crate::records::Record;
 
 /// Task records have a ring of their own, so that a flood of samples can't cost a mapping.
@@ -83,9 +83,8 @@ impl Rings {
         self.rings.iter().map(|(_, _, owner, _)| owner.as_fd())
     }
 
-    /// One round. With `is_last`, nothing more is being written, and nothing is held back.
-    pub fn drain(&mut self, is_last: bool, mut accept: impl FnMut(Lane, &[u8])) {
-        let horizon = if is_last { u64::MAX } else { machine::monotonic_now() };
+    /// One round. `horizon` is a moment that has passed, or `u64::MAX` once nothing more is being written.
+    pub fn drain(&mut self, horizon: u64, mut accept: impl FnMut(Lane, &[u8])) {
         let next = |ring: &Ring, index| ring.peek().filter(|&time| time < horizon).map(|time| Reverse((time, index)));
         for (index, (.., ring)) in self.rings.iter_mut().enumerate() {
             ring.acquire();

@@ -6,7 +6,7 @@ use std::process::Command;
 use serde_json::Value;
 
 use super::dwarf::tidy_path;
-use crate::profile::{FrameId, ModuleId, Profile};
+use crate::profile::{FileId, FrameId, ModuleId, Profile};
 
 /// Each level of an inline chain as its file and line.
 type Chain = Vec<(String, u64)>;
@@ -28,9 +28,7 @@ fn theirs(profile: &Profile, module: ModuleId, frames: &[FrameId]) -> Vec<Chain>
 }
 
 fn ours(profile: &Profile, frame: FrameId) -> Chain {
-    let file = |file: Option<crate::profile::FileId>| {
-        file.map_or(String::new(), |file| profile.files[file.index()].path.to_string())
-    };
+    let file = |file: Option<FileId>| file.map_or(String::new(), |file| profile.files[file.index()].path.to_string());
     profile.locations(frame).iter().map(|location| (file(location.file), location.line.into())).collect()
 }
 

@@ -13,7 +13,7 @@ use super::stabs::Stabs;
 use super::{Binary, Identity, Level, Search};
 use crate::address::LinkAddress;
 use crate::elf::instructions::{self, Flow};
-use crate::elf::{Image, Symbol, without_clone_suffix};
+use crate::elf::{CodeSymbol, Image, Symbol, without_clone_suffix};
 use crate::profile::NameSource;
 use crate::text::{Text, os_text};
 
@@ -156,7 +156,7 @@ impl Resolver {
 fn versions(image: &Image) -> FxHashMap<LinkAddress, Text> {
     let mut resolvers: Vec<_> = image.code_symbols().filter(|symbol| symbol.is_indirect).collect();
     resolvers.sort_by_key(|symbol| std::cmp::Reverse((symbol.name.starts_with(b"_"), symbol.name.len(), symbol.name)));
-    let name = |resolver: &crate::elf::CodeSymbol<'_>| {
+    let name = |resolver: &CodeSymbol<'_>| {
         image.symbol(resolver.start).map_or_else(|| resolver.name.into(), |symbol| demangle(symbol.name))
     };
     resolvers

@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 
 use super::kernel::{Kallsyms, kernel_module};
 use super::module::Resolver;
-use super::{Binary, Identity, Level, Search, jit};
+use super::{Binary, Identity, Level, RecordedKernel, Search, jit};
 use crate::address::{LinkAddress, RuntimeAddress};
 use crate::profile::{
     FileId, Fingerprint, FrameId, Function, FunctionId, Location, Module, ModuleId, ModuleKind, NameSource, Names,
-    Placeholder, SourceFile,
+    Overhead, Placeholder, SourceFile,
 };
 use crate::text::Text;
 use crate::{machine, untrusted};
@@ -71,7 +71,7 @@ impl Symbolizer {
         self.modules.insert(id, Entry { module, source, reported: None });
     }
 
-    pub fn use_kernel(&mut self, id: ModuleId, kernel: super::RecordedKernel) {
+    pub fn use_kernel(&mut self, id: ModuleId, kernel: RecordedKernel) {
         self.modules.entry(id).and_modify(|entry| entry.source = Source::RecordedKernel(Box::new(kernel.open())));
     }
 
@@ -144,7 +144,7 @@ impl Entry {
             (_, ModuleKind::NoStack) => {
                 vec![Level::bare(Placeholder::ALL.get(address as usize).map_or("[no stack]", |it| it.name()), true)]
             }
-            (_, ModuleKind::Instrumentation) => vec![Level::bare(crate::profile::Overhead::name(address), true)],
+            (_, ModuleKind::Instrumentation) => vec![Level::bare(Overhead::name(address), true)],
             (_, ModuleKind::Jit) => vec![jit::unnamed()],
             (_, ModuleKind::Kernel | ModuleKind::Unknown) => vec![Level::bare(self.module.name(), false)],
             _ => vec![Level::bare([self.module.name().bytes(), format!("+{address:#x}").as_bytes()].concat(), false)],

@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 
 use super::Selection;
-use super::call_tree::{CallTree, Layout};
+use super::call_tree::{Branch, CallTree, Layout};
 use super::costs::{Costs, Row, cost_fields, gauge};
 use super::hotspot::short_place;
 use super::table::{Builder, Shape, Sort, Style, Table};
@@ -104,7 +104,7 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
 /// From the top, always into the costliest callee, until a function costs more itself than any of its callees does.
 pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
     let tree = CallTree::new(selection, Layout::default());
-    let (mut rows, mut is_done) = (Vec::<&super::call_tree::Branch>::new(), false);
+    let (mut rows, mut is_done) = (Vec::<&Branch>::new(), false);
     tree.walk(0, |visit| {
         is_done |= visit.depth != rows.len()
             || rows.last().is_some_and(|last| last.ending.weight >= visit.branch.total.weight);

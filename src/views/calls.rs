@@ -8,10 +8,13 @@ use serde_json::{Value, json};
 
 use super::costs::{Costs, cost_fields};
 use super::selection::show_weight;
+use super::steps::Item;
 use super::table::{Builder, Shape, Sort, Style, Table};
 use super::tally::Cost;
 use super::{Advice, Filters, Selection};
-use crate::profile::{Edge, FrameId, FunctionId, Location, ModuleKind, Overhead, Profile, Unit};
+use crate::profile::{
+    Coverage, Edge, FrameId, FunctionId, Level, Location, ModuleKind, Overhead, ProcessId, Profile, Unit,
+};
 use crate::units::{counted, percent, show_count};
 
 pub struct Counts {
@@ -67,7 +70,7 @@ impl Selection<'_> {
 
     /// The call site as a stack would show it, and the callee.
     pub fn ends_of(&self, edge: &Edge) -> Option<(Location, FunctionId)> {
-        self.steps.of(super::steps::Item::Frame(edge.caller)).pop().zip(physical(self.profile, edge.callee))
+        self.steps.of(Item::Frame(edge.caller)).pop().zip(physical(self.profile, edge.callee))
     }
 }
 
@@ -82,9 +85,8 @@ struct Row {
 /// A count leaves out the places where its function was inlined, so the times do too.
 pub fn calls(selection: &Selection<'_>, shape: &Shape) -> Table {
     let (profile, by_function) = (selection.profile, selection.calls_by_function());
-    let is_counted = |process: crate::profile::ProcessId| {
-        selection.counts.as_ref().is_some_and(|counts| counts.is_counted[process.index()])
-    };
+    let is_counted =
+        |process: ProcessId| selection.counts.as_ref().is_some_and(|counts| counts.is_counted[process.index()]);
     let mut costs = Costs::new(selection);
     selection.for_each_stack_of_every_event(|stack| {
         if is_counted(profile.threads[stack.key.thread.index()].process) {
@@ -270,6 +272,13 @@ pub fn advise(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         advice.push(Advice::Note(
             "calls are counted for whole processes, so only --pid, --process and --module keep the counts".to_owned(),
         ));
+    }
+    let is_stripped = |it: &&Coverage| it.level == Level::Exports && it.count() == 0;
+    for coverage in selection.profile.calls.modules.iter().filter(is_stripped) {
+        let name = selection.module(coverage.module).name();
+        advice.push(Advice::Note(format!(
+            "{name} is stripped and exports nothing; --calls={name}=all-functions counts its unnamed functions"
+        )));
     }
     if let (counted_functions, skipped @ 1..) = coverage(selection.profile) {
         let all = show_count(counted_functions + skipped);

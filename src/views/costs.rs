@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
 use super::Selection;
-use super::table::{Builder, Shape, Sort, Style};
+use super::table::{Builder, Shape, Sort, Style, Table};
 use super::tally::Cost;
 use crate::profile::{Event, Unit};
 use crate::text::printable;
@@ -156,7 +156,7 @@ pub fn table<'a, K>(
     (selection, shape): (&Selection<'_>, &Shape),
     has_total: bool,
     identify: impl FnOnce(Builder<'a, Row<K>>) -> Builder<'a, Row<K>>,
-) -> super::table::Table {
+) -> Table {
     let (events, whole) = (&selection.profile.events, selection.total().weight);
     let by_total = has_total && shape.sort == Sort::Total;
     let first = |row: &Row<K>| if by_total { row.total } else { row.own(selection) }.weight;

@@ -7,8 +7,9 @@ use std::ops::Range;
 use jiff::tz::TimeZone;
 
 use super::TimeRange;
+use super::marks::Marked;
 use crate::pattern::Pattern;
-use crate::profile::{Module, Profile, Sample, ThreadId};
+use crate::profile::{Module, Process, Profile, Sample, ThreadId};
 use crate::text::Text;
 use crate::units::show_nanoseconds;
 
@@ -58,7 +59,7 @@ pub struct SampleFilter {
     /// By thread: whether its waits are left out.
     pub set_apart: Vec<bool>,
     /// Read only when a filter or a view needs it.
-    pub marked: std::sync::OnceLock<super::marks::Marked>,
+    pub marked: std::sync::OnceLock<Marked>,
 }
 
 impl SampleFilter {
@@ -123,7 +124,7 @@ impl Filters {
         }
     }
 
-    pub fn keeps_process(&self, process: &crate::profile::Process) -> bool {
+    pub fn keeps_process(&self, process: &Process) -> bool {
         allows(&self.pids, |&pid| pid as i32 == process.pid)
             && allows(&self.processes, |pattern| pattern.matches(&process.name))
     }

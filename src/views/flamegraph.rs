@@ -129,6 +129,8 @@ pub fn differential(sides: [&[Selection<'_>]; 2], output: &mut dyn Write) -> io:
     let lines = new.iter().map(|(line, weight)| format!("{line} {} {weight}", old.get(line).unwrap_or(&0))).collect();
     let mut options = Options::default();
     options.subtitle = Some("widths: a new run · red: costs more than in an old run · blue: costs less".to_owned());
+    // A frame that didn't change is white.
+    options.bgcolors = Some(BackgroundColor::Flat(Color { r: 226, g: 226, b: 222 }));
     draw(&sides[1][0], options, lines, output)
 }
 
@@ -144,7 +146,7 @@ fn draw(
         Unit::Count => (printable(&selection.chosen().name).into_owned(), 1.0),
     };
     options.text_truncate_direction = TextTruncateDirection::Right;
-    options.bgcolors = Some(BackgroundColor::Flat(Color { r: 252, g: 252, b: 250 }));
+    options.bgcolors.get_or_insert(BackgroundColor::Flat(Color { r: 252, g: 252, b: 250 }));
     options.min_width = 0.0;
     let mut svg = Vec::new();
     inferno::flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;

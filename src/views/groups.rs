@@ -6,6 +6,7 @@ use super::Selection;
 use super::costs::{self, Costs, Row};
 use super::table::{Shape, Style, Table};
 use super::tally::Key;
+use crate::machine::UNKNOWN_CPU;
 use crate::profile::{Event, FrameId, ModuleId, ProcessId, ThreadId, Unit, WaitKind};
 use crate::text::hex;
 
@@ -67,7 +68,7 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
 pub fn cpus(selection: &Selection<'_>, shape: &Shape) -> Table {
     let rows = grouped(selection, |key| key.cpu).sorted(shape.sort);
     costs::table("CPUs", &rows, (selection, shape), false, |table| {
-        table.both("cpu", "CPU", Style::Id, |row| Some(row.key).filter(|&cpu| cpu != crate::machine::UNKNOWN_CPU))
+        table.both("cpu", "CPU", Style::Id, |row| Some(row.key).filter(|&cpu| cpu != UNKNOWN_CPU))
     })
 }
 

@@ -3,11 +3,14 @@
 use anyhow::{Result, bail};
 
 use super::Filters;
+use super::calls::Counts;
+use super::filter::SampleFilter;
 use super::idle::idle_threads;
+use super::marks::Marked;
 use super::quality::Quality;
 use super::steps::{Item, Steps};
 use super::tally::{Apart, Cost, Key, Tally};
-use crate::profile::{CauseId, Sample, StackId};
+use crate::profile::{CauseId, Sample, StackId, ThreadId};
 use crate::profile::{Event, FrameId, Function, FunctionId, Location, Module, ModuleId, Profile, Unit};
 use crate::text::{Text, printable};
 use crate::units::{show_magnitude, show_nanoseconds};
@@ -26,11 +29,11 @@ pub struct Selection<'a> {
     /// How many threads' waits were set apart.
     pub idle: u64,
     pub(super) steps: Steps,
-    pub(super) counts: Option<super::calls::Counts>,
+    pub(super) counts: Option<Counts>,
     /// By module.
     pub(super) keeps_module: Vec<bool>,
     entries: Vec<(Key, Cost)>,
-    filter: super::filter::SampleFilter,
+    filter: SampleFilter,
     recover: bool,
 }
 
@@ -51,7 +54,7 @@ impl<'a> Selection<'a> {
             filter.set_apart = idle_threads(profile)?;
         }
         if filters.uses_marks() {
-            filter.marked = super::marks::Marked::new(profile, filters)?.into();
+            filter.marked = Marked::new(profile, filters)?.into();
         }
         let idle = filter.set_apart.iter().filter(|&&is_idle| is_idle).count() as u64;
         let Tally { mut entries, cpus, span, sampled_events } = Tally::of(profile, &filter, apart)?;
@@ -104,7 +107,7 @@ impl<'a> Selection<'a> {
             has_samples,
             idle,
             steps: Steps::new(profile, filters),
-            counts: super::calls::Counts::new(profile, filters),
+            counts: Counts::new(profile, filters),
             keeps_module,
             entries,
             filter,
@@ -112,26 +115,21 @@ impl<'a> Selection<'a> {
         })
     }
 
-    pub(super) fn marked(&self) -> Result<&super::marks::Marked> {
+    pub(super) fn marked(&self) -> Result<&Marked> {
         if let Some(marked) = self.filter.marked.get() {
             return Ok(marked);
         }
-        let marked = super::marks::Marked::new(self.profile, &Filters::default())?;
+        let marked = Marked::new(self.profile, &Filters::default())?;
         Ok(self.filter.marked.get_or_init(|| marked))
     }
 
     /// A span is kept whole if any of it passes the filters of tasks and time.
-    pub(super) fn keeps_span(&self, marked: &super::marks::Marked, index: usize) -> bool {
+    pub(super) fn keeps_span(&self, marked: &Marked, index: usize) -> bool {
         let span = &marked.trace.spans[index];
         marked.is_kept[index] && self.filter.keeps_stretch(span.thread, span.start..span.end)
     }
 
-    pub(super) fn keeps_point(
-        &self,
-        marked: &super::marks::Marked,
-        thread: crate::profile::ThreadId,
-        time: u64,
-    ) -> bool {
+    pub(super) fn keeps_point(&self, marked: &Marked, thread: ThreadId, time: u64) -> bool {
         self.filter.keeps_stretch(thread, time..time) && marked.keeps(thread, time)
     }
 

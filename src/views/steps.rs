@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::{Filters, Inline};
-use crate::profile::{CauseId, Cut, FrameId, FunctionId, Location, Profile, Verdict};
+use crate::profile::{CauseId, Cut, FrameId, FunctionId, Location, ProcessId, Profile, Verdict};
 use crate::text::Text;
 
 /// Whether a source file belongs to a language's standard library or to the system's headers.
@@ -167,7 +167,7 @@ impl Steps {
         FunctionId::new(self.first_wait + cause.index())
     }
 
-    pub fn process_label(&self, process: crate::profile::ProcessId) -> FunctionId {
+    pub fn process_label(&self, process: ProcessId) -> FunctionId {
         self.process_labels[process.index()]
     }
 }

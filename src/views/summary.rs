@@ -7,7 +7,7 @@ use super::costs::ratios;
 use super::selection::show_weight;
 use super::table::{Report, Shape, Style, unit_name};
 use super::{Selection, groups, hotspot, quality};
-use crate::profile::{Profile, Rate, Recording, Unit};
+use crate::profile::{Event, Profile, Rate, Recording, Unit};
 use crate::text::{os_text, printable};
 use crate::units::{counted, show_count, show_nanoseconds};
 
@@ -99,7 +99,7 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
     let profile = selection.profile;
     let top = |rows| Shape { limit: shape.limit.or(shape.for_people.then_some(rows)), ..shape.clone() };
     let mut report = Report::of("summary", selection, hotspot::hotspots(selection, &top(10)));
-    let event = |(index, event): (usize, &crate::profile::Event)| {
+    let event = |(index, event): (usize, &Event)| {
         let (cost, count) = (selection.totals[index], count(profile, index));
         json!({
             "event": event.name, "unit": unit_name(event.unit), "samples": cost.samples, "weight": cost.weight,

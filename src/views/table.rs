@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::selection::show_weight;
 use super::{By, Selection};
+use crate::pattern::Pattern;
 use crate::profile::Unit;
 use crate::text::{Text, printable};
 use crate::units::counted;
@@ -37,7 +38,7 @@ pub struct Shape {
     /// The points view sums the passes through each point.
     pub sum: bool,
     /// The subject of the callers view.
-    pub function: Vec<crate::pattern::Pattern>,
+    pub function: Vec<Pattern>,
     /// Smaller branches of a tree are left out.
     pub min_percent: f64,
 }

@@ -7,6 +7,7 @@ use anyhow::{Result, anyhow};
 use rustc_hash::FxHashMap;
 
 use super::filter::SampleFilter;
+use crate::machine::UNKNOWN_CPU;
 use crate::profile::{CauseId, Profile, StackId, Thread, ThreadId};
 
 /// Below this many chunks for each, another thread costs more than it saves.
@@ -80,7 +81,7 @@ impl Tally {
             .entries
             .dedup_by(|(key, cost), (kept_key, kept_cost)| (key == kept_key).then(|| *kept_cost += *cost).is_some());
         whole.span.start = whole.span.start.min(whole.span.end);
-        whole.cpus.remove(&crate::machine::UNKNOWN_CPU);
+        whole.cpus.remove(&UNKNOWN_CPU);
         Ok(whole)
     }
 

@@ -94,5 +94,19 @@ fn the_recording_of_format_1_opens_whole() {
     let scratch = Scratch::after("cp $F/format-1.data sampler.data");
     let report = scratch.report("");
     assert_eq!((&report["quality"]["finished"], &report["quality"]["stacks"]["cut"]), (&true.into(), &0.into()));
-    insta::assert_snapshot!(scratch.ok("sampler report --view hotspot --by line --format csv").stdout);
+    // It has a chunk of every kind. Later versions may add columns, so these are named.
+    let views = [
+        ("--by line", "function line weight total_weight"),
+        ("--view waits", "kind function count weight"),
+        ("--view call-site", "caller callee line calls"),
+        ("--view requests --request r7", "span elapsed on_cpu error fields"),
+        ("--sum", "point count elapsed"),
+    ];
+    let show = |(flags, fields): (&str, &str)| {
+        let line = |row: &serde_json::Value| {
+            fields.split(' ').map(|field| format!("{} ", row[field])).collect::<String>() + "\n"
+        };
+        scratch.report(&format!("{flags} -n 8"))["rows"].as_array().unwrap().iter().map(line).collect::<String>()
+    };
+    insta::assert_snapshot!(views.map(show).join("\n"));
 }

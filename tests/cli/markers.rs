@@ -53,6 +53,7 @@ fn spans_and_requests_are_timed_and_filter_the_samples() {
         on_cpu.0,
         off_cpu.0
     );
+    assert_eq!(scratch.column("--view spans --module libc.so.6", "span", "off_cpu").0, off_cpu.0);
     let wall = scratch.report("--event wall --span query")["weight"].as_f64().unwrap();
     assert!((wall / total.of("query") - 1.0).abs() < 0.01, "{wall} of {:?}", total.0);
 
@@ -114,6 +115,7 @@ fn threads_forks_recursion_and_libraries_share_one_memory() {
     scratch
         .column("--view spans", "span", "count")
         .expect(&[("thread", 1500.0), ("child", 1.0), ("recurse", 5.0), ("plugin", 2000.0)], 0.0);
+    assert_eq!(scratch.column("--view spans", "span", "unfinished").of("thread"), 0.0);
     let inside = rows(&scratch, "--view spans --request whole --span recurse", &["total", "self", "max"]);
     assert!(inside[0][0] == inside[0][1] && inside[0][0] == inside[0][2], "{inside}");
     assert_eq!(
@@ -126,9 +128,9 @@ fn threads_forks_recursion_and_libraries_share_one_memory() {
 fn a_full_ring_drops_and_counts_and_the_nesting_survives() {
     let scratch = Scratch::after("CC=c++ build unruly.cc; sampler record -- ./unruly flood");
     let markers = scratch.report("")["markers"].take();
-    // The note of the gap is one more.
+
     let [count, dropped] = ["count", "dropped"].map(|field| markers[field].as_u64().unwrap());
-    assert!(dropped > 300_000 && (400_004..400_010).contains(&(count + dropped)), "{markers}");
+    assert!(dropped > 300_000 && count + dropped == 400_004, "{markers}");
     let tree = rows(&scratch, "--view requests --request whole", &["span", "depth", "finished"]);
     assert_eq!(
         [&tree[0], tree.as_array().unwrap().last().unwrap()],
@@ -154,7 +156,7 @@ fn the_header_is_strict_c99_and_one_macro_compiles_it_away() {
         printf '#include <sampler.h>\nvoid other(void) { sampler_end(); }\n' > b.c
         strict() { cc -std=c99 -Wall -Wextra -pedantic -Werror -I"$F/../../include" a.c b.c "$@"; }
         strict -o marked; strict -DSAMPLER_DISABLE -o bare; ! grep -q sampler-markers bare
-        (ulimit -f 1000; ./marked); sampler record -- ./marked"#,
+        (ulimit -f 1000; ./marked); sampler record -- sh -c 'ulimit -n 50; ulimit -v 20000; exec ./marked'"#,
     );
     assert_eq!(rows(&scratch, "--view spans", &["span", "count", "unfinished"]), json!([["a", 1, 0]]));
 }

@@ -6,7 +6,8 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, sockopt};
+use nix::sys::socket::{ControlMessage, MsgFlags, getsockopt, sendmsg, setsockopt, sockopt};
+use nix::sys::time::TimeVal;
 
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
@@ -33,14 +34,17 @@ impl Agent {
         let pid = getsockopt(&connection, sockopt::PeerCredentials)?.pid();
         let mut agent =
             Self { connection: connection.into(), pid, tid: pid, address: 0, socket: 0, buffer: 0, message: [0; _] };
+        // A stranger mustn't hold a thread for good. Our own agent may be stopped for as long as its user likes.
+        setsockopt(&agent.connection, sockopt::ReceiveTimeout, &TimeVal::new(10, 0))?;
         agent.receive()?;
+        setsockopt(&agent.connection, sockopt::ReceiveTimeout, &TimeVal::new(0, 0))?;
         let [reason, inner_tid, socket, buffer, address] = [0, 8, 16, 24, 32].map(|at| agent.word(at));
         let reason =
             [Reason::Starting, Reason::Loading, Reason::Executing].into_iter().find(|&known| known as u64 == reason);
         // In a pid namespace of its own, the thread knows itself by another number.
         let is_it = |tid: &i32| {
-            let numbers = proc::status_field(format_args!("{pid}/task/{tid}"), "NSpid");
-            numbers.is_some_and(|numbers| numbers.split_whitespace().last() == Some(&inner_tid.to_string()))
+            std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists()
+                && proc::inner_ids(*tid).last() == Some(&(inner_tid as i32))
         };
         let tid = Some(inner_tid as i32).filter(is_it).or_else(|| proc::threads_of(pid).into_iter().find(is_it));
         Ok((Self { tid: tid.ok_or(Errno::ESRCH)?, socket, buffer, address, ..agent }, reason.ok_or(Errno::EPROTO)?))

@@ -15,6 +15,7 @@ use super::{AGENT_NAME, CallNews, Shared, locked, placement};
 use crate::address::{LinkAddress, RuntimeAddress};
 use crate::cursor::Cursor;
 use crate::instrument::{Placed, routines, table};
+use crate::pattern::Pattern;
 use crate::records::Map;
 use crate::sampler::proc;
 use crate::text::{Text, os_text};
@@ -27,8 +28,7 @@ pub fn start(agent: &mut Agent, shared: &Shared) -> Result<()> {
         proc::status_field(agent.pid, "Name").map(Text::from),
         std::fs::read_link(format!("/proc/{}/exe", agent.pid)).ok().map(os_text),
     ];
-    let is_named =
-        |pattern: &crate::pattern::Pattern| names.iter().flatten().any(|name| pattern.matches(&name.base_name()));
+    let is_named = |pattern: &Pattern| names.iter().flatten().any(|name| pattern.matches(&name.base_name()));
     let is_wanted = shared.processes.is_empty() || shared.processes.iter().any(is_named);
     let mut table = shared
         .tables

@@ -33,9 +33,12 @@ pub struct Module {
 /// A file's device, inode, size and time, and whether its process is to be counted.
 type Identity = (u64, u64, u64, i64, bool);
 
+/// Whoever needs a plan that is being made waits for it.
+type Planning = Arc<OnceLock<Arc<Module>>>;
+
 #[derive(Default)]
 pub struct Modules {
-    known: Mutex<FxHashMap<Identity, (Text, Arc<OnceLock<Arc<Module>>>)>>,
+    known: Mutex<FxHashMap<Identity, (Text, Planning)>>,
     count: AtomicU32,
 }
 
@@ -93,6 +96,15 @@ impl Modules {
                 let has_symbols =
                     image.has_symbol_table() || image.has_section(".debug_info") || binary.debug_file().is_some();
                 let level = if is_wanted { shared.options.levels.of(path, has_symbols) } else { Level::Minimal };
+                if level != Level::Minimal
+                    && image.slot_targets().values().any(|&name| name == b"pthread_setcanceltype")
+                {
+                    let risk = "a thread that is cancelled while a call is being counted skips its destructors";
+                    (shared.deliver)(CallNews::Problem(format!(
+                        "{} may cancel threads asynchronously, and {risk}",
+                        path.base_name()
+                    )));
+                }
                 Plan::new(image, binary.debug_file().filter(|_| level != Level::Minimal), level)
             }
         });

@@ -18,6 +18,7 @@ use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
 use crate::elf::Image;
 use crate::instrument::{self, routines};
+use crate::records::Map;
 use crate::sampler::{proc, syscalls};
 use crate::text::{Text, os_text};
 use crate::untrusted::under;
@@ -141,8 +142,7 @@ fn plant(pid: Pid, shared: &Shared) -> Result<()> {
     }
     let (_, [.., sp, entry]) = system_call(pid).context("its registers can't be read")?;
     let (start, bootstrap) = (entry.wrapping_sub(routines::BOOTSTRAP_LEAD), routines::bootstrap());
-    let holds_it =
-        |map: &crate::records::Map| map.start.0 <= start && start + bootstrap.len() as u64 <= map.start.0 + map.length;
+    let holds_it = |map: &Map| map.start.0 <= start && start + bootstrap.len() as u64 <= map.start.0 + map.length;
     if !proc::mappings(pid.as_raw()).code.iter().any(holds_it) {
         bail!("there is no room at its entry point");
     }

@@ -105,8 +105,8 @@ impl Markers {
         self.begin_round();
     }
 
-    /// Reads the markers so far. The kernel's records that they depend on are all in the round that follows.
-    pub fn begin_round(&mut self) {
+    /// Reads the markers up to a moment, and returns it. The kernel's records have to be read up to the same.
+    pub fn begin_round(&mut self) -> u64 {
         let (now, mut drained) = (machine::monotonic_now(), Drained::default());
         self.ended = [std::mem::take(&mut self.ended[1]), FxHashSet::default()];
         let (is_sweep, mut inputs) = (now > self.next_sweep, Vec::new());
@@ -149,6 +149,7 @@ impl Markers {
         );
         self.waiting.extend(inputs);
         self.is_busy = drained.is_busy;
+        now
     }
 
     /// Passes an input on, after the markers that came before it.

@@ -15,6 +15,7 @@ use self::source::Line;
 pub use self::source::{SourceMap, Sources};
 use super::filter::nearest;
 use super::hotspot::short_place;
+use super::steps::Item;
 use super::tally::Cost;
 use super::{Advice, Selection};
 use crate::address::LinkAddress;
@@ -118,7 +119,7 @@ pub fn usages_in_any_event(
     let (mut usages, mut own) = (BTreeMap::<_, Usage>::new(), vec![Cost::default(); selection.profile.frames.len()]);
     selection.for_each_leaf(|stack| own[stack.frames[0].index()] += stack.cost);
     for frame in frames {
-        for step in selection.steps.of(super::steps::Item::Frame(frame)) {
+        for step in selection.steps.of(Item::Frame(frame)) {
             let usage = usages.entry(step.function).or_default();
             usage.own += own[frame.index()];
             *usage.addresses.entry(address_of(selection, frame)).or_default() += own[frame.index()];

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use crate::profile::{FunctionId, Module, ModuleId, Rate, Sample, ThreadId, Unit};
+use crate::records::MarkKind;
 use crate::text::{Text, hex};
 use crate::views::Selection;
 use crate::views::origin::Origin;
@@ -102,9 +103,11 @@ fn markers<'a>(selection: &'a Selection<'_>) -> anyhow::Result<std::collections:
             data,
         });
     }
-    for point in trace.points.iter().filter(|point| {
-        point.kind != crate::records::MarkKind::Gap && selection.keeps_point(marked, point.thread, point.time)
-    }) {
+    for point in trace
+        .points
+        .iter()
+        .filter(|point| point.kind != MarkKind::Gap && selection.keeps_point(marked, point.thread, point.time))
+    {
         by_thread.entry(point.thread).or_default().push(Marker {
             name: trace.text(point.name),
             start: point.time,

@@ -9,6 +9,7 @@ use crate::profile::{self, Event, FileId, FunctionId, ModuleId, ModuleKind, Rate
 use crate::text::{Text, hex};
 use crate::views::steps::Item;
 use crate::views::table::unit_name;
+use crate::views::tally::{Cost, Key};
 use crate::views::{Selection, quality};
 
 #[derive(Message)]
@@ -201,7 +202,7 @@ fn period(event: &Event, selection: &Selection<'_>) -> u64 {
 
 fn samples(selection: &Selection<'_>, items: &mut IndexSet<Item>, strings: &mut Strings) -> Vec<Sample> {
     let profile = selection.profile;
-    let sample = |same: &[(crate::views::tally::Key, crate::views::tally::Cost)]| {
+    let sample = |same: &[(Key, Cost)]| {
         let (key, mut values) = (same[0].0, vec![0; 1 + profile.events.len()]);
         for (key, cost) in same {
             values[0] += if key.event == selection.event { cost.samples } else { 0 };

@@ -12,7 +12,8 @@ pub use self::requests::requests;
 pub use self::spans::{costs, spans};
 pub use self::trace::{Span, Trace};
 use super::filter::nearest;
-use super::{Advice, Filters};
+use super::table::Table;
+use super::{Advice, Filters, Report, Selection};
 use crate::pattern::Pattern;
 use crate::profile::{Profile, ThreadId};
 use crate::text::Text;
@@ -115,11 +116,14 @@ pub fn advise(profile: &Profile) -> impl Iterator<Item = Advice> {
 }
 
 /// A view of markers says what they cost, or how to get some.
-fn report(view: &str, selection: &super::Selection<'_>, table: super::table::Table) -> super::Report {
-    let (title, mut report) = (table.title.clone(), super::Report::of(view, selection, table));
+fn report(view: &str, selection: &Selection<'_>, table: Table) -> Report {
+    let (title, mut report) = (table.title.clone(), Report::of(view, selection, table));
     report.tables[0].title = title;
     report.set("markers", to_json(selection.profile));
-    let none = || "none were recorded; a program makes them with sampler.h or the crate sampler-markers".to_owned();
+    let none = || {
+        "none were recorded; they need sampler.h or the crate sampler-markers, and no low `ulimit -f` or `-v`"
+            .to_owned()
+    };
     report.facts.push(("Markers", describe(selection.profile).unwrap_or_else(none)));
     report
 }

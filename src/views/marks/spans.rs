@@ -29,11 +29,8 @@ struct Row {
 }
 
 impl Row {
-    fn quantile(&self, percent: usize) -> u64 {
-        self.durations
-            .get((self.durations.len() * percent).div_ceil(100).saturating_sub(1))
-            .copied()
-            .unwrap_or(self.longest)
+    fn quantile(&self, percent: usize) -> Option<u64> {
+        self.durations.get((self.durations.len() * percent).div_ceil(100).saturating_sub(1)).copied()
     }
 }
 
@@ -47,11 +44,14 @@ pub fn costs(selection: &Selection<'_>, marked: &Marked) -> anyhow::Result<(Vec<
     let clock = Event::find_measured(events, Event::WALL).or(events.iter().position(ticks).map(|index| index as u16));
     let (mut costs, mut on_cpu) = (vec![Cost::default(); trace.spans.len()], vec![Cost::default(); trace.spans.len()]);
     selection.for_each_sample(|sample| {
-        let Some(span) = trace.span_at(sample.thread, sample.time) else { return };
-        if sample.event == selection.event {
+        if let Some(span) = trace.span_at(sample.thread, sample.time).filter(|_| sample.event == selection.event) {
             costs[span] += Cost { samples: 1, weight: sample.weight, ..Cost::default() };
         }
-        if Some(sample.event) == clock && sample.wait.is_none() {
+    })?;
+    // Like its duration, this is of the whole span, whatever the filters keep of its samples.
+    selection.profile.for_each_sample(0, 1, |sample| {
+        let is_running = Some(sample.event) == clock && sample.wait.is_none();
+        if let Some(span) = trace.span_at(sample.thread, sample.time).filter(|_| is_running) {
             let weight = match events[usize::from(sample.event)] {
                 Event { unit: Unit::Count, rate: Rate::Hertz(frequency), .. } => 1_000_000_000 / frequency.max(1),
                 _ => sample.weight,
@@ -92,7 +92,9 @@ pub fn spans(selection: &Selection<'_>, marked: &Marked, shape: &Shape) -> anyho
     rows.iter_mut().for_each(|row| row.durations.sort_unstable());
     rows.sort_by_key(|row| (std::cmp::Reverse(row.total), row.name));
 
-    let is_too_short = |row: &Row| selection.profile.marks.cost().is_some_and(|cost| row.quantile(50) < HONEST * cost);
+    let is_too_short = |row: &Row| {
+        selection.profile.marks.cost().zip(row.quantile(50)).is_some_and(|(cost, median)| median < HONEST * cost)
+    };
     let running = |row: &Row| on_cpu.as_ref().map(|_| row.on_cpu.min(row.total));
     let unfinished = |row: &Row| row.count - row.durations.len() as u64;
     let remark = |row: &Row| {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
-use crate::profile::{FileId, FunctionId};
+use crate::profile::{FileId, FrameId, FunctionId};
 use crate::symbolize::{Listing, Search};
 use crate::views::annotate::{self, Block, SourceMap, Sources};
 use crate::views::{Advice, Selection};
@@ -33,7 +33,7 @@ pub struct Code {
 
 pub fn gather(
     selection: &Selection<'_>,
-    frames: impl Iterator<Item = crate::profile::FrameId>,
+    frames: impl Iterator<Item = FrameId>,
     wanted: &Wanted<'_>,
     search: &Search,
 ) -> Code {

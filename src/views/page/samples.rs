@@ -4,6 +4,7 @@ use anyhow::{Result, bail};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::spans::Spans;
 use crate::machine::UNKNOWN_CPU;
 use crate::profile::{Event, Sample};
 use crate::units::show_count;
@@ -21,7 +22,7 @@ pub struct Packed {
     pub columns: Vec<u8>,
 }
 
-pub fn pack(selection: &Selection<'_>, spans: &super::spans::Spans<'_>) -> Result<Packed> {
+pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
     if selection.totals.iter().map(|cost| cost.samples).sum::<u64>() > MOST_SAMPLES {
         bail!("a page holds at most {} samples\nhint: narrow it with --time or --process", show_count(MOST_SAMPLES));
     }

@@ -5,6 +5,7 @@ use indexmap::IndexSet;
 use serde_json::{Value, json};
 
 use crate::profile::Sample;
+use crate::text::Text;
 use crate::views::Selection;
 use crate::views::marks::{self, Marked};
 
@@ -47,7 +48,7 @@ impl<'a> Spans<'a> {
         {
             numbers[index] = if numbers[index] == 0 { numbers[parent] } else { numbers[index] };
         }
-        let mut text = |text: &'a crate::text::Text| texts.insert_full(text).0;
+        let mut text = |text: &'a Text| texts.insert_full(text).0;
         let row = |&(index, depth): &(usize, usize)| {
             let span = &trace.spans[index];
             let fields: Vec<_> =

@@ -6,8 +6,8 @@ use serde_json::{Value, json};
 use super::Wanted;
 use super::code::Code;
 use super::samples::Packed;
-use crate::profile::{Function, FunctionId, ModuleId, Thread};
-use crate::views::costs::{ENOUGH_FOR_A_RATIO, ratios};
+use crate::profile::{Event, Function, FunctionId, ModuleId, Thread};
+use crate::views::costs::{ENOUGH_FOR_A_RATIO, Ratio, ratios};
 use crate::views::origin::Origin;
 use crate::views::steps::Item;
 use crate::views::table::{Style, unit_name};
@@ -69,7 +69,7 @@ pub fn describe(
         json!({ "name": module.name().to_string(), "path": module.path.to_string(), "names": source.map_or("", |it| &it.description) })
     };
     let thread = |(thread, is_idle): (&Thread, bool)| json!({ "process": thread.process, "tid": thread.tid, "name": thread.name.to_string(), "isIdle": is_idle });
-    let ratio = |ratio: crate::views::costs::Ratio| {
+    let ratio = |ratio: Ratio| {
         let is_percent = ratio.style == Style::Percent;
         json!({ "name": ratio.heading, "dividend": ratio.dividend, "divisor": ratio.divisor, "isPercent": is_percent, "least": ENOUGH_FOR_A_RATIO })
     };
@@ -82,7 +82,7 @@ pub fn describe(
         "event": selection.event,
         "events": profile.events.iter().map(|it| json!({ "name": crate::text::printable(&it.name), "unit": unit_name(it.unit) })).collect::<Value>(),
         "waitEvent": selection.wait_event(),
-        "wallEvent": crate::profile::Event::find_measured(&profile.events, crate::profile::Event::WALL),
+        "wallEvent": Event::find_measured(&profile.events, Event::WALL),
         "ratios": ratios(&profile.events).into_iter().map(ratio).collect::<Value>(),
         "processes": profile.processes.iter().map(|it| json!({ "pid": it.pid, "name": it.name.to_string() })).collect::<Value>(),
         "threads": profile.threads.iter().zip(idle).map(thread).collect::<Value>(),

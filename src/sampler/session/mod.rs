@@ -1,5 +1,7 @@
 //! Opens the events on a target, and reads what they write.
 
+mod attach;
+
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::PathBuf;
@@ -8,12 +10,13 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail};
 use nix::errno::Errno;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::budget::{Demand, LARGEST_STACK, Plan};
 use super::counters::{self, Abilities, Prepared};
 use super::diagnosis::{self, Facts, Reach};
 use super::event::EventSpec;
+use super::markers::Markers;
 use super::rings::{Lane, RingError, Rings};
 use super::syscalls::{Counter, Scope};
 use super::trim::Trimmer;
@@ -27,9 +30,6 @@ use crate::units::{parse_list, show_size};
 
 /// With frame pointers, enough stack to get out of a leaf function that keeps none.
 const LEAF_STACK: u64 = 512;
-
-/// How often to look again for threads that appeared while we were attaching.
-const MOST_RESCANS: usize = 8;
 
 pub enum Target {
     /// A child that has yet to exec.
@@ -85,7 +85,7 @@ pub struct Session {
     /// The losses that the rings have reported, by lane.
     reported_loss: [u64; 3],
     watcher: Option<Watcher>,
-    markers: super::markers::Markers,
+    markers: Markers,
 }
 
 pub fn online_cpus() -> Result<Vec<u32>> {
@@ -241,58 +241,6 @@ impl Session {
         Ok(())
     }
 
-    /// Opens the events on every thread of the processes and their descendants. Threads that start meanwhile inherit
-    /// them if their creator had been reached, and are found by the next scan if not.
-    fn attach(&mut self, roots: &[i32]) -> Result<()> {
-        let (mut covered, mut processes, mut denied) = (FxHashSet::default(), Vec::new(), FxHashSet::default());
-        let mut early = Batch::default();
-        for scan in 0..MOST_RESCANS {
-            processes = proc::family(roots);
-            let mut threads: Vec<_> = processes
-                .iter()
-                .flat_map(|&pid| proc::threads_of(pid).into_iter().map(move |tid| (pid, tid)))
-                .collect();
-            // Only a thread that was born after its creator had been reached is sure to have inherited everything.
-            self.read_rings(false, |input| {
-                if let Record::Fork { .. } = input.record {
-                    covered.insert(input.stamp.tid);
-                }
-                early.push(input);
-            });
-            threads.retain(|&(_, tid)| covered.insert(tid));
-            if threads.is_empty() {
-                break;
-            }
-            if scan > 0 {
-                self.speakers.get_or_insert_default();
-            }
-            for (pid, tid) in threads {
-                match self.open_on(Scope::Task(tid), Scope::Task(tid)) {
-                    Ok(()) | Err(Errno::ESRCH) => {}
-                    Err(Errno::EACCES | Errno::EPERM) if !roots.contains(&pid) => drop(denied.insert(pid)),
-                    Err(errno) => bail!(diagnosis::explain(errno, Reach::Process(pid), &Facts::gather())),
-                }
-            }
-        }
-        if !denied.is_empty() {
-            self.notes.push(format!(
-                "{} descendants belong to another user and are left out; sudo includes them",
-                denied.len()
-            ));
-        }
-        // `/proc` is read last, and so knows better than the records so far.
-        self.backlog = early;
-        self.describe(&processes);
-        Ok(())
-    }
-
-    fn describe(&mut self, processes: &[i32]) {
-        for &pid in processes {
-            proc::describe(pid, |input| self.backlog.push(input));
-            self.markers.attach(pid);
-        }
-    }
-
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
         self.rings.descriptors()
     }
@@ -320,7 +268,7 @@ impl Session {
         if enabled {
             [change(before)].into_iter().chain(watcher.already_blocked(before)).for_each(|input| backlog.push(input));
         } else {
-            self.read_rings(true, |input| backlog.push(input));
+            self.read_rings(u64::MAX, |input| backlog.push(input));
             backlog.push(change(machine::monotonic_now()));
         }
         self.backlog = backlog;
@@ -333,14 +281,14 @@ impl Session {
 
     fn round(&mut self, is_last: bool, mut accept: impl FnMut(Input<'_>)) {
         let (mut watcher, mut markers) = (self.watcher.take(), std::mem::take(&mut self.markers));
-        markers.begin_round();
+        let horizon = markers.begin_round();
         let mut merge = |input: Input<'_>| markers.pass(input, &mut accept);
         let mut pass = |input: Input<'_>| match &mut watcher {
             Some(watcher) => watcher.pass(input, &mut merge),
             None => merge(input),
         };
         self.backlog.drain(&mut pass);
-        self.read_rings(is_last, pass);
+        self.read_rings(if is_last { u64::MAX } else { horizon }, pass);
         watcher.iter_mut().for_each(|watcher| watcher.end_round(&mut accept));
         markers.end_round(accept);
         (self.watcher, self.markers) = (watcher, markers);
@@ -387,8 +335,8 @@ impl Session {
         counts
     }
 
-    fn read_rings(&mut self, is_last: bool, mut accept: impl FnMut(Input<'_>)) {
-        self.rings.drain(is_last, |lane, bytes| {
+    fn read_rings(&mut self, horizon: u64, mut accept: impl FnMut(Input<'_>)) {
+        self.rings.drain(horizon, |lane, bytes| {
             let Some((id, &template)) = records::event_id(bytes).and_then(|id| Some((id, self.ids.get(&id)?))) else {
                 return;
             };
