@@ -199,6 +199,17 @@ impl<'a> Declarations<'a> {
     }
 }
 
+/// addr2line replaces the bytes of a path that aren't UTF-8. The unit's own table still has them.
+pub fn exact_path(unit: Option<UnitRef<'_, '_>>, lossy: &str) -> Text {
+    let tidy = tidy_path(lossy.as_bytes());
+    let original = unit.filter(|_| lossy.contains(char::REPLACEMENT_CHARACTER)).and_then(|unit| {
+        let mut paths = (0..=unit.line_program.as_ref()?.header().file_names().len() as u64)
+            .filter_map(|index| file_path(unit, index));
+        paths.find(|path| String::from_utf8_lossy(path.bytes()).as_bytes() == tidy.bytes())
+    });
+    original.unwrap_or(tidy)
+}
+
 fn file_path(unit: UnitRef<'_, '_>, index: u64) -> Option<Text> {
     let header = unit.line_program.as_ref()?.header();
     let file = header.file(index).filter(|_| index > 0 || header.version() >= 5)?;

@@ -155,7 +155,8 @@ impl<'a> Parsed<'a> {
         }
         let mut place = |location: Option<&addr2line::Location<'_>>| {
             let file = location?.file.filter(|file| !file.is_empty())?;
-            let path = paths.entry(file.as_ptr() as usize).or_insert_with(|| Rc::new(tidy_path(file.as_bytes())));
+            let path =
+                paths.entry(file.as_ptr() as usize).or_insert_with(|| Rc::new(declarations::exact_path(unit, file)));
             Some((path.clone(), location?.line.unwrap_or(0)))
         };
         let Some(outer) = frames.last().and_then(|frame| frame.dw_die_offset) else {
