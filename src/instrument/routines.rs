@@ -1,6 +1,7 @@
 //! The machine code of `routines.s`, and the offsets that both sides have to agree on.
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
 use super::table;
 use crate::cursor::Cursor;
 

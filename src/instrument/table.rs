@@ -2,6 +2,7 @@
 //!
 //! The table is an array of slots that only grows. Each process finds its own through a private index, which a fork
 //! wipes, so a child starts new slots. A pair may have several: threads use different ones, to stay out of each other's way.
+#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only the assembly uses some of these"))]
 
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
