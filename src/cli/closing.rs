@@ -85,7 +85,10 @@ pub fn input_flag(path: Option<&Path>) -> String {
 
 /// A word as a shell would need it.
 pub fn quoted(word: &Text) -> String {
-    let word = word.to_string();
+    let (raw, word) = (word.bytes(), word.to_string());
+    if word.as_bytes() != raw {
+        return format!("$'{}'", raw.escape_ascii());
+    }
     let is_plain = !word.is_empty()
         && word.chars().all(|character| character.is_alphanumeric() || "-_./=:,+@%".contains(character));
     if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }

@@ -65,7 +65,7 @@ fn a_narrow_terminal_loses_asides_before_names() {
             Some(width),
         )
     };
-    insta::assert_snapshot!([at(90), at(64), at(40)].join("\n"));
+    insta::assert_snapshot!([at(90), at(64), at(40), at(34)].join("\n"));
 }
 
 #[test]

@@ -153,6 +153,8 @@ impl<'a> Parsed<'a> {
         while let Some(frame) = found.next()? {
             frames.push(frame);
         }
+        // When units overlap, addr2line may name another than the one it took the frames from.
+        let unit = unit.or_else(|| context.find_dwarf_and_unit(address.0).skip_all_loads());
         let mut place = |location: Option<&addr2line::Location<'_>>| {
             let file = location?.file.filter(|file| !file.is_empty())?;
             let path =
@@ -162,8 +164,6 @@ impl<'a> Parsed<'a> {
         let Some(outer) = frames.last().and_then(|frame| frame.dw_die_offset) else {
             return Ok(Err(frames.first().and_then(|frame| place(frame.location.as_ref()))));
         };
-        // When units overlap, addr2line may name another than the one it took the frames from.
-        let unit = unit.or_else(|| context.find_dwarf_and_unit(address.0).skip_all_loads());
         let unit = unit.and_then(|unit| Some((unit, declarations::entry_point(unit, outer, address)?)));
         let mut chain = Vec::with_capacity(frames.len());
         for frame in &frames {

@@ -96,8 +96,9 @@ impl<'a> Laid<'a> {
     }
 }
 
-/// Narrows the asides, then the names; drops asides and the bar; and narrows the names further.
-fn fit(columns: &mut Vec<Laid<'_>>, available: usize) {
+/// Narrows the asides, then the names; drops asides and the bar; narrows the names further; and at last drops figures,
+/// whose headings it returns.
+fn fit<'a>(columns: &mut Vec<Laid<'a>>, available: usize) -> Vec<&'a str> {
     let excess = |columns: &[Laid<'_>]| {
         columns.iter().map(|column| column.width + 2).sum::<usize>().saturating_sub(available + 1)
     };
@@ -127,16 +128,26 @@ fn fit(columns: &mut Vec<Laid<'_>>, available: usize) {
                 .map_or(column.width, |(_, width)| *width);
         }
     }
+    let spare = |column: &Laid<'_>| if column.style == Style::Name { column.width.saturating_sub(16) } else { 0 };
+    let is_figure =
+        |column: &Laid<'_>| matches!(column.style, Style::Weight(_) | Style::Percent | Style::Ratio | Style::Exact);
+    let mut hidden = Vec::new();
+    while excess(columns) > columns.iter().map(spare).sum()
+        && let Some(last @ 2..) = columns.iter().rposition(is_figure)
+    {
+        hidden.insert(0, columns.remove(last).heading);
+    }
     narrow(columns, Style::Name, 8);
+    hidden
 }
 
 /// The headings and rows, without title and footer.
 pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
     let mut columns: Vec<_> = table.columns.iter().map(Laid::new).filter(|column| column.width > 0).collect();
-    match screen.width {
-        Some(width) => fit(&mut columns, width),
-        None => columns.iter_mut().for_each(|column| column.width = column.width.min(WIDEST_PADDING)),
+    if screen.width.is_none() {
+        columns.iter_mut().for_each(|column| column.width = column.width.min(WIDEST_PADDING));
     }
+    let hidden = screen.width.map_or(Vec::new(), |width| fit(&mut columns, width));
     let mut line = |cells: Vec<String>| writeln!(output, " {}", cells.join("  ").trim_end());
     if table.height() > 0 {
         line(columns.iter().map(|column| column.cell("", column.heading, screen, Screen::DIM.underline())).collect())?;
@@ -151,7 +162,9 @@ pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io:
             column.cell(column.cells[row].0, &column.cells[row].1, screen, color)
         };
         line(columns.iter().map(cell).collect())
-    })
+    })?;
+    let remark = format!(" … too narrow for: {}", hidden.join(", "));
+    if hidden.is_empty() { Ok(()) } else { writeln!(output, "{}", screen.paint(Screen::DIM, &screen.fit(&remark))) }
 }
 
 pub fn write(report: &Report, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
