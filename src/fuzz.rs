@@ -82,7 +82,7 @@ impl Code for Linked<'_> {
         Some(Site {
             frame: FrameId(0),
             function: 0,
-            rule: rules.derive(self.0, || None, LinkAddress(address.0), is_caller).0,
+            rule: rules.derive(self.0, || None, &mut Default::default(), LinkAddress(address.0), is_caller).0,
         })
     }
 

@@ -14,7 +14,7 @@ use crate::profile::{FrameId, Module, ModuleId, ModuleKind, Overhead, Placeholde
 use crate::records::{FileIdentity, Map};
 use crate::symbolize::{Binary, kernel_module};
 use crate::text::Text;
-use crate::unwind::{Rule, Rules, Site};
+use crate::unwind::{KnownRows, Rule, Rules, Site};
 
 struct Loaded {
     module: Module,
@@ -25,6 +25,7 @@ struct Loaded {
     id: Option<ModuleId>,
     /// By twice the file offset, plus one for a caller.
     sites: FxHashMap<u64, Site>,
+    rows: KnownRows,
     functions: FxHashMap<LinkAddress, u32>,
     rules_from_sp: FxHashMap<FileOffset, Option<Rule>>,
     variables: FxHashMap<LinkAddress, Text>,
@@ -32,8 +33,8 @@ struct Loaded {
 
 impl Loaded {
     fn new(module: Module, binary: Result<Arc<Binary>, String>) -> Self {
-        let (sites, functions, rules_from_sp, variables) = Default::default();
-        Self { module, binary, unopened: None, id: None, sites, functions, rules_from_sp, variables }
+        let (sites, rows, functions, rules_from_sp, variables) = Default::default();
+        Self { module, binary, unopened: None, id: None, sites, rows, functions, rules_from_sp, variables }
     }
 
     fn of(map: &Map, binary: Result<Binary, String>) -> Self {
@@ -183,7 +184,8 @@ impl Modules {
             return Some(Site { frame, function: frame.0, rule: Rule::Unknown });
         };
         let address = binary.image.link_address(offset)?;
-        let (rule, function) = rules.derive(&binary.image, || binary.debug_file(), address, is_caller);
+        let (rule, function) =
+            rules.derive(&binary.image, || binary.debug_file(), &mut loaded.rows, address, is_caller);
         if rule == Rule::NotAReturnAddress {
             return Some(Site { frame: FrameId(0), function: 0, rule });
         }

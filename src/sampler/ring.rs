@@ -12,6 +12,9 @@ use perf_event_open_sys::bindings::perf_event_mmap_page;
 use crate::machine;
 use crate::records::{HEADER_SIZE, record_size, record_time};
 
+/// How much of a record is fetched ahead. The processor's own prefetcher takes over from there.
+const PREFETCHED: usize = 1024;
+
 pub struct Ring {
     /// A page of control fields, then `size` bytes of records.
     mapping: MmapRaw,
@@ -79,11 +82,27 @@ impl Ring {
         self.word(record_time(self.word(0)?)).map(u64::from_le_bytes)
     }
 
+    /// Another CPU wrote the records, far apart, and each field says where the next is. Samples are mostly of one size,
+    /// so this asks early for the start of the next, and for its end, which says how much of its stack is filled.
+    fn prefetch_after(&self, size: usize) {
+        for skip in (size..size + size.min(PREFETCHED)).step_by(64).chain([2 * size - 8, 2 * size + 32]) {
+            let Some([_line, _]) = self.bytes(skip, 1) else { return };
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch has no effect that a program can see.
+            unsafe {
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.as_ptr().cast());
+            }
+        }
+    }
+
     /// Passes the next record to `read` and consumes it. One that wraps is joined in `scratch`.
     pub fn take(&mut self, scratch: &mut Vec<u8>, read: impl FnOnce(&[u8])) {
         let size = self.word(0).map_or(0, record_size);
         match self.bytes(0, size).filter(|_| size >= HEADER_SIZE) {
-            Some([whole, []]) => read(whole),
+            Some([whole, []]) => {
+                self.prefetch_after(size);
+                read(whole);
+            }
             Some([first, second]) => {
                 scratch.clear();
                 scratch.extend_from_slice(first);

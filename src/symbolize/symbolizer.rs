@@ -78,10 +78,10 @@ impl Symbolizer {
     /// A frame that `has_name` keeps it, unless a real one is found.
     pub fn name_frames(&mut self, id: ModuleId, frames: &[(FrameId, u64)], has_name: impl Fn(FrameId) -> bool) {
         let Some(entry) = self.modules.get_mut(&id) else { return };
-        let mut chains: Vec<_> = frames.iter().map(|&(_, address)| entry.resolve(address, &self.search)).collect();
+        let mut chains = entry.resolve_all(frames, &self.search);
         if matches!(&entry.source, Source::Binary(resolver) if !resolver.is_intact()) {
             entry.source = Source::Nothing("the file was overwritten while it was being read".to_owned());
-            chains = frames.iter().map(|&(_, address)| entry.resolve(address, &self.search)).collect();
+            chains = entry.resolve_all(frames, &self.search);
         }
         for (&(frame, _), chain) in frames.iter().zip(&chains) {
             if chain.iter().any(|level| level.function.named) || !has_name(frame) {
@@ -136,6 +136,17 @@ impl Symbolizer {
 }
 
 impl Entry {
+    /// Neighbours share their tables, so going by address finds those in the cache.
+    fn resolve_all(&mut self, frames: &[(FrameId, u64)], search: &Search) -> Vec<Vec<Level>> {
+        let mut order: Vec<_> = frames.iter().map(|&(_, address)| address).zip(0..).collect();
+        order.sort_unstable();
+        let mut chains: Vec<_> = frames.iter().map(|_| Vec::new()).collect();
+        for (address, index) in order {
+            chains[index] = self.resolve(address, search);
+        }
+        chains
+    }
+
     fn resolve(&mut self, address: u64, search: &Search) -> Vec<Level> {
         match (&mut self.source, self.module.kind) {
             (Source::Binary(resolver), _) => resolver.resolve(LinkAddress(address), search),

@@ -1,5 +1,7 @@
 //! Takes a row from DWARF call frame information.
 
+use std::ops::Range;
+
 use gimli::{CfaRule, RegisterRule, UnwindContext};
 
 use super::row::{Cfa, Row, Source};
@@ -7,7 +9,13 @@ use crate::address::LinkAddress;
 use crate::arch::{Arch, Register};
 use crate::elf::Entry;
 
-pub fn row(arch: Arch, entry: &Entry<'_>, address: LinkAddress, context: &mut UnwindContext<usize>) -> Option<Row> {
+/// With the code that the row holds for.
+pub fn row(
+    arch: Arch,
+    entry: &Entry<'_>,
+    address: LinkAddress,
+    context: &mut UnwindContext<usize>,
+) -> Option<(Row, Range<LinkAddress>)> {
     let found = entry.row(address, context).ok()?;
     let general = |register: gimli::Register| Register::try_from(register.0).ok().filter(|&number| number <= arch.pc());
     let expression = |expression| entry.expression(expression).ok().map(Box::from);
@@ -36,5 +44,6 @@ pub fn row(arch: Arch, entry: &Entry<'_>, address: LinkAddress, context: &mut Un
     let registers = others.filter_map(|(register, rule)| {
         Some((general(*register)?, source(*register, rule).unwrap_or(Source::Undefined)))
     });
-    Some(Row { is_signal_frame, ..Row::new(arch, cfa, return_address, registers.collect()) })
+    let row = Row { is_signal_frame, ..Row::new(arch, cfa, return_address, registers.collect()) };
+    Some((row, LinkAddress(found.start_address())..LinkAddress(found.end_address()).min(entry.range().end)))
 }

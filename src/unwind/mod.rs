@@ -13,5 +13,5 @@ mod scan;
 mod walk;
 
 pub use row::Rule;
-pub use rules::Rules;
+pub use rules::{KnownRows, Rules};
 pub use walk::{Code, CodeAddress, Site, Step, Walk, Walker};

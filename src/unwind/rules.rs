@@ -1,5 +1,7 @@
 //! Chooses the rule for an address, from the best source that covers it.
 
+use std::collections::BTreeMap;
+
 use gimli::UnwindContext;
 use rustc_hash::FxHashMap;
 
@@ -19,6 +21,19 @@ pub struct Rules {
     context: UnwindContext<usize>,
 }
 
+/// The rows of one image's tables that have been read, by their first address. One row covers most of a function's body,
+/// and so most new addresses.
+#[derive(Default)]
+pub struct KnownRows(BTreeMap<LinkAddress, TableRow>);
+
+#[derive(Clone, Copy)]
+struct TableRow {
+    end: LinkAddress,
+    function: LinkAddress,
+    rule: Rule,
+    is_signal_frame: bool,
+}
+
 impl Rules {
     /// The rule at `address`, and the start of its function as far as that is known.
     ///
@@ -28,6 +43,7 @@ impl Rules {
         &mut self,
         image: &'a Image,
         debug_file: impl FnOnce() -> Option<&'a Image>,
+        known: &mut KnownRows,
         address: LinkAddress,
         is_caller: bool,
     ) -> (Rule, LinkAddress) {
@@ -46,28 +62,35 @@ impl Rules {
             let row = builtin::go(arch, &function, address);
             return (row.map_or(Rule::Guess, |row| self.intern(arch, row)), function.range.start);
         }
-        let entry = image.unwind_entry(address).or_else(|| debug_file()?.unwind_entry(address));
-        let row = entry.as_ref().and_then(|entry| cfi::row(arch, entry, address, &mut self.context));
+        let earlier = known.0.range(..=address).next_back().map(|(_, row)| *row).filter(|row| address < row.end);
+        let row = earlier.or_else(|| {
+            let entry = image.unwind_entry(address).or_else(|| debug_file()?.unwind_entry(address))?;
+            let (row, range) = cfi::row(arch, &entry, address, &mut self.context)?;
+            let (is_signal_frame, rule) = (row.is_signal_frame, self.intern(arch, row));
+            let row = TableRow { end: range.end, function: entry.range().start, rule, is_signal_frame };
+            known.0.insert(range.start, row);
+            Some(row)
+        });
         let follows_call = || {
             image.bytes_around(address).is_some_and(|(before, after)| {
                 let tail = [&before[before.len().saturating_sub(8)..], &after[..1]].concat();
                 instructions::ends_in_call(arch, &tail)
             })
         };
-        if is_caller && !row.as_ref().is_some_and(|row| row.is_signal_frame) && !follows_call() {
+        if is_caller && !row.is_some_and(|row| row.is_signal_frame) && !follows_call() {
             // `makecontext` and coroutine libraries plant the start of a function as the outermost return address.
             // Any function pointer on the stack looks like that, so the function must be one that is known for a root.
             let planted = image.unwind_entry(pc).filter(|entry| entry.range().start == pc);
             let is_planted = planted.is_some_and(|entry| {
                 image.bytes_at(pc).is_some_and(|code| builtin::is_context_root(arch, code))
                     || cfi::row(arch, &entry, pc, &mut self.context)
-                        .is_some_and(|row| row.return_address == Source::Undefined)
+                        .is_some_and(|(row, _)| row.return_address == Source::Undefined)
             });
-            let is_root = row.is_some_and(|row| row.return_address == Source::Undefined);
+            let is_root = row.is_some_and(|row| row.rule == Rule::Root);
             return if is_planted || is_root { (Rule::Root, pc) } else { (Rule::NotAReturnAddress, address) };
         }
-        if let Some((entry, row)) = entry.zip(row) {
-            return (self.intern(arch, row), entry.range().start);
+        if let Some(row) = row {
+            return (row.rule, row.function);
         }
         if is_start_up_code(arch, image, address) {
             return (Rule::Root, image.entry_point());
