@@ -162,7 +162,7 @@ fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
         );
         fs::copy(folder.join("growing"), folder.join(size.to_string())).unwrap();
     }
-    pipeline.finish(Vec::new()).unwrap();
+    pipeline.finish(machine::monotonic_now(), Vec::new()).unwrap();
 }
 
 fn file(path: &Path) {

@@ -32,11 +32,14 @@
 /* Nothing named sampler_v1 is for use by programs. docs/markers.md describes the shared memory. */
 #include <errno.h>
 #include <stdint.h>
-#include <stdio.h>
+
 #include <string.h>
 #include <sys/syscall.h>
 
 #ifdef __cplusplus
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wold-style-cast"
+#pragma GCC diagnostic ignored "-Wzero-as-null-pointer-constant"
 extern "C" {
 #endif
 
@@ -86,17 +89,31 @@ static inline uint64_t sampler_v1_now(void) {
   return (uint64_t)now[0] * 1000000000u + (uint64_t)now[1];
 }
 
-/* The memory that another library of this process has made. */
+static inline uint64_t sampler_v1_hex(const char *text, const char **rest) {
+  uint64_t value = 0;
+  for (; *text >= '0'; text++) value = value << 4 | (uint64_t)(*text > '9' ? *text - 'a' + 10 : *text - '0');
+  return *rest = text, value;
+}
+
+/* The memory that another library of this process has made. Nothing here allocates, so an allocator can mark too. */
 static inline struct sampler_v1_shared *sampler_v1_find(void) {
   struct sampler_v1_shared *found = 0;
-  char line[256];
-  unsigned long start, end, offset;
-  FILE *maps = fopen("/proc/self/maps", "re");
-  while (maps && !found && fgets(line, sizeof line, maps))
-    if (strstr(line, " /memfd:sampler-markers-1 ") && sscanf(line, "%lx-%lx %*s %lx", &start, &end, &offset) == 3 &&
-        offset == 0 && end - start == SAMPLER_V1_FIRST_RING)
-      found = (struct sampler_v1_shared *)start;
-  if (maps) fclose(maps);
+  char piece[1024], line[128];
+  const char *rest;
+  size_t length = 0;
+  long at, count, maps = sampler_v1_syscall(SYS_openat, -100L /* AT_FDCWD */, "/proc/self/maps", 02000000L /* O_CLOEXEC */);
+  while (!found && (count = sampler_v1_syscall(SYS_read, maps, piece, sizeof piece)) > 0)
+    for (at = 0; at < count && !found; at++) {
+      if (length < sizeof line) line[length++] = piece[at];
+      if (piece[at] != '\n') continue;
+      line[length - 1] = 0;
+      length = 0;
+      if (strstr(line, " rw-s 00000000 ") && strstr(line, " /memfd:sampler-markers-1 ")) {
+        uint64_t start = sampler_v1_hex(line, &rest);
+        if (sampler_v1_hex(rest + 1, &rest) - start == SAMPLER_V1_FIRST_RING) found = (struct sampler_v1_shared *)start;
+      }
+    }
+  sampler_v1_syscall(SYS_close, maps);
   return found;
 }
 
@@ -228,7 +245,7 @@ static __attribute__((noinline, unused)) void sampler_v1_mark(int kind, const ch
   __atomic_store_n(&ring->is_busy, 1, __ATOMIC_RELAXED);
   __atomic_signal_fence(__ATOMIC_SEQ_CST);
   now = sampler_v1_now();
-  if (now > SAMPLER_V1_LOAD(memory->deadline) || (ring->head > 4096 && !SAMPLER_V1_LOAD(memory->is_seen)))
+  if (now > SAMPLER_V1_LOAD(memory->deadline) || (ring->head > 65536 && !SAMPLER_V1_LOAD(memory->is_seen)))
     SAMPLER_V1_STORE(memory->is_on, 0);
   /* The recorder is told how the markers that were dropped changed the nesting. */
   if (ring->has_gap && sampler_v1_put(self, now, SAMPLER_V1_GAP, ring->pops << 32 | ring->pushes, 0, 0))
@@ -259,6 +276,7 @@ SAMPLER_V1_CALL sampler_wait(const char *name) { SAMPLER_V1_MARK(WAIT, name, 0);
 
 #ifdef __cplusplus
 }
+#pragma GCC diagnostic pop
 #endif
 #endif
 

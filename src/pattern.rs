@@ -6,6 +6,9 @@ use std::str::FromStr;
 
 use crate::text::{Text, printable};
 
+/// The kernel cuts a task's name to this many bytes.
+pub const LONGEST_TASK_NAME: usize = 15;
+
 #[derive(Clone, Debug)]
 pub struct Pattern {
     literal: String,
@@ -15,6 +18,12 @@ pub struct Pattern {
 impl Pattern {
     pub fn matches(&self, name: &Text) -> bool {
         self.matches_str(&name.decoded()) || self.literal == name.to_string()
+    }
+
+    /// A process or a thread also matches by the name that the kernel cut short.
+    pub fn matches_task(&self, name: &Text) -> bool {
+        self.matches(name)
+            || (name.bytes().len() == LONGEST_TASK_NAME && self.literal.as_bytes().starts_with(name.bytes()))
     }
 
     /// The literal comes first, so that `[kernel]` and `operator[]` mean themselves.
@@ -32,7 +41,14 @@ impl Pattern {
                 })
         };
         let name = name.decoded();
-        by_segments(&name) || (name.contains('<') && by_segments(&without_generics(&name)))
+        // `<Type as Trait>::method` is also `Type::method` and `Trait::method`.
+        let as_method = |bare: &str| {
+            let (implementer, rest) = bare.strip_prefix('<')?.split_once(" as ")?;
+            let (implemented, method) = rest.split_once('>')?;
+            Some([implementer, implemented].iter().any(|owner| by_segments(&format!("{owner}{method}"))))
+        };
+        let bare = name.contains('<').then(|| without_generics(&name));
+        by_segments(&name) || bare.is_some_and(|bare| by_segments(&bare) || as_method(&bare) == Some(true))
     }
 }
 
@@ -89,6 +105,8 @@ mod tests {
         assert!(!pattern("spl").matches(&"split".into()));
         assert!(pattern("[kernel]").matches(&"[kernel]".into()));
         assert!(!pattern("[kernel]").matches(&"k".into()));
+        assert!(pattern("tokio-runtime-worker").matches_task(&"tokio-runtime-w".into()));
+        assert!(!pattern("tokio-runtime-worker").matches_task(&"tokio".into()));
         assert!(pattern("rank[0-3]").matches(&"rank2".into()));
     }
 
@@ -100,6 +118,7 @@ mod tests {
         assert!(matches("crunch", "names::crunch::<[u8; 4]>"));
         assert!(matches("operator<<", "ns::operator<<"));
         assert!(matches("grind", "main.grind"));
+        assert!(["Type::go", "b::Trait::go"].iter().all(|typed| matches(typed, "<a::Type<u8> as b::Trait<u8>>::go")));
         assert!(!matches("lax", "solver::relax"));
         assert!(!matches("solver", "solver::relax"));
         assert!(!matches("Other", "sort<ns::Other>"));

@@ -19,8 +19,9 @@ export function treeOf(parent, key) {
  * Merges a tree of frames into a tree of functions, and tells where each of its nodes went.
  * @param {Tree} stacks
  * @param {number[][]} functions by key of `stacks`, outermost first
+ * @param {boolean} foldsRecursion leaves out what lies between two calls of one function
  */
-export function mergeByFunction(stacks, functions) {
+export function mergeByFunction(stacks, functions, foldsRecursion = false) {
   let most = 1;
   for (let node = 1; node < stacks.key.length; node++) most += functions[stacks.key[node]].length;
   const [parents, keys, callOf] = [new Int32Array(most), new Int32Array(most), new Int32Array(stacks.key.length)];
@@ -31,6 +32,12 @@ export function mergeByFunction(stacks, functions) {
   for (let node = 1; node < callOf.length; node++) {
     let at = callOf[stacks.parent[node]];
     for (const key of functions[stacks.key[node]]) {
+      let earlier = foldsRecursion ? at : 0;
+      while (earlier > 0 && keys[earlier] !== key) earlier = parents[earlier];
+      if (earlier > 0) {
+        at = earlier;
+        continue;
+      }
       let slot = Math.imul(Math.imul(key, 0x85ebca6b) + at, 0x9e3779b1) >>> (32 - bits);
       while (slots[slot] && (parents[slots[slot]] !== at || keys[slots[slot]] !== key))
         slot = (slot + 1) % slots.length;

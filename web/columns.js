@@ -65,7 +65,7 @@ export function functionColumns({ profile: { functions, modules, files } }) {
       name: "Function",
       style: "name",
       value: ({ key }) => functions[key].name,
-      show: ({ key }) => tinted(functions[key].origin, functions[key].name),
+      show: ({ key }) => tinted(functions[key].origin, functions[key].short ?? functions[key].name),
     },
     { name: "Module", style: "aside", value: ({ key }) => modules[functions[key].module ?? -1]?.name ?? "" },
     {

@@ -79,7 +79,11 @@ export function flameGraph(scene) {
         pen.fillRect(x, y, wide > 2 ? wide - 1 : wide, FRAME_HEIGHT - 1);
         pen.globalAlpha = 1;
         pen.fillStyle = colour(isSelected ? "paper" : isFaded ? "faint" : "ink");
-        writeFitting(pen, functions[key]?.name ?? "all", [x + 4, y + FRAME_HEIGHT / 2, wide - 8]);
+        writeFitting(pen, functions[key]?.short ?? functions[key]?.name ?? "all", [
+          x + 4,
+          y + FRAME_HEIGHT / 2,
+          wide - 8,
+        ]);
         if (box !== cursor || !canvas.element.matches(":focus-visible")) continue;
         Object.assign(pen, { strokeStyle: colour("ink"), lineWidth: 2 });
         pen.strokeRect(x + 1, y + 1, wide - 3, FRAME_HEIGHT - 3);

@@ -139,6 +139,7 @@ export function hotspotList(scene, limit) {
     [
       ...gaugeColumns(scene, "Self", "own"),
       percentColumn("Total", "total", tally.weight),
+      ...(waits ? [weightColumn("total time", (/** @type {{ total: number }} */ { total }) => total, tally.unit)] : []),
       ...eventColumns(scene),
       ...(waits
         ? [weightColumn("total wait", (/** @type {{ key: number }} */ { key }) => waits[key], "nanoseconds")]

@@ -21,7 +21,7 @@ import { showSidebar } from "./sidebar.js";
 import { sourceAndAssembly } from "./source.js";
 import { UNFILTERED, go, linkTo, readState } from "./state.js";
 import { remarks, summary } from "./summary.js";
-import { tallySamples } from "./tally.js";
+import { sumOf, tallySamples } from "./tally.js";
 import { timeline } from "./timeline.js";
 import { bottomUp, topDown } from "./trees.js";
 
@@ -73,6 +73,8 @@ function nothingKept({ profile, state, tally }) {
 
 /** @param {import("./tally.js").Scene} scene @param {number | undefined} whole the event's weight without filters */
 function describeKept({ profile, state, tally }, whole) {
+  const waits = state.view === "waits" && tally.events[profile.waitEvent ?? -1];
+  if (waits) return `${showWeight(sumOf(waits.cpus.weights), "nanoseconds")} of waiting`;
   const share = isFiltered(state) && whole ? `, ${showPercent(tally.weight, whole)} of the profile` : "";
   return `${counted(tally.samples, "sample")} of ${profile.events[tally.event].name}, ${showWeight(tally.weight, tally.unit)}${share}`;
 }

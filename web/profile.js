@@ -11,6 +11,8 @@ import { unpackSpans } from "./spans.js";
  *
  * @typedef {object} FunctionInfo or a label that stands in a stack
  * @property {string} name
+ * @property {string | null} short a form of a long name that keeps its end
+ * @property {boolean} isCut
  * @property {number | null} module
  * @property {number | null} file
  * @property {number} line
@@ -22,8 +24,9 @@ import { unpackSpans } from "./spans.js";
  * @typedef {object} Tables
  * @property {string} target
  * @property {number} elapsed
+ * @property {number | null} busyCpus
  * @property {[string, string][]} facts
- * @property {{ lost: number, unresolved: number, stacks: Record<"complete" | "recovered" | "cut", number> }} quality
+ * @property {{ lost: number }} quality
  * @property {{ text: string, isWarning: boolean }[]} advice
  * @property {number} event the one to start with
  * @property {{ name: string, unit: import("./format.js").Unit }[]} events
@@ -35,8 +38,8 @@ import { unpackSpans } from "./spans.js";
  * @property {{ name: string, path: string, names: string }[]} modules
  * @property {string[]} files
  * @property {FunctionInfo[]} functions
- * @property {[module: number | null, address: number | null, steps: number[]][]} items frames and labels. Each step
- *   is three numbers: a function, a file or -1, and a line.
+ * @property {[module: number | null, address: number | null, steps: number[], isNamed: boolean][]} items frames and
+ *   labels. Each step is three numbers: a function, a file or -1, and a line.
  * @property {Record<number, Record<number, string>>} texts by file and line
  * @property {number | null} withSource how many functions have source, unless it was left out
  * @property {import("./calls.js").Edge[] | null} edges
@@ -83,13 +86,14 @@ function readStacks(read, count) {
 }
 
 /** In time order. Times are nanoseconds. @param {ReturnType<typeof columnReader>} read @param {Tables} tables */
-function readSamples(read, { sampleCount, waitEvent }) {
+function readSamples(read, { sampleCount, waitEvent, wallEvent }) {
   const event = new Int32Array(read(sampleCount));
   const waitCount = event.reduce((count, it) => count + Number(it === waitEvent), 0);
-  const [time, nanoseconds] = [read(sampleCount), read(waitCount)];
-  for (let index = 0, wait = 0, microseconds = 0; index < sampleCount; index++) {
+  const isMeasured = (/** @type {number} */ kind) => kind === waitEvent || kind === wallEvent;
+  const [time, nanoseconds] = [read(sampleCount), read(event.filter(isMeasured).length)];
+  for (let index = 0, measured = 0, microseconds = 0; index < sampleCount; index++) {
     microseconds += time[index];
-    time[index] = microseconds * 1000 + (event[index] === waitEvent ? nanoseconds[wait++] : 0);
+    time[index] = microseconds * 1000 + (isMeasured(event[index]) ? nanoseconds[measured++] : 0);
   }
   const [thread, cpu, stack, span] = [0, 1, 2, 3].map(() => new Int32Array(read(sampleCount)));
   // A CPU or a span is stored as its number plus one, and 0 is none. The last two columns have an entry for each wait.

@@ -1,6 +1,6 @@
 // Turns a tally into the rows of the tables, as the views of `src/views/` do.
 
-import { childrenOf, sumOutermost } from "./call-tree.js";
+import { childrenOf, mergeByFunction, sumOutermost, totalsOf } from "./call-tree.js";
 import { regroup } from "./tally.js";
 
 /**
@@ -104,17 +104,25 @@ export function calleeRows({ profile: { calls, functions }, tally }, above) {
     .map((node) => ({ key: calls.key[node], own: tally.callEndings()[node], total: tally.callTotals()[node], node }));
 }
 
-/** Always into the costliest callee, until a function costs more itself. @param {Scene} scene */
-export function criticalRows(scene) {
+/** @type {ReturnType<typeof mergeByFunction> | undefined} */
+let withoutRecursion;
+
+/** The stack that costs most, once recursion is folded. @param {Scene} scene @returns {Row[]} */
+export function criticalRows({ profile, tally }) {
+  withoutRecursion ??= mergeByFunction(
+    profile.calls,
+    profile.functions.map((_, key) => [key]),
+    true,
+  );
+  const { calls, callOf } = withoutRecursion;
+  const endings = regroup(tally.callEndings(), callOf, calls.key.length);
+  const totals = totalsOf(calls, endings);
   const rows = [];
-  for (
-    let [row] = calleeRows(scene, 0);
-    row && row.total > (rows.at(-1)?.own ?? -1);
-    [row] = calleeRows(scene, row.node)
-  ) {
-    rows.push(row);
+  const end = endings.reduce((best, weight, node) => (weight > endings[best] ? node : best), 0);
+  for (let node = end; node > 0; node = calls.parent[node]) {
+    rows.push({ key: calls.key[node], own: endings[node], total: totals[node] });
   }
-  return rows;
+  return rows.reverse();
 }
 
 /** By kind, object, and the program's own function that waited. @param {Scene} scene */

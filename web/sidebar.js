@@ -26,6 +26,7 @@ export function showSidebar(scene) {
         ];
   fill(
     part("sidebar"),
+    scene.state.function === null && make("h3", "", "The hottest function, until you select one"),
     make("h2", "", tinted(origin, name)),
     make(
       "p",

@@ -17,20 +17,34 @@ export function remarks({ advice }) {
   );
 }
 
+/** How many of the kept samples have a cut stack, and how many no name. @param {import("./tally.js").Scene} scene */
+function flaws({ profile: { calls, callOf, functions, items, leafItem }, tally }) {
+  const isCut = new Uint8Array(calls.key.length);
+  for (let root = 1; root < isCut.length; root = calls.end[root]) {
+    if (functions[calls.key[root]].isCut) isCut.fill(1, root, calls.end[root]);
+  }
+  let [cut, unresolved] = [0, 0];
+  tally.chosen.stacks.samples.forEach((count, stack) => {
+    if (isCut[callOf[stack]]) cut += count;
+    if (!items[leafItem[stack]][3]) unresolved += count;
+  });
+  return { cut, unresolved };
+}
+
 /** @param {import("./tally.js").Scene} scene @returns {import("./lists.js").Panel} */
 export function summary(scene) {
   const { profile, tally } = scene;
-  const { lost, unresolved, stacks } = profile.quality;
-  const all = stacks.complete + stacks.recovered + stacks.cut;
+  const [{ lost }, { cut, unresolved }, all] = [profile.quality, flaws(scene), tally.samples];
+  const threads = counted(tally.chosen.threads.samples.filter(Boolean).length, "thread");
+  const busy = profile.busyCpus === null ? "" : `${profile.busyCpus.toFixed(2)} CPUs busy on average`;
   const cards = [
-    card("Elapsed", showTime(profile.elapsed), `${counted(profile.threads.length, "thread")} sampled`),
-    card(profile.events[tally.event].name, showWeight(tally.weight, tally.unit), counted(tally.samples, "sample")),
+    card("Elapsed", showTime(profile.elapsed), busy),
     card(
-      "Stacks that reach their root",
-      showShare(all - stacks.cut, all),
-      `${stacks.recovered} recovered, ${stacks.cut} cut`,
-      stacks.cut > all / 100,
+      profile.events[tally.event].name,
+      showWeight(tally.weight, tally.unit),
+      `${counted(all, "sample")} in ${threads}`,
     ),
+    card("Stacks that reach their root", showShare(all - cut, all), `${cut} cut`, cut > all / 100),
     card("Samples with names", showShare(all - unresolved, all), `${unresolved} without`, unresolved > all / 100),
     card(
       "Samples lost",

@@ -86,12 +86,16 @@ export function tallySamples(profile, state) {
     if (!isKept[thread] || (cpu >= 0 && samples.cpu[at] !== cpu) || (module >= 0 && leafModule[stack] !== module))
       continue;
     if (spans !== null && !spans[samples.span[at]]) continue;
-    if (kind !== waitEvent) {
+    if (kind !== waitEvent && kind !== wallEvent) {
       if (time >= from) add(kind, at, samples.weight[at]);
       continue;
     }
     const weight = Math.min(to, time + samples.weight[at]) - Math.max(from, time);
     if (weight <= 0) continue;
+    if (kind === wallEvent) {
+      add(kind, at, weight);
+      continue;
+    }
     add(kind, at, weight, isApart[thread] === 1);
     add(wallEvent ?? kind, at, weight, isApart[thread] === 1);
     if (isPreempted[calls.key[callOf[stack]]]) preempted[thread] += weight;

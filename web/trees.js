@@ -62,7 +62,8 @@ function treeTable(scene, label, roots, startsOpen) {
     // Very deep calls start from the left again, to keep their names in view.
     handle.style.setProperty("--depth", String(twig.depth % 36));
     const wraps = twig.depth >= 36 && make("span", "faint", `+${twig.depth - (twig.depth % 36)} `);
-    return make("span", "", wraps, handle, tinted(functions[twig.key].origin, functions[twig.key].name));
+    const { origin, short, name } = functions[twig.key];
+    return make("span", "", wraps, handle, tinted(origin, short ?? name));
   };
   /** @param {ShownTwig} twig @param {string} key */
   const press = (twig, key) => {

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
 use std::fs::File;
+use std::io::Read;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -87,7 +88,7 @@ pub fn expects_recorder() -> bool {
 pub struct Memory(pub *mut u8);
 
 impl Memory {
-    /// The one that another library of this process has made.
+    /// The one that another library of this process has made. Nothing here allocates, so an allocator can mark too.
     pub fn find() -> Option<Self> {
         let header = |line: &str| {
             let (range, rest) = line.split_once(' ')?;
@@ -96,7 +97,22 @@ impl Memory {
             let is_ours = rest.starts_with("rw-s 00000000 ") && rest.contains(" /memfd:sampler-markers-1 ");
             (is_ours && end - start == FIRST_RING).then_some(Self(start as *mut u8))
         };
-        String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?).lines().find_map(header)
+        let mut maps = File::open("/proc/self/maps").ok()?;
+        let (mut piece, mut line, mut length) = ([0; 1024], [0; 128], 0);
+        loop {
+            let count = maps.read(&mut piece).ok().filter(|&count| count > 0)?;
+            for &byte in &piece[..count] {
+                if byte == b'\n' {
+                    let text = std::str::from_utf8(&line[..std::mem::take(&mut length)]);
+                    if let Some(found) = text.ok().and_then(header) {
+                        return Some(found);
+                    }
+                } else if length < line.len() {
+                    line[length] = byte;
+                    length += 1;
+                }
+            }
+        }
     }
 
     /// Until a recorder answers, markers are kept for a moment, in case one is on its way.

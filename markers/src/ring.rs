@@ -48,7 +48,7 @@ pub fn mark(kind: Kind, number: u64, first: &[u8], second: &[u8]) {
     ring.is_busy.store(1, Relaxed);
     compiler_fence(SeqCst);
     let now = memory::now();
-    if now > shared.deadline.load(Relaxed) || (ring.head.load(Relaxed) > 4096 && shared.is_seen.load(Relaxed) == 0) {
+    if now > shared.deadline.load(Relaxed) || (ring.head.load(Relaxed) > 65536 && shared.is_seen.load(Relaxed) == 0) {
         shared.is_on.store(0, Relaxed);
     }
     // The recorder is told how the markers that were dropped changed the nesting.

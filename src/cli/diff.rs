@@ -73,7 +73,10 @@ pub fn run(flags: Flags) -> Result<u8> {
     let open =
         |paths: &[PathBuf]| paths.chunks(1).map(|path| flags.reading.open_these(path)).collect::<Result<Vec<_>>>();
     let (old, new, filters) = (open(&paths[0])?, open(&paths[1])?, flags.reading.filters());
-    let (old, new) = (runs(&old, &filters)?, runs(&new, &filters)?);
+    let select = |filters| anyhow::Ok((runs(&old, filters)?, runs(&new, filters)?));
+    let (old, new) = select(&filters)?;
+    let shared = Filters { event: diff::shared_event([&old, &new]), ..filters.clone() };
+    let (old, new) = if shared.event.is_some() && filters.event.is_none() { select(&shared)? } else { (old, new) };
     let sides = [&old[..], &new[..]];
     let comparison = diff::compare(sides, flags.function.as_ref())?;
     let (screen, for_people) = (console::screen_of(&io::stdout()), flags.format == Format::Table);

@@ -82,6 +82,7 @@ impl Plan {
         (self.settings.origin, self.settings.stacks) =
             ((machine::monotonic_now(), machine::calendar_now()), self.options.stacks);
         self.settings.wait_event = Event::find_measured(&session.events, Event::WAIT);
+        self.settings.sample_reach = session.sample_reach();
         let mut writer =
             Writer::new(destination.file().try_clone()?).map_err(|error| cannot_write(&name, &error, false))?;
         writer
@@ -121,7 +122,10 @@ impl Plan {
         drop(control);
         let is_killed = self.kill && sampled.as_ref().is_ok_and(|(ended, _)| *ended == Ended::Early);
         let finished = sampled.and_then(|(_, counts)| {
-            let finishing = std::thread::spawn(move || pipeline.finish(counts));
+            let ended = machine::monotonic_now();
+            // A JVM only names its methods as it ends.
+            child.iter_mut().filter(|_| is_killed && self.is_java()).for_each(Child::terminate);
+            let finishing = std::thread::spawn(move || pipeline.finish(ended, counts));
             child.iter_mut().filter(|_| is_killed).for_each(Child::terminate);
             finishing
                 .join()
@@ -171,9 +175,16 @@ impl Plan {
         Ok((ended, counts))
     }
 
+    fn is_java(&self) -> bool {
+        let is_launcher = self.command.first().is_some_and(|program| sampler::is_java_launcher(program));
+        self.java == Java::Always || (self.java == Java::Auto && is_launcher)
+    }
+
     fn hold_command(&self, signals: &Signals, announces: bool) -> Result<Option<Child>> {
-        let Some(program) = self.command.first() else { return Ok(None) };
-        let is_java = self.java == Java::Always || (self.java == Java::Auto && sampler::is_java_launcher(program));
+        if self.command.is_empty() {
+            return Ok(None);
+        }
+        let is_java = self.is_java();
         if is_java && announces {
             console::note(&format!(
                 "adding {} to JAVA_TOOL_OPTIONS; `record --java-options never` doesn't",

@@ -2,13 +2,14 @@
 //!
 //! Context switches give the exact times. A blocked wait gets the stack that was read during it. Running and preempted
 //! time go to the stack of the thread's next sample, which is right on average, because both strike where it computes.
+//! That fails where samples can't strike, as in the kernel for an ordinary user, so there a sample's reach is limited.
 //!
 //! Of the short waits only some are caught, and the longer ones more often. So they are a fair sample only of the waits of
 //! about their own length, and each stands for those of its thread that are missed soon after it.
 
 use crate::profile::{CauseId, StackId, Wait};
 
-/// Waits are gathered for this many nanoseconds, so that the file grows with time and not with the number of switches.
+/// Like parts are gathered for this many nanoseconds, so that the file grows with time and not with the number of switches.
 const WINDOW: u64 = 20_000_000;
 /// For how long a wait that was caught stands for others.
 const RESEMBLANCE: u64 = 50_000_000;
@@ -39,11 +40,17 @@ pub struct Part {
     longest: u64,
 }
 
-impl Part {
-    fn is_runnable(&self) -> bool {
-        matches!(self.activity, Activity::Running | Activity::Preempted)
-    }
+/// What is known of where a thread was during some of its running or preempted time.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Witness {
+    /// Its next sample.
+    Sample,
+    /// One sample is missing before that one, so the thread was probably in something that it called.
+    Nearby,
+    None,
+}
 
+impl Part {
     pub fn wait(&self, cause: CauseId) -> Wait {
         Wait { cause, count: self.count, longest: self.longest }
     }
@@ -53,7 +60,9 @@ impl Part {
 pub struct ThreadClock {
     /// What the thread is doing, when it began that, and up to when that has been accounted for.
     state: Option<(Activity, u64, u64)>,
-    parts: Vec<Part>,
+    blocked: Vec<Part>,
+    /// Running and preempted.
+    runnable: Vec<Part>,
     epoch: u32,
     /// By length: the last short wait that was caught, and when it ended.
     examples: Vec<Option<(Place, u64)>>,
@@ -98,18 +107,15 @@ impl ThreadClock {
         let Some((activity, began, start)) = self.state.filter(|&(_, _, start)| start < time) else { return };
         self.state = Some((activity, began, time));
         let (duration, count, longest) = (time - start, u32::from(start == began), time - began);
-        match self
-            .parts
-            .iter_mut()
-            .rev()
-            .take_while(|part| part.epoch == self.epoch)
-            .find(|part| part.activity == activity)
-        {
+        let is_runnable = matches!(activity, Activity::Running | Activity::Preempted);
+        let parts = if is_runnable { &mut self.runnable } else { &mut self.blocked };
+        let is_open = |part: &&mut Part| part.epoch == self.epoch && start < part.start.saturating_add(WINDOW);
+        match parts.iter_mut().rev().take_while(is_open).find(|part| part.activity == activity) {
             Some(part) => {
                 (part.duration, part.count, part.longest) =
                     (part.duration + duration, part.count + count, part.longest.max(longest));
             }
-            None => self.parts.push(Part { activity, start, duration, epoch: self.epoch, count, longest }),
+            None => parts.push(Part { activity, start, duration, epoch: self.epoch, count, longest }),
         }
     }
 
@@ -130,12 +136,31 @@ impl ThreadClock {
 
     /// The blocked time that has been gathered for long enough by `time`.
     pub fn take_blocked(&mut self, time: u64) -> impl Iterator<Item = Part> {
-        self.parts.extract_if(.., move |part| !part.is_runnable() && part.start.saturating_add(WINDOW) <= time)
+        self.blocked.extract_if(.., move |part| part.start.saturating_add(WINDOW) <= time)
     }
 
-    /// The running and preempted time.
-    pub fn take_runnable(&mut self) -> impl Iterator<Item = Part> {
-        self.parts.extract_if(.., |part| part.is_runnable())
+    /// The running time that no sample has claimed yet.
+    pub fn unclaimed(&self) -> u64 {
+        self.runnable.iter().filter(|part| part.activity == Activity::Running).map(|part| part.duration).sum()
+    }
+
+    /// The running and preempted time. A sample at its end stands for `reach` of the running.
+    pub fn take_runnable(&mut self, reach: u64) -> impl Iterator<Item = (Part, Witness)> {
+        let running = self.unclaimed();
+        let (mut excess, doubt) = match running.saturating_mul(2).checked_div(reach) {
+            Some(..3) => (0, Witness::Sample),
+            Some(..5) => (running - reach, Witness::Nearby),
+            _ => (running - reach, Witness::None),
+        };
+        self.runnable.drain(..).flat_map(move |part| {
+            let is_running = part.activity == Activity::Running;
+            let doubted = if is_running || excess == 0 { excess.min(part.duration) } else { part.duration };
+            excess -= if is_running { doubted } else { 0 };
+            let rest = Part { start: part.start + doubted, duration: part.duration - doubted, ..part };
+            [(Part { duration: doubted, ..part }, doubt), (rest, Witness::Sample)]
+                .into_iter()
+                .filter(|(part, _)| part.duration > 0)
+        })
     }
 }
 
@@ -158,8 +183,27 @@ mod tests {
         let parts: Vec<_> = clock.take_blocked(u64::MAX).map(|part| (part.activity, part.duration)).collect();
         assert_eq!(
             parts,
-            [(Activity::Blocked(Some(place)), 70), (Activity::BlockedLike(place), 100), (Activity::Blocked(None), 380)]
+            [
+                (Activity::Blocked(Some(place)), 70),
+                (Activity::BlockedLike(place), 100),
+                (Activity::Blocked(None), 300),
+                (Activity::Blocked(None), 80)
+            ]
         );
+    }
+
+    #[test]
+    fn a_sample_claims_only_what_it_can_stand_for() {
+        let taken = |running: u64, reach| {
+            let mut clock = ThreadClock::default();
+            clock.enter(Some(Activity::Running), 100);
+            clock.catch_up(100 + running);
+            clock.take_runnable(reach).map(|(part, witness)| (part.start, part.duration, witness)).collect::<Vec<_>>()
+        };
+        assert_eq!(taken(14, 10), [(100, 14, Witness::Sample)]);
+        assert_eq!(taken(20, 10), [(100, 10, Witness::Nearby), (110, 10, Witness::Sample)]);
+        assert_eq!(taken(500, 10), [(100, 490, Witness::None), (590, 10, Witness::Sample)]);
+        assert_eq!(taken(500, u64::MAX), [(100, 500, Witness::Sample)]);
     }
 
     proptest! {
@@ -181,7 +225,7 @@ mod tests {
             }
             clock.enter(None, time + 1);
             parts.extend(clock.take_blocked(u64::MAX));
-            parts.extend(clock.take_runnable());
+            parts.extend(clock.take_runnable(WINDOW).map(|(part, _)| part));
             prop_assert_eq!(parts.iter().map(|part| part.duration).sum::<u64>(), time + 1 - 5);
             prop_assert_eq!(parts.iter().filter(|part| part.activity != Activity::Running).map(|part| part.count).sum::<u32>(), waits);
         }

@@ -33,11 +33,13 @@ pub struct Settings {
     pub max_size: Option<u64>,
     /// The index of the event `wait`, if there is one.
     pub wait_event: Option<u16>,
+    /// The running time that one sample stands for, if a thread can also run where it gets none.
+    pub sample_reach: Option<u64>,
 }
 
 impl Settings {
     /// `None` for the time 0 of what happened before the recording.
-    fn calendar_time(&self, time: u64) -> Option<i64> {
+    pub(super) fn calendar_time(&self, time: u64) -> Option<i64> {
         (time != 0).then(|| self.origin.1.wrapping_add(time).wrapping_sub(self.origin.0) as i64)
     }
 }
@@ -62,7 +64,7 @@ pub struct Collector {
 impl Collector {
     pub fn new(settings: Settings, output: Output) -> Self {
         Self {
-            wall: settings.wait_event.map(|event| Wall::new(event, settings.origin.0)),
+            wall: settings.wait_event.map(|event| Wall::new(event, settings.origin.0, settings.sample_reach)),
             settings,
             tasks: Tasks::default(),
             modules: Modules::new(),
@@ -148,14 +150,10 @@ impl Collector {
         } else if is_dump {
             Backing::Generated
         } else {
-            self.modules.load(stamp.tid, map, self.settings.calendar_time(stamp.time))
+            self.modules.load(stamp, map, self.settings.calendar_time(stamp.time))
         };
         if backing == Backing::Generated {
-            process.generates_code = true;
-            let started = self.settings.calendar_time(process.born).unwrap_or(0);
-            let generated = process
-                .generated
-                .get_or_insert_with(|| Box::new(Generated::new(stamp, started, self.modules.past.as_deref())));
+            let generated = process.open_generated(stamp, &self.settings, self.modules.past.as_deref());
             if is_dump {
                 return generated.use_dump(map);
             }
@@ -193,9 +191,8 @@ impl Collector {
                 callers.chain([sample.ip.0]).map(|address| modules.kernel_frame(RuntimeAddress(address), output)),
             );
         }
-        if process.generates_code && process.generated.is_none() {
-            let started = settings.calendar_time(process.born).unwrap_or(0);
-            process.generated = Some(Box::new(Generated::new(stamp, started, modules.past.as_deref())));
+        if !process.forebears.is_empty() {
+            process.open_generated(stamp, settings, modules.past.as_deref());
         }
         let (generated, is_live) = (process.generated.as_deref_mut(), modules.past.is_none());
         let mut code =

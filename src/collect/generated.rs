@@ -13,7 +13,7 @@ use crate::address::RuntimeAddress;
 use crate::profile::{FrameId, ModuleId};
 use crate::records::{Map, Stamp};
 use crate::sampler::status_field;
-use crate::symbolize::{GeneratedCode, JitHome};
+use crate::symbolize::{Forebear, GeneratedCode, JitHome};
 use crate::text::Text;
 use crate::untrusted;
 use crate::unwind::{Rules, Site};
@@ -70,6 +70,14 @@ impl Generated {
             sightings: Vec::new(),
             published: (0, 0),
         }
+    }
+
+    pub fn as_forebear(&self) -> Forebear {
+        self.code.as_forebear()
+    }
+
+    pub fn inherit(&mut self, forebear: Forebear) {
+        self.code.inherit(forebear);
     }
 
     pub fn is_dump(map: &Map) -> bool {

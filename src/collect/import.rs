@@ -27,7 +27,8 @@ pub struct Import {
 pub fn import(import: Import, file: File, mut progress: impl FnMut(u64, Option<u64>)) -> Result<Writer<File>> {
     let cannot_write =
         |error| anyhow!("can't write the recording: {error}\nhint: free some space, or choose another place");
-    let (mut reader, Description { run, origin, features }) = Reader::open(import.source, import.written)?;
+    let (mut reader, Description { run, origin, has_default_clock, features }) =
+        Reader::open(import.source, import.written)?;
     let settings =
         Settings { stacks: run.stacks, origin: (origin, run.started), buffer_size: 4 << 20, ..Settings::default() };
     let mut writer = Writer::new(file).map_err(cannot_write)?;
@@ -35,7 +36,8 @@ pub fn import(import: Import, file: File, mut progress: impl FnMut(u64, Option<u
     let gauges = Arc::new(Gauges::default());
     let (output, written) = Output::start(writer, &settings, gauges.clone())?;
     let mut collector = Collector::new(settings, output);
-    collector.modules.past = Some(Box::new(Past::new(import.search, features, import.written, import.owner)));
+    collector.modules.past =
+        Some(Box::new(Past::new(import.search, features, has_default_clock, import.written, import.owner)));
     let (mut count, mut latest) = (0_u64, origin);
     while reader.advance(|input| {
         (count, latest) = (count + 1, latest.max(input.stamp.time));

@@ -11,7 +11,7 @@ use super::space::{Backing, Mapping};
 use crate::address::{FileOffset, LinkAddress, RuntimeAddress};
 use crate::machine;
 use crate::profile::{FrameId, Module, ModuleId, ModuleKind, Overhead, Placeholder};
-use crate::records::{FileIdentity, Map};
+use crate::records::{FileIdentity, Map, Stamp};
 use crate::symbolize::{Binary, kernel_module};
 use crate::text::Text;
 use crate::unwind::{KnownRows, Rule, Rules, Site};
@@ -20,7 +20,7 @@ struct Loaded {
     module: Module,
     binary: Result<Arc<Binary>, String>,
     /// An import only looks for a file when it is first needed, because that may mean a download.
-    unopened: Option<Map>,
+    unopened: Option<(Map, u64)>,
     /// Given when the first frame is found here. Most mapped files never get one.
     id: Option<ModuleId>,
     /// By twice the file offset, plus one for a caller.
@@ -110,7 +110,7 @@ impl Modules {
     }
 
     /// Opens what a thread has mapped, unless it is open already. `mapped_at` is in nanoseconds since 1970.
-    pub fn load(&mut self, tid: i32, map: &Map, mapped_at: Option<i64>) -> Backing {
+    pub fn load(&mut self, Stamp { tid, time, .. }: Stamp, map: &Map, mapped_at: Option<i64>) -> Backing {
         let is_vdso = map.path.bytes() == b"[vdso]";
         let path = map.plain_path();
         let is_memory = |prefix: &[u8]| path.bytes().starts_with(prefix);
@@ -132,7 +132,7 @@ impl Modules {
             return Backing::Module(index);
         }
         let new = match self.past {
-            Some(_) => Loaded { unopened: Some(map.clone()), ..Loaded::of(map, Err(String::new())) },
+            Some(_) => Loaded { unopened: Some((map.clone(), time)), ..Loaded::of(map, Err(String::new())) },
             None if is_vdso => Loaded::of(map, locate::read_vdso(tid, map)),
             None => Loaded::of(map, locate::open_mapped(tid, map, mapped_at)),
         };
@@ -176,8 +176,8 @@ impl Modules {
         rules: &mut Rules,
         output: &mut Output,
     ) -> Option<Site> {
-        if let Some((map, past)) = loaded.unopened.take().zip(past) {
-            *loaded = Loaded::of(&map, past.open(&map));
+        if let Some(((map, time), past)) = loaded.unopened.take().zip(past) {
+            *loaded = Loaded::of(&map, past.open(&map, time));
         }
         let Ok(binary) = loaded.binary.clone() else {
             let frame = loaded.frame(offset.0, output);

@@ -1,5 +1,6 @@
 //! Finds the code of a run that is over, and perhaps was on another machine. A file that may not match is never used.
 
+use std::cell::LazyCell;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
@@ -22,12 +23,17 @@ pub struct Past {
     /// When the recording was last written, in nanoseconds since 1970, and by whom.
     written: i64,
     owner: u32,
+    /// One moment by the calendar and on the records' clock, supposing that they are from this boot.
+    clocks: LazyCell<Option<(u64, u64)>>,
     pub kernel: RecordedKernel,
 }
 
 impl Past {
-    pub fn new(search: Search, features: Features, written: u64, owner: u32) -> Self {
-        let mut past = Self { search, features, written: written as i64, owner, kernel: RecordedKernel::default() };
+    pub fn new(search: Search, features: Features, has_default_clock: bool, written: u64, owner: u32) -> Self {
+        let read: fn() -> _ = || sampler::perf_clock_now().map(|now| (machine::calendar_now(), now));
+        let clocks = LazyCell::new(if has_default_clock { read } else { || None });
+        let mut past =
+            Self { search, features, written: written as i64, owner, clocks, kernel: RecordedKernel::default() };
         past.kernel.is_our_release = past.is_same(|system| system.release(), &past.features.release) == Some(true);
         past
     }
@@ -45,8 +51,8 @@ impl Past {
         self.is_same(|system| system.nodename(), &self.features.host)
     }
 
-    /// The error is the reason, worded for the user.
-    pub fn open(&self, map: &Map) -> Result<Binary, String> {
+    /// `time` is that of the mapping's record. The error is the reason, worded for the user.
+    pub fn open(&self, map: &Map, time: u64) -> Result<Binary, String> {
         let path = map.plain_path();
         let is_vdso = path.bytes() == b"[vdso]";
         match &map.identity {
@@ -64,7 +70,7 @@ impl Past {
             &FileIdentity::Inode { device, inode, generation } => {
                 let file = untrusted::open_regular(path.as_path())
                     .map_err(|error| format!("{path} can't be read: {error}"))?;
-                if !self.is_unchanged(&file, device, inode, generation) {
+                if !self.is_unchanged(&file, device, inode, generation, time) {
                     return Err(format!(
                         "{path} is not the file that ran, or it can't be shown to be; record with --buildid-mmap"
                     ));
@@ -82,7 +88,7 @@ impl Past {
     }
 
     /// A rebuilt file often gets the number of the one that it replaces, but never its generation.
-    fn is_unchanged(&self, file: &File, device: (u32, u32), inode: u64, generation: u64) -> bool {
+    fn is_unchanged(&self, file: &File, device: (u32, u32), inode: u64, generation: u64, time: u64) -> bool {
         let Ok(found) = file.metadata() else { return false };
         // The kernel reports the device that lies under an overlay or a btrfs volume.
         let is_here =
@@ -91,7 +97,20 @@ impl Past {
         is_here
             && found.ino() == inode
             && !is_reused
+            // perf's cache makes a link to the file when it has finished, which counts as a change.
             && machine::changed(&found) <= self.written.saturating_add(CLOCK_SLACK)
+            && machine::modified(&found).min(machine::changed(&found)) <= self.latest(time).saturating_add(CLOCK_SLACK)
+    }
+
+    /// The latest that a record can be from, by the calendar. A pipe or a copy says nothing of that by its own age.
+    /// Reckoning with the wrong boot, or across a suspension, only gives a later time.
+    fn latest(&self, time: u64) -> i64 {
+        /// NTP steers the calendar by at most one part in this many.
+        const DRIFT: u64 = 2000;
+        let by_clock = self.features.clock.or(*self.clocks).filter(|_| time != 0).map(|(calendar, clock)| {
+            calendar.wrapping_add(time).wrapping_sub(clock).saturating_add(time.abs_diff(clock) / DRIFT) as i64
+        });
+        by_clock.map_or(self.written, |latest| latest.min(self.written))
     }
 
     fn is_since_boot(&self) -> bool {

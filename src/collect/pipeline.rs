@@ -118,11 +118,11 @@ impl<W: Write + Send + 'static> Pipeline<W> {
         let _ = self.queue.send(Message::NextRun(machine::monotonic_now()));
     }
 
-    /// Waits until everything is named and written.
-    pub fn finish(mut self, counts: Vec<Count>) -> io::Result<Writer<W>> {
+    /// Waits until everything is named and written. `ended` is when sampling did.
+    pub fn finish(mut self, ended: u64, counts: Vec<Count>) -> io::Result<Writer<W>> {
         self.end_round();
         self.counter.take().into_iter().for_each(CallCounter::finish);
-        let _ = self.queue.send(Message::Finish(machine::monotonic_now(), counts));
+        let _ = self.queue.send(Message::Finish(ended, counts));
         let crashed = |_| io::Error::other("the recorder crashed");
         self.collecting.join().map_err(crashed)?;
         self.written.join().map_err(crashed)?

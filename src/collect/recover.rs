@@ -4,8 +4,9 @@
 //! address of its frame. When the thread ends, a cut stack is joined to a root if, from its outermost activation up,
 //! every step was only ever seen with one caller. Deciding any earlier could miss a second caller that is yet to be seen.
 //!
-//! Above a very large frame no sample ever reaches. There we look at the live stack, a little after the sample. That
-//! counts as evidence only if every sample from then until after the look shows the same activation.
+//! Above a very large frame no sample ever reaches, and a caller that goes deep at once is in none. So while stacks are
+//! cut we also look at the live stack, a little after the sample. That counts as evidence only if every sample from then
+//! until after the look shows the same activation.
 
 use std::collections::hash_map::Entry;
 
@@ -45,8 +46,7 @@ pub struct ThreadStacks {
     was_stranded: bool,
     callers: FxHashMap<Activation, Caller>,
     anchors: FxHashMap<(Activation, StackId), StackId>,
-    /// The activations that only looks have seen above. They are looked at again, in case there is another caller.
-    looked_above: FxHashSet<Activation>,
+
     /// The steps of the last look, leaf first, until samples have confirmed or doubted it.
     look: Vec<Step>,
     looked_at: u64,
@@ -139,14 +139,9 @@ impl ThreadStacks {
                 for (index, step) in look.iter().enumerate() {
                     self.observe(step, look.get(index + 1).copied(), Ending::Complete.root());
                 }
-                self.looked_above.extend(look.iter().map(activation));
             }
         }
-        let is_open = |outermost| match self.callers.get(&outermost) {
-            None => true,
-            Some(Caller::Several) => false,
-            Some(Caller::One(_) | Caller::Nobody) => self.looked_above.contains(&outermost),
-        };
+        let is_open = |outermost| self.callers.get(&outermost) != Some(&Caller::Several);
         stranded(walk).filter(|_| time > self.looked_at + LOOK_INTERVAL).is_some_and(is_open)
     }
 

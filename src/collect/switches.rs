@@ -111,6 +111,7 @@ impl Collector {
         self.with_every_clock(None, now, |wall, clock, books| {
             clock.catch_up_if_found(now.saturating_sub(LAG));
             wall.write_blocked(clock, now, books);
+            wall.write_unsampled(clock, books);
         });
     }
 }

@@ -4,19 +4,21 @@ use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
+use super::Settings;
 use super::clock::ThreadClock;
 use super::generated::Generated;
 use super::output::Output;
+use super::past::Past;
 use super::recover::ThreadStacks;
 use super::space::AddressSpace;
 use super::stacks::StackTree;
-use crate::pattern::Pattern;
+use crate::pattern::{LONGEST_TASK_NAME, Pattern};
 use crate::profile::{self, ProcessId, ThreadId};
 use crate::records::{MarkKind, Stamp};
+use crate::symbolize::Forebear;
 use crate::text::Text;
 
-/// The kernel cuts a task's name to this many bytes.
-const LONGEST_NAME: usize = 15;
+const MOST_FOREBEARS: usize = 8;
 
 /// On a whole machine, a task is still sampled for a moment after its exit is reported. It is kept for this long.
 const AFTERLIFE: u64 = 1_000_000_000;
@@ -28,7 +30,8 @@ pub struct Process {
     /// Shared with the parent until either maps something.
     pub space: Rc<AddressSpace>,
     pub generated: Option<Box<Generated>>,
-    pub generates_code: bool,
+    /// The processes that it was forked from whose generated code it has, the earliest first.
+    pub forebears: Vec<Forebear>,
     /// When it was forked, on the records' clock; 0 if that was before the recording.
     pub born: u64,
     /// Between an exec and the program's first instruction, the user registers still belong to the old program.
@@ -71,19 +74,33 @@ impl Process {
         )
     }
 
+    /// Most forks exec before they are sampled, so the maps are only opened when they are needed.
+    pub fn open_generated(&mut self, stamp: Stamp, settings: &Settings, past: Option<&Past>) -> &mut Generated {
+        self.generated.get_or_insert_with(|| {
+            let mut generated = Generated::new(stamp, settings.calendar_time(self.born).unwrap_or(0), past);
+            self.forebears.iter().for_each(|&forebear| generated.inherit(forebear));
+            Box::new(generated)
+        })
+    }
+
+    fn lineage(&self) -> Vec<Forebear> {
+        let own = self.generated.as_deref().map(Generated::as_forebear);
+        self.forebears[self.forebears.len().saturating_sub(MOST_FOREBEARS)..].iter().copied().chain(own).collect()
+    }
+
     pub fn has_marked(&self, tid: i32) -> bool {
         self.threads.get(&tid).is_some_and(|thread| thread.last_mark.is_some())
     }
 
     pub fn is_wanted(&mut self, patterns: &[Pattern]) -> bool {
-        *self
-            .is_wanted
-            .get_or_insert_with(|| patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches(&self.name)))
+        *self.is_wanted.get_or_insert_with(|| {
+            patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches_task(&self.name))
+        })
     }
 
     /// Gives a name that the kernel cut short its full length, from the file name of the program.
     pub fn complete_name(&mut self, file_name: Text, output: &mut Output) {
-        if self.name.bytes().len() == LONGEST_NAME
+        if self.name.bytes().len() == LONGEST_TASK_NAME
             && file_name.bytes().starts_with(self.name.bytes())
             && file_name != self.name
         {
@@ -153,12 +170,11 @@ impl Tasks {
             let earlier = parent.threads.insert(stamp.tid, Thread { name, ..Thread::default() });
             earlier.into_iter().for_each(|thread| thread.stacks.finish(tree, output));
         } else {
-            let (space, generates_code) = (parent.space.clone(), parent.generates_code);
             let child = Process {
                 name: parent.name.clone(),
                 table: parent.table,
-                space,
-                generates_code,
+                space: parent.space.clone(),
+                forebears: parent.lineage(),
                 born: stamp.time,
                 ..Process::default()
             };
@@ -179,13 +195,8 @@ impl Tasks {
             (process.name, process.is_wanted) = (name.clone(), None);
             return self.rename(stamp, name, output);
         }
-        let (space, born, generates_code) = (process.space.clone(), process.born, process.generates_code);
-        self.replace(
-            stamp,
-            Process { name: name.clone(), space, born, generates_code, ..Process::default() },
-            name,
-            output,
-        );
+        let (space, born, forebears) = (process.space.clone(), process.born, process.lineage());
+        self.replace(stamp, Process { name: name.clone(), space, born, forebears, ..Process::default() }, name, output);
     }
 
     pub fn rename(&mut self, stamp: Stamp, name: Text, output: &mut Output) {

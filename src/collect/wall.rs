@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::clock::{Activity, Part, ThreadClock};
+use super::clock::{Activity, Part, ThreadClock, Witness};
 use super::modules::Modules;
 use super::output::Output;
 use super::space::AddressSpace;
@@ -19,6 +19,8 @@ pub struct Wall {
     /// The index of `wait`. `wall` is the next.
     event: u16,
     origin: u64,
+    /// The most running time that one sample stands for.
+    reach: u64,
     /// When sampling last came on, if it is on.
     pub on_since: Option<u64>,
     causes: FxHashMap<Cause, CauseId>,
@@ -45,8 +47,8 @@ impl Books<'_> {
 }
 
 impl Wall {
-    pub fn new(event: u16, origin: u64) -> Self {
-        Self { event, origin, on_since: None, causes: FxHashMap::default() }
+    pub fn new(event: u16, origin: u64, reach: Option<u64>) -> Self {
+        Self { event, origin, reach: reach.unwrap_or(u64::MAX), on_since: None, causes: FxHashMap::default() }
     }
 
     pub fn cause(&mut self, kind: WaitKind, object: Option<Text>, output: &mut Output) -> CauseId {
@@ -63,20 +65,32 @@ impl Wall {
 
     /// Writes the blocked time that is due by `time`.
     pub fn write_blocked(&mut self, clock: &mut ThreadClock, time: u64, books: &mut Books<'_>) {
-        clock.take_blocked(time).for_each(|part| self.write(part, None, books));
+        clock.take_blocked(time).for_each(|part| self.write(part, None, Witness::None, books));
     }
 
     /// Gives the running and preempted time so far to the stack of the thread's latest sample.
     pub fn write_runnable(&mut self, clock: &mut ThreadClock, books: &mut Books<'_>) {
         let stack = clock.last_stack;
-        clock.take_runnable().for_each(|part| self.write(part, stack, books));
+        clock.take_runnable(self.reach).for_each(|(part, witness)| self.write(part, stack, witness, books));
     }
 
-    fn write(&mut self, part: Part, sampled: Option<StackId>, books: &mut Books<'_>) {
+    /// Writes the running time of a thread whose samples stay away, so that it doesn't pile up.
+    pub fn write_unsampled(&mut self, clock: &mut ThreadClock, books: &mut Books<'_>) {
+        if clock.unclaimed() / 4 > self.reach {
+            clock.take_runnable(0).for_each(|(part, _)| self.write(part, None, Witness::None, books));
+        }
+    }
+
+    fn write(&mut self, part: Part, sampled: Option<StackId>, witness: Witness, books: &mut Books<'_>) {
+        let sampled = match (sampled, witness) {
+            (sampled, Witness::Sample) => sampled.ok_or(Placeholder::NeverSampled),
+            (Some(stack), Witness::Nearby) => Ok(books.push(stack, Placeholder::Unsampled)),
+            _ => Err(Placeholder::Unsampled),
+        };
         let mut unexplained = |kind| Some(self.cause(kind, None, books.output));
         let (stack, cause) = match part.activity {
-            Activity::Running => (sampled.ok_or(Placeholder::NeverSampled), None),
-            Activity::Preempted => (sampled.ok_or(Placeholder::NeverSampled), unexplained(WaitKind::Preempted)),
+            Activity::Running => (sampled, None),
+            Activity::Preempted => (sampled, unexplained(WaitKind::Preempted)),
             Activity::Blocked(None) => (Err(Placeholder::TooShort), unexplained(WaitKind::Other)),
             Activity::Blocked(Some((stack, cause))) => (Ok(stack), Some(cause)),
             Activity::BlockedLike((stack, cause)) => (Ok(books.push(stack, Placeholder::TooShort)), Some(cause)),

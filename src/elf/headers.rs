@@ -15,6 +15,7 @@ pub struct Headers {
     pub entry: LinkAddress,
     pub segments: Vec<Segment>,
     pub sections: Vec<Section>,
+    pub has_damaged_sections: bool,
     pub eh_frame_hdr: Option<LinkAddress>,
     pub build_id: Vec<u8>,
 }
@@ -68,6 +69,7 @@ fn parse_as<Elf: FileHeader<Endian = LE>>(bytes: &[u8]) -> object::Result<Header
         entry: LinkAddress(header.e_entry(LE).into()),
         segments: Vec::new(),
         sections: Vec::new(),
+        has_damaged_sections: header.sections(LE, bytes).is_err(),
         eh_frame_hdr: None,
         build_id: Vec::new(),
     };

@@ -58,21 +58,8 @@ pub(super) struct Table {
 
 /// `foo` for `foo.cold`, `foo.isra.0`, `foo.llvm.123` and the other copies and pieces that compilers make of it.
 pub fn without_clone_suffix(name: &[u8]) -> &[u8] {
-    const SUFFIXES: [&[u8]; 12] = [
-        b"__part",
-        b"cold",
-        b"part",
-        b"isra",
-        b"constprop",
-        b"llvm",
-        b"lto_priv",
-        b"localalias",
-        b"__uniq",
-        b"specialized",
-        b"abi0",
-        b"clone",
-    ];
-    let is_suffix = |word: &[u8]| SUFFIXES.contains(&word);
+    const SUFFIXES: &str = "__part __uniq abi0 clone cold constprop isra llvm localalias lto_priv part specialized";
+    let is_suffix = |word: &[u8]| SUFFIXES.split(' ').any(|suffix| suffix.as_bytes() == word);
     let is_number = |word: &[u8]| !word.is_empty() && word.iter().all(u8::is_ascii_digit);
     let dots = (1..name.len()).filter(|&at| name[at] == b'.');
     let mut starts = dots.filter(|&at| {
@@ -85,6 +72,24 @@ pub fn without_clone_suffix(name: &[u8]) -> &[u8] {
 impl Image {
     pub fn has_symbol_table(&self) -> bool {
         self.has_section(".symtab")
+    }
+
+    /// What is wrong with the tables that names come from.
+    pub fn damage(&self) -> Option<&'static str> {
+        let mut tables = self.headers.sections.iter().filter(|section| section.kind == elf::SHT_SYMTAB);
+        match () {
+            () if self.headers.has_damaged_sections => Some("its table of sections can't be read"),
+            () if tables.any(|table| self.strings_of(table).is_none()) => Some("its symbols have no names"),
+            () => None,
+        }
+    }
+
+    /// A sound table of strings starts and ends with a NUL.
+    fn strings_of(&self, table: &Section) -> Option<&Section> {
+        self.headers.sections.get(table.link).filter(|strings| match self.raw(strings) {
+            [0, inner @ .., 0] => inner.iter().any(|&byte| byte != 0),
+            other => other.len() < 2,
+        })
     }
 
     pub fn code_symbols(&self) -> impl Iterator<Item = CodeSymbol<'_>> {
@@ -205,7 +210,7 @@ impl Image {
     fn read_symbols<S: Sym<Endian = LE>>(&self, table: &Section, entries: &mut Vec<Entry>) {
         let raw = self.raw(table);
         let Ok((symbols, _)) = object::slice_from_bytes::<S>(raw, raw.len() / size_of::<S>()) else { return };
-        let Some(strings) = self.headers.sections.get(table.link) else { return };
+        let Some(strings) = self.strings_of(table) else { return };
         let mut unit = 0;
         for symbol in symbols {
             let kind = symbol.st_type();

@@ -44,9 +44,14 @@ impl Functions {
                 found.entries.extend(starts);
             }
         }
-        if level == Level::AllFunctions && symbols.iter().all(|symbol| symbol.is_exported) {
-            let described = survey.spans.iter().filter(|span| span.stated_end.is_some());
-            found.entries.extend(described.map(|span| span.range.start).filter(|&start| image.stub(start).is_none()));
+        if level == Level::AllFunctions {
+            // Stripping takes the symbols of some functions, or of all but the exports, and leaves their unwind entries.
+            let named: BTreeMap<_, _> = functions().map(|symbol| (symbol.start, symbol.end)).collect();
+            let is_named = |start| {
+                named.range(..=start).next_back().is_some_and(|(&from, &end)| from == start || end > Some(start))
+            };
+            let described = survey.spans.iter().filter(|span| span.stated_end.is_some()).map(|span| span.range.start);
+            found.entries.extend(described.filter(|&start| !is_named(start) && image.stub(start).is_none()));
         }
         // A resolver bears the name of the function that it resolves.
         functions().filter(|symbol| symbol.is_indirect).for_each(|resolver| _ = found.entries.remove(&resolver.start));

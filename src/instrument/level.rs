@@ -43,22 +43,33 @@ pub fn parse_levels(text: &str) -> Result<Levels, String> {
     choices.map(Levels).ok_or_else(|| "write MODULE=LEVEL, where LEVEL is all-functions, exports or minimal".to_owned())
 }
 
-/// `libc` for `libc.so.6` and for `libc-2.31.so`.
+/// A library's name before `.so`.
 fn stem(name: &Text) -> Option<Text> {
-    let name = name.decoded();
-    Some(name.split_once(".so")?.0.split(['-', '.']).next()?.into())
+    Some(name.decoded().split_once(".so")?.0.into())
+}
+
+/// `libc` for `libc-2.31.so` too, and `ld` for `ld-linux-x86-64.so.2`. But `libc-client.so` is a library of its own.
+fn family(name: &Text) -> Option<Text> {
+    let stem = stem(name)?.to_string();
+    let (first, rest) = stem.split_once(['-', '.']).unwrap_or((&stem, "0"));
+    let is_variant = rest.starts_with(|first: char| first.is_ascii_digit())
+        || rest.starts_with("musl")
+        || ["ld", "libstd", "libclang_rt"].contains(&first);
+    is_variant.then(|| first.into())
 }
 
 impl Levels {
     pub fn matches(pattern: &Pattern, path: &Text) -> bool {
         let name = path.base_name();
-        pattern.matches(path) || pattern.matches(&name) || stem(&name).is_some_and(|stem| pattern.matches(&stem))
+        [stem(&name), family(&name)].iter().flatten().chain([path, &name]).any(|name| pattern.matches(name))
     }
 
     pub fn of(&self, path: &Text, has_symbols: bool) -> Level {
         match self.0.iter().rfind(|(pattern, _)| Self::matches(pattern, path)) {
             Some(&(_, level)) => level,
-            None if stem(&path.base_name()).is_some_and(|stem| RUNTIMES.contains(&&*stem.decoded())) => Level::Minimal,
+            None if family(&path.base_name()).is_some_and(|family| RUNTIMES.contains(&&*family.decoded())) => {
+                Level::Minimal
+            }
             None if has_symbols => Level::AllFunctions,
             None => Level::Exports,
         }
@@ -79,7 +90,6 @@ pub fn refusal(image: &Image) -> Option<&'static str> {
     Some(match () {
         () if image.arch() != Some(Arch::X86_64) => "it isn't x86-64 code",
         () if image.is_go() => "Go's runtime has to know every address that it interrupts",
-
         () if image.has_text_relocations() => "the loader rewrites its code; build it with -fPIC",
         () => return image.code_symbols().find_map(known),
     })
@@ -98,6 +108,9 @@ mod tests {
             ["exports", "minimal", "all-functions", "minimal", "all-functions"]
         );
         assert_eq!(Levels::default().of(&"libz.so.1".into(), false), Level::Exports);
+        let level = |choices, path: &str| parse_levels(choices).unwrap().of(&path.into(), true);
+        assert_eq!([level("", "libc-client.so"), level("", "libc-2.31.so")], [Level::AllFunctions, Level::Minimal]);
+        assert_eq!(level("libmy-plug=exports", "/lib/libmy-plug.so.1"), Level::Exports);
         assert!(parse_levels("libc=some").is_err());
     }
 }

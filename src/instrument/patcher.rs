@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::choices::Choices;
 use super::detour::{Detour, LONG_JUMP};
 use super::functions::Functions;
+use super::routines::{COUNT, COUNT_WARILY};
 use super::stubs::{JUMP, Stubs};
 use super::survey::Survey;
 use crate::address::LinkAddress;
@@ -41,7 +42,8 @@ impl<'a> Patcher<'a> {
             patcher.patches.push((moved.start, Patch::Byte(opcode)));
             patcher.aim(moved.start.plus(length), *island, patcher.stubs.end());
             if choices.counted.binary_search(entry).is_ok() {
-                patcher.stubs.count(*entry, None);
+                let routine = if image.unwind_entry(*entry).is_some() { COUNT } else { COUNT_WARILY };
+                patcher.stubs.count(routine, *entry, None);
             }
             patcher.stubs.copy(image, moved, hook);
         }
@@ -65,7 +67,7 @@ impl<'a> Patcher<'a> {
     fn redirect_calls(&mut self, choices: &Choices) {
         for &entry in &choices.bypassed {
             let start = self.stubs.end();
-            self.stubs.count(entry, None);
+            self.stubs.count(COUNT, entry, None);
             self.bypasses.insert(entry, (start, self.stubs.leave(entry)));
             for call in self.survey.calls_of(entry).iter().filter(|call| choices.detour_at(call.from).is_none()) {
                 self.aim(call.end, None, start);

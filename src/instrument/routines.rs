@@ -7,7 +7,8 @@ use crate::cursor::Cursor;
 
 /// Offsets in a module's stubs. The pointer to the process's own memory comes first.
 pub const AGENT_POINTER: u32 = 8;
-pub const COUNT: u32 = 16;
+pub const COUNT_WARILY: u32 = 16;
+pub const COUNT: u32 = 96;
 
 /// The agent starts with a `sockaddr_un` and the recorder's uid. Hooks call what follows.
 pub const SOCKET_NAME_SIZE: usize = 28;
@@ -27,12 +28,13 @@ pub enum Reason {
     Executing,
 }
 
-const SIZE: usize = 1024;
+const SIZE: usize = 1280;
 
 #[cfg(target_arch = "x86_64")]
 std::arch::global_asm!(
     include_str!("routines.s"),
     size = const SIZE,
+    count_at = const COUNT,
     socket_name_size = const SOCKET_NAME_SIZE,
     message_size = const MESSAGE_SIZE,
     stash = const STASH,

@@ -10,6 +10,7 @@ sampler_routines:
     .long .Lcounting_end - .Lhome
 .Lhome:  .quad 0
 .Lagent: .quad 0
+.macro sampler_save
     mov [rsp - 8], rax
     mov [rsp - 16], rcx
     mov [rsp - 24], rdx
@@ -18,8 +19,20 @@ sampler_routines:
     mov [rsp - 48], r11
     lahf
     seto al
-    mov rdi, [rsp]                      # the key
+.endm
+    # For code without an unwind table. A fiber starts in such code, at the very top of its stack, where nothing can be read.
+    sampler_save
+    lea edx, [rsp + 136]
+    and edx, 4095
+    jnz .Lread
+    jmp .Lhash
+    .org .Lhome + {count_at}, 0xcc
+    sampler_save
+.purgem sampler_save
+.Lread:
     mov rdx, [rsp + 136]                # the function's return address
+.Lhash:
+    mov rdi, [rsp]                      # the key
     mov rsi, [rip + .Lhome]
     imul r11d, edi, 0x2545f491
     add r11d, edx

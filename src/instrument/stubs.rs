@@ -96,16 +96,17 @@ impl Stubs {
         self.code[at as usize..][..4].copy_from_slice(&to.wrapping_sub(end).to_le_bytes());
     }
 
-    pub fn count(&mut self, callee: LinkAddress, jump: Option<LinkAddress>) {
+    /// `routine` is one of the two that count.
+    pub fn count(&mut self, routine: u32, callee: LinkAddress, jump: Option<LinkAddress>) {
         self.put(Place::Counting { depth: 0 }, &SKIP_RED_ZONE);
-        self.put_local(Place::Counting { depth: RED_ZONE }, &[CALL], routines::COUNT);
+        self.put_local(Place::Counting { depth: RED_ZONE }, &[CALL], routine);
         self.probes.push(Probe { key: self.end(), callee, jump });
     }
 
     /// A way into a function's copy for one tail call. Returns where it starts.
     pub fn tail_call(&mut self, callee: LinkAddress, jump: LinkAddress, copy: u32) -> u32 {
         let start = self.end();
-        self.count(callee, Some(jump));
+        self.count(routines::COUNT_WARILY, callee, Some(jump));
         self.put_local(Place::Counting { depth: 0 }, &[JUMP], copy);
         start
     }

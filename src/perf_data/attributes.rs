@@ -17,6 +17,7 @@ pub enum Flag {
     PreciseHigh = 16,
     StampsAll = 18,
     MarksExec = 24,
+    UsesClock = 25,
 }
 
 #[derive(Clone, Debug, Default)]

@@ -36,7 +36,7 @@ pub struct Features {
     /// Of the first and last sample.
     pub(super) sample_times: Option<(u64, u64)>,
     /// One moment, in nanoseconds since 1970 and on the records' clock.
-    pub(super) clock: Option<(u64, u64)>,
+    pub clock: Option<(u64, u64)>,
 }
 
 fn string(fields: &mut Fields<'_>) -> Option<Text> {

@@ -3,7 +3,7 @@
 use anyhow::{Result, bail};
 use perf_event_open_sys::bindings as sys;
 
-use super::attributes::{self, Attributes};
+use super::attributes::{self, Attributes, Flag};
 use super::blocks::{Memory, Raw};
 use super::header::{Header, Source};
 use super::queue::{Queue, Waiting};
@@ -36,6 +36,8 @@ pub struct Description {
     pub run: Run,
     /// When the run started, on the records' clock.
     pub origin: u64,
+    /// Whether that is perf's default clock.
+    pub has_default_clock: bool,
     pub features: Features,
 }
 
@@ -89,7 +91,8 @@ impl Reader {
             events: events::list(attributes, &features.command),
             ..Run::default()
         };
-        Ok(Description { run, origin, features: features.clone() })
+        let has_default_clock = !attributes.iter().any(|one| one.has(Flag::UsesClock));
+        Ok(Description { run, origin, has_default_clock, features: features.clone() })
     }
 
     /// Passes on the next few inputs. False once there are no more.

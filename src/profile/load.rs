@@ -295,6 +295,10 @@ impl Profile {
         &self.locations[chain.start as usize..chain.end as usize]
     }
 
+    pub fn is_named(&self, frame: FrameId) -> bool {
+        self.locations(frame).last().is_some_and(|location| self.function(location.function).named)
+    }
+
     pub fn is_placeholder(&self, frame: FrameId) -> bool {
         self.modules[self.frames[frame.index()].module.index()].kind == ModuleKind::NoStack
     }

@@ -57,16 +57,20 @@ pub enum Placeholder {
     NeverSampled,
     /// Above a function that keeps no frame pointer, in an imported chain of them.
     SkippedCaller,
+    /// Running where the event isn't sampled.
+    Unsampled,
 }
 
 impl Placeholder {
-    pub const ALL: [Self; 4] = [Self::TooShort, Self::Forbidden, Self::NeverSampled, Self::SkippedCaller];
+    pub const ALL: [Self; 5] =
+        [Self::TooShort, Self::Forbidden, Self::NeverSampled, Self::SkippedCaller, Self::Unsampled];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::TooShort => "[wait too short to catch]",
             Self::Forbidden => "[not allowed to read the stack]",
             Self::NeverSampled => "[ran too briefly to sample]",
+            Self::Unsampled => "[ran without samples]",
             Self::SkippedCaller => "[caller skipped by frame pointers]",
         }
     }

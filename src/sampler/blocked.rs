@@ -8,10 +8,13 @@ use nix::libc;
 
 use super::proc;
 use crate::address::RuntimeAddress;
+use crate::cursor::Cursor;
 use crate::records::{Awaited, Blocked};
 use crate::text::{Text, os_text};
 
 const MOST_STACK: usize = 256 << 10;
+/// A wait for more files than this doesn't name them.
+const MOST_FILES: usize = 3;
 
 /// `None` if the thread is running, or gone.
 pub fn look(pid: i32, tid: i32, buffer: &mut Vec<u8>) -> Option<Blocked> {
@@ -27,7 +30,8 @@ pub fn look(pid: i32, tid: i32, buffer: &mut Vec<u8>) -> Option<Blocked> {
     let awaited = match arguments {
         // A 32-bit process has other numbers for its calls.
         _ if (sp.0 | pc.0) >> 32 == 0 => Awaited::Other(None),
-        &[first, second, ..] => classify(tid, number.parse().ok()?, [first, second]),
+        &[first, second, third, ..] => classify(tid, number.parse().ok()?, [first, second, third]),
+        _ if is_stopped(tid) => Awaited::Other(Some("stopped".into())),
         _ => Awaited::Io(Some("page fault".into())),
     };
     match proc::read_memory(tid, sp, MOST_STACK, buffer) {
@@ -36,16 +40,44 @@ pub fn look(pid: i32, tid: i32, buffer: &mut Vec<u8>) -> Option<Blocked> {
     }
 }
 
-fn classify(tid: i32, number: libc::c_long, [first, second]: [u64; 2]) -> Awaited {
+fn is_stopped(tid: i32) -> bool {
+    proc::status_field(tid, "State").is_some_and(|state| state.starts_with(['T', 't']))
+}
+
+/// A call that goes on after a stop has lost its number, but not its arguments. Where the kernel sleeps tells its kind.
+fn restarted(tid: i32) -> Option<libc::c_long> {
+    let place = fs::read_to_string(format!("/proc/{tid}/wchan")).ok()?;
+    let kinds = [("nanosleep", libc::SYS_nanosleep), ("futex", libc::SYS_futex), ("poll", libc::SYS_ppoll)];
+    kinds.into_iter().find(|(part, _)| place.contains(part)).map(|(_, number)| number)
+}
+
+fn classify(tid: i32, number: libc::c_long, [first, second, third]: [u64; 3]) -> Awaited {
     use libc::*;
+    let number = (number == SYS_restart_syscall).then(|| restarted(tid)).flatten().unwrap_or(number);
     let file = |descriptor: i32| fs::read_link(format!("/proc/{tid}/fd/{descriptor}")).ok().map(os_text);
-    let read = |length| proc::read_memory(tid, RuntimeAddress(first), length, &mut Vec::new()).ok().map(<[u8]>::to_vec);
-    let polled = || match second {
-        0 => Awaited::Time,
-        1 => Awaited::Io(read(4).and_then(|bytes| file(i32::from_ne_bytes(*bytes.first_chunk()?)))),
-        _ => Awaited::Io(None),
+    let read = |address, length| {
+        proc::read_memory(tid, RuntimeAddress(address), length, &mut Vec::new()).map_or(Vec::new(), <[u8]>::to_vec)
     };
-    let selected = || if first as i32 == 0 { Awaited::Time } else { Awaited::Io(None) };
+    let any_of = |descriptors: Vec<i32>| match descriptors.len() {
+        0 => Awaited::Time,
+        1..=MOST_FILES => {
+            let files = descriptors.into_iter().map(|descriptor| Some(file(descriptor)?.bytes().to_vec()));
+            Awaited::Io(files.collect::<Option<Vec<_>>>().map(|files| files.join(&b", "[..]).into()))
+        }
+        _ => Awaited::Io(Some("many descriptors".into())),
+    };
+    let polled = || {
+        let entries = read(first, 8 * (second as u32 as usize).min(128));
+        let descriptors = entries.chunks(8).filter_map(|entry| Some(i32::from_ne_bytes(*entry.first_chunk()?)));
+        any_of(descriptors.filter(|&descriptor| descriptor >= 0).collect())
+    };
+    let selected = || {
+        let count = (first as u32 as usize).min(FD_SETSIZE);
+        let sets = [second, third].map(|set| read(set, count.div_ceil(8)));
+        let is_in = |at: &usize| sets.iter().any(|set| set.get(at / 8).is_some_and(|byte| byte >> (at % 8) & 1 == 1));
+        any_of((0..count).filter(is_in).map(|at| at as i32).collect())
+    };
+    let path = |address| Awaited::Io(Some(Cursor(&read(address, 512)).c_string().into()));
     let child = |pid: u64| Awaited::Child(Some(pid as i32).filter(|&pid| pid > 0));
     #[expect(non_upper_case_globals, reason = "these are libc's names")]
     match number {
@@ -63,10 +95,9 @@ fn classify(tid: i32, number: libc::c_long, [first, second]: [u64; 2]) -> Awaite
         | SYS_sendmmsg | SYS_accept | SYS_accept4 | SYS_connect | SYS_fsync | SYS_fdatasync | SYS_syncfs
         | SYS_splice | SYS_copy_file_range | SYS_ioctl | SYS_getdents64 | SYS_ftruncate | SYS_fallocate
         | SYS_epoll_pwait | SYS_epoll_pwait2 | SYS_io_uring_enter => Awaited::Io(file(first as i32)),
-        SYS_openat | SYS_newfstatat | SYS_statx | SYS_unlinkat | SYS_renameat2 | SYS_mkdirat | SYS_close | SYS_sync
-        | SYS_msync | SYS_io_getevents | SYS_msgrcv | SYS_msgsnd | SYS_mq_timedreceive | SYS_mq_timedsend => {
-            Awaited::Io(None)
-        }
+        SYS_openat | SYS_newfstatat | SYS_statx | SYS_unlinkat | SYS_renameat2 | SYS_mkdirat => path(second),
+        SYS_close | SYS_sync | SYS_msync | SYS_io_getevents | SYS_msgrcv | SYS_msgsnd | SYS_mq_timedreceive
+        | SYS_mq_timedsend => Awaited::Io(None),
         SYS_rt_sigsuspend | SYS_rt_sigtimedwait => Awaited::Other(Some("a signal".into())),
         #[cfg(target_arch = "x86_64")]
         SYS_poll => polled(),
@@ -75,7 +106,7 @@ fn classify(tid: i32, number: libc::c_long, [first, second]: [u64; 2]) -> Awaite
         #[cfg(target_arch = "x86_64")]
         SYS_epoll_wait | SYS_sendfile => Awaited::Io(file(first as i32)),
         #[cfg(target_arch = "x86_64")]
-        SYS_open | SYS_stat | SYS_rename | SYS_unlink => Awaited::Io(None),
+        SYS_open | SYS_stat | SYS_rename | SYS_unlink => path(first),
         #[cfg(target_arch = "x86_64")]
         SYS_vfork => Awaited::Child(None),
         #[cfg(target_arch = "x86_64")]

@@ -10,6 +10,7 @@ mod diagnosis;
 mod event;
 mod launch;
 mod markers;
+mod perf_clock;
 mod proc;
 mod ring;
 mod rings;
@@ -29,6 +30,7 @@ pub use event::Catalog;
 pub use launch::{Child, Command, LaunchError};
 #[cfg(any(test, fuzzing))]
 pub use markers::drain_noise;
+pub use perf_clock::perf_clock_now;
 pub use proc::{processes_of, read_memory, root_of, status_field};
 pub use run::{Ended, Limits, Sink, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};

@@ -71,6 +71,11 @@ pub fn family(roots: &[i32]) -> Vec<i32> {
     family
 }
 
+pub fn is_our_descendant(pid: i32) -> bool {
+    let mut line = std::iter::successors(Some(pid as u32), |pid| status_field(pid, "PPid")?.parse().ok());
+    line.any(|ancestor| ancestor == std::process::id())
+}
+
 /// A thread's root folder, as a path that we can use while it lives: `/` if it sees the files that we see.
 pub fn root_of(tid: i32) -> PathBuf {
     let view = |task: &str| {

@@ -36,6 +36,12 @@ pub fn overload(symbol: &[u8]) -> u32 {
     if symbol.starts_with(b"_Z") && !is_rust { crc32fast::hash(symbol) } else { 0 }
 }
 
+/// Tells apart the static functions of one name, which GCC numbers when it links them together.
+pub fn namesake(symbol: &[u8]) -> u32 {
+    let number = || str::from_utf8(symbol).ok()?.split_once(".lto_priv.")?.1.split('.').next()?.parse().ok();
+    number().unwrap_or(0)
+}
+
 fn rust(name: &str) -> Option<String> {
     let mut text = Bounded(String::new());
     let demangled = rustc_demangle::try_demangle(name).ok().filter(|_| is_mangled(name.as_bytes()))?;
@@ -101,6 +107,7 @@ mod tests {
     fn overloads_differ_and_rust_instances_do_not() {
         assert_ne!(overload(b"_Z1fi"), overload(b"_Z1fd"));
         assert_eq!(overload(b"_Z1fi"), overload(b"_Z1fi.cold"));
+        assert_eq!([&b"work"[..], b"work.lto_priv.1", b"work.lto_priv.1.cold"].map(namesake), [0, 1, 1]);
         assert_eq!(overload(b"_ZN1a1b17h0123456789abcdefE"), overload(b"_ZN1a1b17h1123456789abcdefE"));
     }
 }

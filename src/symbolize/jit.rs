@@ -32,6 +32,13 @@ pub struct JitHome {
     pub started: i64,
 }
 
+/// Enough of another process's [`JitHome`] to find its map from that of its fork.
+#[derive(Clone, Copy)]
+pub struct Forebear {
+    pid: i32,
+    started: i64,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub range: Range<RuntimeAddress>,
@@ -165,7 +172,7 @@ impl GeneratedCode {
     pub fn refresh(&mut self, now: u64) {
         let since = std::mem::replace(&mut self.last_read, now);
         if self.map.is_none() {
-            self.map = self.open_map().map(|file| Tail { file, offset: 0 });
+            self.map = self.open_map(self.as_forebear()).map(|file| Tail { file, offset: 0 });
         }
         if let Some(dump) = &mut self.dump {
             dump.follow(|piece, offset| {
@@ -191,13 +198,25 @@ impl GeneratedCode {
         }
     }
 
-    fn open_map(&self) -> Option<File> {
-        let JitHome { tmp, pid, uid, started } = &self.home;
+    /// What a fork of this process passes to [`Self::inherit`].
+    pub fn as_forebear(&self) -> Forebear {
+        Forebear { pid: self.home.pid, started: self.home.started }
+    }
+
+    /// A fork runs its parent's code, but only the parent's map names that.
+    pub fn inherit(&mut self, forebear: Forebear) {
+        if let Some(file) = self.open_map(forebear) {
+            Tail { file, offset: 0 }.follow(|piece, _| self.entries.add_map_lines(piece, 0));
+        }
+    }
+
+    fn open_map(&self, Forebear { pid, started }: Forebear) -> Option<File> {
+        let JitHome { tmp, uid, .. } = &self.home;
         let folder =
             PathBuf::from(tmp.as_ref().map_or("/tmp".to_owned(), |tmp| format!("/proc/self/fd/{}", tmp.as_raw_fd())));
         let file = untrusted::open_unlinked(&folder.join(format!("perf-{pid}.map"))).ok()?;
         let found = file.metadata().ok()?;
-        (found.uid() == *uid && found.nlink() == 1 && machine::modified(&found) >= *started).then_some(file)
+        (found.uid() == *uid && found.nlink() == 1 && machine::modified(&found) >= started).then_some(file)
     }
 
     /// The code that was at `address` at `time`.
@@ -249,11 +268,12 @@ fn python(text: &str) -> Option<Parts<'_>> {
     Some((name, Some(&file[1..]), 0, 0))
 }
 
-/// `JS:*name /path/file.js:12:5`, where the mark before the name is the tier.
+/// `JS:*name /path/file.js:12:5`, where the mark before the name is the tier. `o*` was entered from a running loop.
 fn v8(text: &str) -> Option<Parts<'_>> {
     let (_, rest) = text
         .split_once(':')
         .filter(|(tag, _)| matches!(*tag, "JS" | "LazyCompile" | "Function" | "Script" | "Eval"))?;
+    let rest = rest.strip_prefix('o').filter(|rest| rest.starts_with(['*', '+'])).unwrap_or(rest);
     let rest = rest.trim_start_matches(['*', '~', '^', '+', '\'']);
     let space = [" /", " file:", " node:"].iter().find_map(|start| rest.find(start)).or(rest.rfind(' '))?;
     let (name, mut file, mut line) = (&rest[..space], &rest[space + 1..], 0);
@@ -318,6 +338,7 @@ mod tests {
             (function.name.to_string(), function.file.as_ref().map(|file| file.to_string()), function.line)
         };
         assert_eq!(parts("JS:*grind /my dir/hot.js:3:15"), ("grind".into(), Some("/my dir/hot.js".into()), 3));
+        assert_eq!([parts("JS:o*open a.js:1:2").0, parts("JS:open a.js:1:2").0], ["open"; 2]);
         assert_eq!(parts("py::A.run:/srv/a.py"), ("py::A.run".into(), Some("/srv/a.py".into()), 0));
         assert_eq!(parts("long Hot.grind(long, int)"), ("Hot.grind".into(), None, 0));
         assert_eq!(parts("StubRoutines (1)"), ("StubRoutines (1)".into(), None, 0));

@@ -17,7 +17,7 @@ mod stabs;
 mod symbolizer;
 
 pub use binary::Binary;
-pub use jit::{GeneratedCode, JitHome};
+pub use jit::{Forebear, GeneratedCode, JitHome};
 pub use kernel::{kernel_module, kernel_names_are_visible};
 pub use late::{News, fill_in};
 pub use listing::Listing;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::demangle::{demangle, overload};
+use super::demangle::{demangle, namesake, overload};
 use super::dwarf::Dwarf;
 use super::stabs::Stabs;
 use super::{Binary, Identity, Level, Search};
@@ -40,6 +40,7 @@ impl Resolver {
         let mut problems = lookup.rejected.clone();
         let debug = lookup.found.as_ref().map(|(image, _)| image.clone());
         let detailed = debug.clone().unwrap_or_else(|| binary.image.clone());
+        problems.extend(detailed.damage().map(|damage| format!("damaged ELF file: {damage}")));
         let dwarf = detailed.has_section(".debug_info").then(|| Dwarf::open(binary.clone(), detailed.clone(), search));
         let dwarf =
             dwarf.and_then(|opened| opened.map_err(|reason| problems.push(format!("damaged DWARF: {reason}"))).ok());
@@ -80,7 +81,9 @@ impl Resolver {
             let name = target.map_or_else(|| "_lazy_binding".into(), demangle);
             return vec![Level::bare([name.bytes(), b"@plt"].concat(), true)];
         }
-        let symbol = covering_symbol(&self.tables, image, address);
+        // To Go, `main.cold` and `maps.clone` are whole functions.
+        let go = image.go_function(address);
+        let symbol = covering_symbol(&self.tables, image, address).filter(|_| go.is_none());
         let found = self
             .dwarf
             .as_mut()
@@ -90,7 +93,6 @@ impl Resolver {
             Some(Err(place)) => place,
             None => None,
         };
-        let go = image.go_function(address);
         let go_place = || go.as_ref()?.file_and_line(address).map(|(file, line)| (Rc::new(file.into()), line));
         let (file, line) = place.or_else(|| self.stabs.as_ref()?.line(address)).or_else(go_place).unzip();
         let named = |name| Rc::new(Identity { name, named: true, ..Identity::default() });
@@ -98,7 +100,7 @@ impl Resolver {
             let identity = self.identities.entry(symbol.range.start).or_insert_with(|| {
                 let unit = if table.is_shared_name(without_clone_suffix(symbol.name)) { symbol.unit } else { 0 };
                 let (file, line) = self.stabs.as_ref().and_then(|stabs| stabs.line(symbol.range.start)).unzip();
-                let (name, variant) = (demangle(symbol.name), overload(symbol.name) ^ unit);
+                let (name, variant) = (demangle(symbol.name), overload(symbol.name) ^ namesake(symbol.name) ^ unit);
                 Rc::new(Identity { name, file, line: line.unwrap_or(0), variant, named: true })
             });
             identity.clone()
@@ -140,6 +142,7 @@ impl Resolver {
             Self { stabs: Some(_), .. } => ("symbol table and STABS", true),
             _ if self.binary.image.is_go() => ("Go's function table", true),
             Self { has_mini_debug_info: true, .. } => ("MiniDebugInfo", false),
+            _ if self.tables.iter().any(|image| image.damage().is_some()) => ("what is left of a damaged file", false),
             _ if has_symbol_table => ("symbol table", false),
             _ => ("exports only: stripped", false),
         };

@@ -5,11 +5,11 @@
 use std::cmp::Reverse;
 
 use super::Selection;
-use super::call_tree::{Branch, CallTree, Layout};
+use super::call_tree::{CallTree, Layout};
 use super::costs::{Costs, Row, cost_fields, gauge};
 use super::hotspot::short_place;
 use super::table::{Builder, Shape, Sort, Style, Table};
-use crate::profile::{FileId, FunctionId, Location};
+use crate::profile::{Edge, FileId, FunctionId, Location};
 use crate::units::percent;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -53,8 +53,8 @@ pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
     calls.keys().for_each(|&key| costs.include(key));
     let mut rows = costs.sorted(Sort::Total);
     rows.sort_by_key(|row| (row.key.0, Reverse((row.total.weight, calls.get(&row.key)))));
-    type Edge = Row<(Role, FunctionId)>;
-    let through = |row: &Edge| if row.key.0 == Role::Subject { row.own(selection) } else { row.total };
+    let through =
+        |row: &Row<(Role, FunctionId)>| if row.key.0 == Role::Subject { row.own(selection) } else { row.total };
     let whole = selection.total().weight;
     let builder = gauge(Builder::new("Callers and callees", &rows, shape), "Total", selection, |row| row.total)
         .column("Self", Style::Percent, |row| (row.key.0 == Role::Subject).then(|| percent(through(row).weight, whole)))
@@ -71,15 +71,19 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     };
     let mut costs = Costs::new(selection);
     selection.for_each_stack(|stack| {
-        let sites = stack.path.windows(2).map(|pair| (pair[0].function, pair[1].function, pair[0].file, pair[0].line));
+        let sites =
+            stack.path.windows(2).map(|pair| (pair[0].function, pair[1].function, pair[0].file, pair[0].line, false));
         costs.add(stack.key.event, stack.cost, None, sites);
     });
-    let site = |edge: &crate::profile::Edge| {
-        selection.ends_of(edge).map(|(at, callee)| (at.function, callee, at.file, at.line))
+    let line = |edge: &Edge| selection.ends_of(edge).map(|(at, callee)| (at.function, callee, at.file, at.line, false));
+    // Where a line has both kinds, its tail calls get a second row. The samples, which can't tell, stay in the first.
+    let ordinary = selection.calls_by(|edge| line(edge).filter(|_| edge.is_tail != Some(true)));
+    let site = |edge: &Edge| {
+        line(edge).map(|key| (key.0, key.1, key.2, key.3, edge.is_tail == Some(true) && ordinary.contains_key(&key)))
     };
     let calls = selection.calls_by(site);
     let by_kind = selection.calls_by(|edge| Some((site(edge)?, edge.is_tail)));
-    // Of several calls on one line, any tail call makes the row one, and any doubt leaves it open.
+    // Any doubt about a row's calls leaves their kind open.
     let is_tail =
         |key| [Some(true), None, Some(false)].into_iter().find(|&kind| by_kind.contains_key(&(key, kind))).flatten();
     calls.keys().for_each(|&key| costs.include(key));
@@ -87,7 +91,7 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     rows.sort_by_key(|row| Reverse((row.total.weight, calls.get(&row.key))));
     rows.retain(|row| is_wanted(row.key.0) || is_wanted(row.key.1));
     let file =
-        |row: &Row<(_, _, Option<FileId>, u32)>| row.key.2.map(|file| &selection.profile.files[file.index()].path);
+        |row: &Row<(_, _, Option<FileId>, u32, _)>| row.key.2.map(|file| &selection.profile.files[file.index()].path);
     let builder = gauge(Builder::new("Call sites", &rows, shape), "Total", selection, |row| row.total)
         .column("Calls", Style::Exact, |row| calls.get(&row.key).copied())
         .column("Kind", Style::Plain, |row| (is_tail(row.key) == Some(true)).then_some("tail"))
@@ -101,15 +105,10 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     cost_fields(builder, selection, |row| (row.total, row.total)).finish()
 }
 
-/// From the top, always into the costliest callee, until a function costs more itself than any of its callees does.
+/// Recursion spreads one sequence of calls over many depths, so it is folded first.
 pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let tree = CallTree::new(selection, Layout::default());
-    let (mut rows, mut is_done) = (Vec::<&Branch>::new(), false);
-    tree.walk(0, |visit| {
-        is_done |= visit.depth != rows.len()
-            || rows.last().is_some_and(|last| last.ending.weight >= visit.branch.total.weight);
-        rows.extend((!is_done).then_some(visit.branch));
-    });
+    let tree = CallTree::new(selection, Layout { fold_recursion: true, ..Layout::default() });
+    let rows = tree.costliest_stack();
     let whole = selection.total().weight;
     let calls = selection.calls_by_function();
     let place = |id| {

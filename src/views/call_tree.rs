@@ -16,6 +16,8 @@ pub struct Layout {
     pub with_process: bool,
     /// End the stack of a wait in a frame that says what it was for.
     pub with_waits: bool,
+    /// Leave out what lies between two calls of one function.
+    pub fold_recursion: bool,
 }
 
 pub struct Branch {
@@ -53,7 +55,12 @@ impl CallTree {
             let process = selection.profile.threads[stack.key.thread.index()].process;
             functions.clear();
             functions.extend(layout.with_process.then(|| selection.steps.process_label(process)));
-            functions.extend(stack.path.iter().map(|step| step.function));
+            for step in stack.path {
+                if layout.fold_recursion {
+                    functions.truncate(functions.iter().position(|&it| it == step.function).unwrap_or(usize::MAX));
+                }
+                functions.push(step.function);
+            }
             functions
                 .extend(stack.key.cause.filter(|_| layout.with_waits).map(|cause| selection.steps.wait_label(cause)));
             if layout.reverse {
@@ -113,6 +120,15 @@ impl CallTree {
             });
             open.push((below, below.len()));
         }
+    }
+
+    /// The branches, from the top, of the stack that costs most.
+    pub fn costliest_stack(&self) -> Vec<&Branch> {
+        let end = (1..self.0.len()).rev().max_by_key(|&index| self.0[index].ending.weight);
+        let climb = std::iter::successors(end, |&index| Some(self.0[index].parent as usize).filter(|&above| above > 0));
+        let mut branches: Vec<_> = climb.map(|index| &self.0[index]).collect();
+        branches.reverse();
+        branches
     }
 
     /// How many branches there are, without the root.

@@ -156,12 +156,21 @@ fn show_each(weight: f64, unit: Unit) -> String {
 pub fn uncalled(selection: &Selection<'_>, shape: &Shape) -> Table {
     let (profile, called) = (selection.profile, selection.calls_by_function());
     let frames = profile.counted_frames.clone().map(FrameId::new).filter(|_| selection.edges().is_some());
+    // A function can run where it was inlined, while the copy that is counted never does.
+    let mut seen = FxHashSet::default();
+    let callers = selection.edges().into_iter().flatten().map(|edge| edge.caller);
+    seen.extend(callers.flat_map(|frame| profile.locations(frame)).map(|location| location.function));
+    selection.for_each_stack(|stack| {
+        seen.extend(stack.frames.iter().flat_map(|&frame| profile.locations(frame)).map(|location| location.function));
+    });
     let mut rows: Vec<_> = frames
         .filter_map(|frame| physical(profile, frame))
-        .filter(|id| !called.contains_key(id))
+        .filter(|id| !called.contains_key(id) && !seen.contains(id))
         .map(|id| (id, ()))
         .collect();
-    listing("Functions that were never called", &mut rows, selection, shape).field("calls", |_| 0_u64).finish()
+    listing("Functions that were never called, unless inlined", &mut rows, selection, shape)
+        .field("calls", |_| 0_u64)
+        .finish()
 }
 
 pub fn skipped(selection: &Selection<'_>, shape: &Shape) -> Table {

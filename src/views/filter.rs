@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use super::TimeRange;
 use super::marks::Marked;
 use crate::pattern::Pattern;
-use crate::profile::{Module, Process, Profile, Sample, ThreadId};
+use crate::profile::{Module, Process, Profile, Rate, Sample, ThreadId};
 use crate::text::Text;
 use crate::units::show_nanoseconds;
 
@@ -56,6 +56,8 @@ pub struct SampleFilter {
     cpus: Vec<u32>,
     times: Vec<Range<u64>>,
     run: Range<u64>,
+    /// By event: whether a sample is a stretch of time that starts with it.
+    is_measured: Vec<bool>,
     /// By thread: whether its waits are left out.
     pub set_apart: Vec<bool>,
     /// Read only when a filter or a view needs it.
@@ -75,7 +77,11 @@ impl SampleFilter {
         starts.min().unwrap_or(sample.time)
     }
 
-    /// A wait counts for as much of it as lies within `--time`.
+    pub fn end_of(&self, sample: &Sample) -> u64 {
+        sample.time.saturating_add(if self.is_measured[usize::from(sample.event)] { sample.weight } else { 1 })
+    }
+
+    /// Measured time counts for as much of it as lies within `--time`.
     pub fn kept_weight(&self, sample: &Sample) -> Option<u64> {
         let is_kept = self.threads[sample.thread.index()]
             && (self.cpus.is_empty() || self.cpus.binary_search(&sample.cpu).is_ok())
@@ -85,10 +91,10 @@ impl SampleFilter {
         if !is_kept || self.times.is_empty() {
             return is_kept.then_some(sample.weight);
         }
-        if sample.wait.is_none() {
+        if !self.is_measured[usize::from(sample.event)] {
             return self.times.iter().any(|range| range.contains(&sample.time)).then_some(sample.weight);
         }
-        let end = sample.time.saturating_add(sample.weight);
+        let end = self.end_of(sample);
         let overlaps = self.times.iter().map(|range| range.end.min(end).saturating_sub(range.start.max(sample.time)));
         Some(overlaps.fold(0, u64::saturating_add).min(sample.weight)).filter(|&weight| weight > 0)
     }
@@ -108,7 +114,7 @@ impl Filters {
             let (thread, process) = (&profile.threads[index], profile.process_of(ThreadId::new(index)));
             self.keeps_process(process)
                 && allows(&self.tids, |&tid| tid as i32 == thread.tid)
-                && allows(&self.threads, |pattern| pattern.matches(&thread.name))
+                && allows(&self.threads, |pattern| pattern.matches_task(&thread.name))
         };
         let times =
             self.times.iter().map(|range| range.resolve(profile.started(), profile.elapsed(), &TimeZone::system()));
@@ -119,6 +125,7 @@ impl Filters {
             cpus,
             times: times.collect(),
             run: self.run.clone().unwrap_or(0..u64::MAX),
+            is_measured: profile.events.iter().map(|event| event.rate == Rate::Measured).collect(),
             set_apart: vec![false; profile.threads.len()],
             marked: Default::default(),
         }
@@ -126,7 +133,7 @@ impl Filters {
 
     pub fn keeps_process(&self, process: &Process) -> bool {
         allows(&self.pids, |&pid| pid as i32 == process.pid)
-            && allows(&self.processes, |pattern| pattern.matches(&process.name))
+            && allows(&self.processes, |pattern| pattern.matches_task(&process.name))
     }
 
     /// Calls are counted for a whole process and the whole run, and know nothing of stacks.
@@ -170,10 +177,10 @@ impl Filters {
         };
         let (processes, threads) =
             (|| profile.processes.iter().map(|it| &it.name), || profile.threads.iter().map(|it| &it.name));
-        names("process", &self.processes, &|pattern| processes().any(|name| pattern.matches(name)), &|| {
+        names("process", &self.processes, &|pattern| processes().any(|name| pattern.matches_task(name)), &|| {
             processes().cloned().collect()
         });
-        names("thread", &self.threads, &|pattern| threads().any(|name| pattern.matches(name)), &|| {
+        names("thread", &self.threads, &|pattern| threads().any(|name| pattern.matches_task(name)), &|| {
             threads().cloned().collect()
         });
         let has_module = |pattern: &Pattern| profile.modules.iter().any(|module| matches_module(pattern, module));
@@ -205,12 +212,12 @@ pub fn unmatched(flag: &str, patterns: &[Pattern], profile: &Profile) -> impl It
 /// The names that are most like what was typed come first.
 pub fn nearest(pattern: &Pattern, names: BTreeSet<Text>) -> String {
     let typed = pattern.to_string();
+    let last = typed.rsplit("::").next().unwrap_or_default();
     let mut names: Vec<_> = names.into_iter().map(|name| name.to_string()).collect();
-    let likeness = |name: &str| {
-        strsim::jaro_winkler(&typed, name.rsplit("::").next().filter(|last| last.len() < 200).unwrap_or(""))
-    };
+    let likeness =
+        |name: &str| strsim::jaro_winkler(last, name.rsplit("::").next().filter(|last| last.len() < 200).unwrap_or(""));
     names.sort_by_cached_key(|name| (!name.contains(&typed), (-1e6 * likeness(name)) as i64));
-    some_of(&names)
+    some_of(names.iter().map(|name| super::render::shorten(name, 80)))
 }
 
 fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {

@@ -12,7 +12,7 @@ use inferno::flamegraph::{Direction, Options, TextTruncateDirection};
 
 use super::call_tree::{CallTree, Layout};
 use super::origin::Origin;
-use super::{Selection, quality};
+use super::{Selection, diff, quality};
 use crate::profile::Unit;
 use crate::text::printable;
 use crate::units::counted;
@@ -97,7 +97,7 @@ impl Stacks {
 
 pub fn flamegraph(selection: &Selection<'_>, reverse: bool, output: &mut dyn Write) -> io::Result<()> {
     let mut stacks = Stacks::default();
-    stacks.add(selection, Layout { reverse, with_process: true, with_waits: true });
+    stacks.add(selection, Layout { reverse, with_process: true, with_waits: true, fold_recursion: false });
     let key = [
         (Origin::Program, "orange: program"),
         (Origin::Library, "green: libraries"),
@@ -126,9 +126,19 @@ pub fn differential(sides: [&[Selection<'_>]; 2], output: &mut dyn Write) -> io:
         stacks.lines.values_mut().for_each(|weight| *weight = weight.div_ceil(runs.len() as u64));
         stacks.lines
     });
-    let lines = new.iter().map(|(line, weight)| format!("{line} {} {weight}", old.get(line).unwrap_or(&0))).collect();
+    // The variance of a mean weight, for each unit of it.
+    let [old_noise, new_noise] = sides.map(|runs| diff::resolution(&runs[0]) / runs.len() as f64);
+    let line = |(line, &new): (&String, &u64)| {
+        let old = old.get(line).copied().unwrap_or(0);
+        let is_noise = old.abs_diff(new) as f64 <= 3.0 * (old as f64 * old_noise + new as f64 * new_noise).sqrt();
+        format!("{line} {} {new}", if is_noise { new } else { old })
+    };
+    let lines = new.iter().map(line).collect();
     let mut options = Options::default();
-    options.subtitle = Some("widths: a new run · red: costs more than in an old run · blue: costs less".to_owned());
+    options.subtitle = Some(
+        "widths: a new run · red: costs more than in an old run · blue: costs less · white: within sampling error"
+            .to_owned(),
+    );
     // A frame that didn't change is white.
     options.bgcolors = Some(BackgroundColor::Flat(Color { r: 226, g: 226, b: 222 }));
     draw(&sides[1][0], options, lines, output)
@@ -150,5 +160,6 @@ fn draw(
     options.min_width = 0.0;
     let mut svg = Vec::new();
     inferno::flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
-    output.write_all(String::from_utf8_lossy(&svg).replace(SEMICOLON, ";").as_bytes())
+    let svg = String::from_utf8_lossy(&svg).replace(SEMICOLON, ";");
+    output.write_all(svg.replacen("text-anchor:end; opacity:0.1;", "text-anchor:end; opacity:0.7;", 1).as_bytes())
 }

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::Selection;
+use super::tally::Cost;
 use crate::profile::{
     Cut, Frame, FrameId, Imported, ModuleKind, Placeholder, Profile, Rate, Recording, StackMode, Verdict,
 };
@@ -23,14 +24,21 @@ pub struct Quality {
     cut: [u64; Cut::ALL.len()],
     /// By the module of the sampled instruction: all of its samples, and those in code without a name.
     modules: Vec<(u64, u64)>,
+    /// The weight that ends in each placeholder.
+    placeholders: [u64; Placeholder::ALL.len()],
 }
 
 impl Quality {
     pub(super) fn new(profile: &Profile) -> Self {
-        Self { complete: 0, recovered: 0, cut: Default::default(), modules: vec![(0, 0); profile.modules.len()] }
+        let (complete, recovered, cut, placeholders) = Default::default();
+        Self { complete, recovered, cut, modules: vec![(0, 0); profile.modules.len()], placeholders }
     }
 
-    pub(super) fn count(&mut self, profile: &Profile, leaf: FrameId, verdict: Verdict, samples: u64) {
+    pub(super) fn count(&mut self, profile: &Profile, leaf: FrameId, verdict: Verdict, cost: Cost) {
+        let (samples, address) = (cost.samples, profile.frames[leaf.index()].address as usize);
+        if let Some(weight) = self.placeholders.get_mut(address).filter(|_| profile.is_placeholder(leaf)) {
+            *weight = weight.saturating_add(cost.weight);
+        }
         *match verdict {
             Verdict::Complete => &mut self.complete,
             Verdict::Recovered => &mut self.recovered,
@@ -38,7 +46,7 @@ impl Quality {
         } += samples;
         let (all, unnamed) = &mut self.modules[profile.frames[leaf.index()].module.index()];
         *all += samples;
-        if !profile.locations(leaf).last().is_some_and(|location| profile.function(location.function).named) {
+        if !profile.is_named(leaf) {
             *unnamed += samples;
         }
     }
@@ -209,7 +217,9 @@ pub fn about_recordings(selection: &Selection<'_>) -> Vec<Advice> {
             counted(skipped, "sample")
         )));
     }
-    if profile.recordings.iter().any(|recording| recording.run.kernel_refused) {
+    if profile.recordings.iter().any(|recording| recording.run.kernel_refused)
+        && selection.chosen().rate != Rate::Measured
+    {
         advice.push(Advice::Note("time in the kernel is left out; `sampler doctor` says how to include it".to_owned()));
     }
     advice
@@ -249,6 +259,23 @@ fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             "the waits of {threads} that sat idle for the whole run are set apart; --idle includes them"
         )));
     }
+    let whole = selection.total().weight;
+    for (placeholder, explanation) in [
+        (
+            Placeholder::TooShort,
+            "was in waits too short to catch: their sum is exact, but their kinds, counts and stacks are estimated",
+        ),
+        (
+            Placeholder::Unsampled,
+            "ran where it wasn't sampled, as in the kernel, and has no stack of its own; `sampler doctor` says how to include the kernel",
+        ),
+    ] {
+        let part = selection.quality.placeholders[placeholder as usize];
+        advice.extend(
+            (percent(part, whole) >= 2.0)
+                .then(|| Advice::Note(format!("{} of this time {explanation}", share(part, whole)))),
+        );
+    }
     let is_forbidden = |frame: &Frame| {
         profile.modules[frame.module.index()].kind == ModuleKind::NoStack
             && frame.address == Placeholder::Forbidden as u64
@@ -266,12 +293,13 @@ fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         names.join(", ") + if modules.len() > 3 { " and others" } else { "" }
     };
     order.sort_by_key(|&index| std::cmp::Reverse(quality.modules[index].1));
-    let unnamed: Vec<_> = order.iter().copied().filter(|&index| quality.modules[index].1 > 0).collect();
-    if let Some(&worst) = unnamed.first() {
-        let remedy = match profile.modules[worst].kind {
+    let mut by_remedy = indexmap::IndexMap::<_, Vec<_>>::new();
+    for index in order.iter().copied().filter(|&index| quality.modules[index].1 > 0) {
+        let remedy = match profile.modules[index].kind {
             ModuleKind::File => DEBUG_INFO_REMEDY,
             ModuleKind::Jit => {
-                "have the runtime write a perf map (node --perf-basic-prof, python -X perf, record --java-options always)"
+                "have the runtime write a perf map: node --perf-basic-prof, python -X perf, or for Java `record --java-options always`, \
+                 with --kill or `jcmd PID Compiler.perfmap` if it outlives the recording"
             }
             ModuleKind::Kernel
             | ModuleKind::UnreadFile
@@ -280,12 +308,13 @@ fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             | ModuleKind::NoStack
             | ModuleKind::Instrumentation => "`sampler report --view module` says why",
         };
-        let text = format!(
-            "{} of samples are in code without names ({}); {remedy}",
-            share(quality.unresolved(), samples),
-            names(&unnamed)
-        );
-        advice.push(Advice::sized(quality.unresolved(), samples, text));
+        by_remedy.entry(remedy).or_default().push(index);
+    }
+    for (remedy, modules) in by_remedy {
+        let unnamed = modules.iter().map(|&index| quality.modules[index].1).sum();
+        let text =
+            format!("{} of samples are in code without names ({}); {remedy}", share(unnamed, samples), names(&modules));
+        advice.push(Advice::sized(unnamed, samples, text));
     }
     let lacks_lines = |&index: &usize| {
         let (all, unnamed) = quality.modules[index];

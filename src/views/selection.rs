@@ -83,7 +83,7 @@ impl<'a> Selection<'a> {
             }
             totals[usize::from(key.event)] += cost;
             if usize::from(key.event) == event {
-                quality.count(profile, leaf, profile.verdict(key.stack, recover), cost.samples);
+                quality.count(profile, leaf, profile.verdict(key.stack, recover), cost);
             }
             true
         });

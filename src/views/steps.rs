@@ -155,6 +155,10 @@ impl Steps {
         self.labels.get(id.index().checked_sub(self.first_label)?)
     }
 
+    pub fn is_cut(&self, id: FunctionId) -> bool {
+        (self.first_label..self.first_label + HIDDEN).contains(&id.index())
+    }
+
     pub fn is_process(&self, id: FunctionId) -> bool {
         id.index() > self.first_label + HIDDEN && !self.is_wait(id)
     }

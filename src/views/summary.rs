@@ -28,7 +28,7 @@ fn count(profile: &Profile, event: usize) -> Option<(u64, bool)> {
 }
 
 /// The CPU time of all the tasks, and how many CPUs that kept busy. An event that follows tasks is enabled while they run.
-fn cpu_time(profile: &Profile) -> Option<(u64, f64)> {
+pub fn cpu_time(profile: &Profile) -> Option<(u64, f64)> {
     let in_one = |recording: &Recording| {
         recording.progress.counts.first().filter(|_| recording.run.follows_tasks).map(|count| count.wanted)
     };
@@ -47,7 +47,7 @@ fn describe_event(selection: &Selection<'_>, index: usize) -> String {
     };
     let exact = count(selection.profile, index).map_or(String::new(), |(count, is_scaled)| {
         let count = if event.unit == Unit::Count { show_count(count) } else { show_nanoseconds(count) };
-        format!("; counted {count}{}", if is_scaled { " (multiplexed, scaled)" } else { "" })
+        format!("; counted {count} in the whole run{}", if is_scaled { " (multiplexed, scaled)" } else { "" })
     });
     format!("{}: {} {rate}{exact}", printable(&event.name), counted(cost.samples, "sample"))
 }

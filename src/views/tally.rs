@@ -102,7 +102,7 @@ impl Tally {
             if recent_cpus[sample.cpu as usize % 256].replace(sample.cpu) != Some(sample.cpu) {
                 cpus.insert(sample.cpu);
             }
-            (earliest, latest) = (earliest.min(sample.time), latest.max(sample.time.saturating_add(1)));
+            (earliest, latest) = (earliest.min(sample.time), latest.max(filter.end_of(sample)));
             sampled_events[usize::from(sample.event)] = true;
             if let Some(weight) = filter.kept_weight(sample) {
                 let key = Key {

@@ -170,6 +170,25 @@ fn the_flame_graph_adapter_defeats_each_trap_and_colours_by_origin() {
 }
 
 #[test]
+fn the_critical_path_is_the_costliest_stack_once_recursion_is_folded() {
+    let mut draft = Draft::new(&["cpu-clock"]);
+    for leaf in ["a", "b", "c", "d"] {
+        draft.add("main", 0, None, &["main", "wide", leaf], 14);
+    }
+    draft.add("main", 0, None, &["main", "narrow", "deep"], 10).add(
+        "main",
+        0,
+        None,
+        &["main", "narrow", "deep", "deep"],
+        10,
+    );
+    let csv = rendered(&draft.open(), &Filters::default(), View::CriticalPath, Shape::default(), Format::Csv, None);
+    let steps: Vec<_> =
+        csv.lines().skip(1).map(|line| line.split(',').skip(1).take(3).collect::<Vec<_>>().join(" ")).collect();
+    assert_eq!(steps, ["main app 0", "narrow app 0", "deep app 20"]);
+}
+
+#[test]
 fn the_call_graph_counts_recursion_once() {
     let of_parse = || Shape { function: vec!["parse".parse().unwrap()], ..Shape::default() };
     let tables = [

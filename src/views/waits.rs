@@ -16,17 +16,33 @@ pub fn is_runtime(selection: &Selection<'_>, id: FunctionId) -> bool {
     let Some(function) = selection.function(id) else { return true };
     let module = selection.module(function.module);
     let libraries = ["libc.", "libc-", "libpthread", "ld-", "libstdc++", "libc++", "libgcc", "librt"];
-    let prefixes =
-        ["std::", "core::", "alloc::", "<std::", "<core::", "runtime.", "syscall.", "internal/", "__", "pthread_"];
+    let prefixes = [
+        "std::",
+        "core::",
+        "alloc::",
+        "<std::",
+        "<core::",
+        "runtime.",
+        "syscall.",
+        "internal/",
+        "__",
+        "_IO_",
+        "pthread_",
+    ];
     // Linked statically, these have nothing but their names to tell them by.
-    let calls = ["read", "write", "syscall", "clock_nanosleep", "nanosleep", "usleep", "sleep", "poll", "epoll_wait"];
+    let calls = "accept accept4 clock_nanosleep close cnd_timedwait cnd_wait connect epoll_pwait epoll_wait fcntl fdatasync \
+                 fflush fgets flock fopen fread fsync fwrite getc getchar getline ioctl mtx_lock nanosleep open open64 openat \
+                 pause pclose poll ppoll pread pread64 pselect pwrite pwrite64 read readv recv recvfrom recvmsg select \
+                 sem_timedwait sem_wait send sendmsg sendto sigsuspend sigtimedwait sigwait sleep syscall system \
+                 thrd_join thrd_sleep usleep vfork wait wait4 waitid waitpid write writev";
     let (name, file_name) = (function.name.decoded(), module.name());
     matches!(module.kind, ModuleKind::Kernel | ModuleKind::Vdso | ModuleKind::NoStack)
         || libraries.iter().any(|library| file_name.bytes().starts_with(library.as_bytes()))
         || prefixes.iter().any(|prefix| name.starts_with(prefix))
-        || function
-            .file
-            .map_or(calls.contains(&&*name), |file| is_system_source(&selection.profile.files[file.index()].path))
+        || function.file.map_or_else(
+            || calls.split(' ').any(|call| call == name),
+            |file| is_system_source(&selection.profile.files[file.index()].path),
+        )
 }
 
 pub fn waits(selection: &Selection<'_>, shape: &Shape) -> Table {

@@ -26,6 +26,24 @@ fn inlined_code_is_charged_to_its_call_and_the_loop_is_one_block() {
 }
 
 #[test]
+#[cfg(target_arch = "x86_64")]
+fn the_cases_of_a_switch_are_blocks_of_its_loop_and_the_source_ends_with_the_function() {
+    for flags in ["", "-fno-pie -no-pie"] {
+        let scratch = Scratch::after(&format!("build switch.c {flags}; sampler record -- ./switch"));
+        let annotation = scratch.json("sampler annotate machine --format json");
+        let (blocks, line) = (annotation["blocks"].as_array().unwrap(), |text| line_of("switch.c", text));
+        for case in ["case 0", "case 1", "case 2", "case 5"].map(line) {
+            let starts_case = |block: &&Value| block["instructions"][0]["line"].as_u64() == case.parse().ok();
+            assert!(
+                blocks.iter().filter(starts_case).any(|block| block["loop_depth"] == 1),
+                "{flags} {case}: {blocks:?}"
+            );
+        }
+        assert!(!annotation["lines"].to_string().contains("neighbour"));
+    }
+}
+
+#[test]
 fn code_without_symbols_is_disassembled() {
     let scratch = Scratch::after("build chain.c -s; sampler record -- ./chain");
     let name = scratch.report("--view hotspot")["rows"][0]["function"].as_str().unwrap().to_owned();

@@ -53,11 +53,12 @@ fn awkward_code_keeps_working_and_a_loop_is_no_call() {
     let scratch = Scratch::after("build awkward.c");
     assert_eq!(scratch.ok("sampler record --calls -- ./awkward").stdout, "ok\n");
     let once = "loops_to_entry loops_to_second loops_from_afar loops_over_a_call calls_at_once calls_a_pointer reads_own_data \
-                skips_endbr shared_tail borrows_tail wants_flags wants_registers packed";
+                skips_endbr shared_tail borrows_tail wants_flags wants_registers packed fiber_start";
     let wanted = once.split(' ').map(|name| (name, 100.0)).chain([("bare_return", 300.0), ("seven", 200.0)]);
     counts(&scratch, "").expect(&wanted.collect::<Vec<_>>(), 0.0);
     assert_eq!(sites(&scratch, "seven"), ["calls_a_pointer 100", "calls_at_once 100"]);
     assert_eq!(sites(&scratch, "eight"), ["tail_if_odd 50 tail"]);
+    assert_eq!(sites(&scratch, "ten"), ["both_ways 100", "both_ways 100 tail"]);
     assert_eq!(sites(&scratch, "nine"), ["main 100 tail"]);
     let skipped = scratch.ok("sampler report --skipped").stdout;
     assert!(skipped.lines().any(|line| line.contains("pointed_into") && line.contains("jumps into")), "{skipped}");
@@ -139,6 +140,24 @@ fn the_program_outlives_a_recorder_that_is_killed_at_any_moment() {
             until_true 'test -e verdict'; cut -c1-2 verdict
         done";
     assert_eq!(scratch.ok(script).stdout, "ok\n".repeat(8));
+}
+
+#[test]
+fn a_signal_just_before_an_exec_costs_no_counts() {
+    let scratch = Scratch::after(
+        "build split.c; sampler record --calls -- sh -c 'for run in 1 2 3 4 5; do sh -c \"true & exec ./split 1\"; done'",
+    );
+    counts(&scratch, "").expect(&[("half", 5.0)], 0.0);
+}
+
+#[test]
+fn a_function_with_debug_information_needs_no_symbol_and_one_that_ran_inlined_is_not_uncalled() {
+    let scratch = Scratch::after(
+        r#"printf '#include "burn.h"\nvoid inlined() { BURN(100); }\nint main() { inlined(); }' | cc -O3 -g -I$F -xc - -Wl,-x
+        sampler record --calls -- ./a.out"#,
+    );
+    assert!(counts(&scratch, "").of("clock_ms") > 1.0);
+    assert!(!counts(&scratch, "--uncalled").0.contains_key("inlined"));
 }
 
 #[test]

@@ -36,6 +36,22 @@ fn the_last_two_recordings_are_the_default_and_unlike_events_are_refused() {
 }
 
 #[test]
+fn one_long_wait_is_no_single_sample() {
+    let scratch = Scratch::after("for time in 0.2 0.8; do sampler record --wall -- sleep $time; done");
+    assert_eq!(scratch.run("sampler diff --event wall --fail-above 50").status, 3);
+}
+
+#[test]
+fn a_library_is_followed_to_its_next_version_and_runs_to_the_event_that_they_share() {
+    let scratch = Scratch::after(
+        "build plugin.c -shared -fPIC -DNAME=work
+         run() { cp plugin libwork.so.$1; echo 'void entry(); int main() { entry(); }' | cc -xc - -xnone ./libwork.so.$1; sampler record -e $2 -- ./a.out; }
+         run 1 cpu-clock; run 2 page-faults,cpu-clock",
+    );
+    assert_eq!(changed(&scratch, ""), [""; 0]);
+}
+
+#[test]
 fn a_failed_run_is_not_repeated() {
     let ran = Scratch::new().run("sampler record --repeat 4 -- sh -c 'echo run; [ ! -e done ] && touch done'");
     assert_eq!((ran.status, ran.stdout.as_str()), (1, "run\nrun\n"));

@@ -155,10 +155,29 @@ fn the_header_is_strict_c99_and_one_macro_compiles_it_away() {
         r#"printf '#include <stdio.h>\n#include <sampler.h>\nvoid other(void);\nint main(void) { sampler_begin("a"); other(); return 0; }\n' > a.c
         printf '#include <sampler.h>\nvoid other(void) { sampler_end(); }\n' > b.c
         strict() { cc -std=c99 -Wall -Wextra -pedantic -Werror -I"$F/../../include" a.c b.c "$@"; }
+        c++ -fsyntax-only -Wall -Wextra -Wold-style-cast -Wzero-as-null-pointer-constant -Werror -I"$F/../../include" -xc++ b.c
         strict -o marked; strict -DSAMPLER_DISABLE -o bare; ! grep -q sampler-markers bare
         (ulimit -f 1000; ./marked); sampler record -- sh -c 'ulimit -n 50; ulimit -v 20000; exec ./marked'"#,
     );
     assert_eq!(rows(&scratch, "--view spans", &["span", "count", "unfinished"]), json!([["a", 1, 0]]));
+}
+
+#[test]
+fn an_allocator_can_mark() {
+    let scratch = Scratch::after(
+        r#"printf '#include <sampler.h>\nvoid *__libc_malloc(size_t);\nint main() { return !strdup(""); }
+            void *malloc(size_t size) { sampler_point("malloc"); return __libc_malloc(size); }' | cc -fno-builtin -I$F/../../include -xc -
+        ./a.out; sampler record -- ./a.out"#,
+    );
+    assert_eq!(rows(&scratch, "--view points", &["point"]), json!([["malloc"]]));
+}
+
+#[test]
+fn markers_that_come_before_the_recorder_can_answer_are_said_to_be_missing() {
+    let scratch = Scratch::after(
+        r#"build marked.c; sampler record -- sh -c 'kill -STOP $PPID; ./marked; kill -CONT $PPID' 2> said"#,
+    );
+    scratch.ok("grep 'markers are missing' said");
 }
 
 #[test]

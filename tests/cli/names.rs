@@ -109,11 +109,20 @@ fn a_stripped_binary_is_named_later_and_elsewhere() {
 }
 
 #[test]
-fn damaged_dwarf_costs_only_the_lines() {
+fn damage_costs_only_what_it_touches_and_is_told() {
     let scratch = Scratch::new();
     let said = scratch.ok("build chain.c; yes | head -c 900 > junk; objcopy --update-section .debug_info=junk chain; sampler record -- ./chain").stderr;
     assert!(said.contains("chain: damaged DWARF"), "{said}");
     scratch.stacks("").expect(&[";main;outer;middle;"]);
+    for (section, warning) in [(".debug_abbrev", "DWARF"), (".debug_line", "DWARF"), (".strtab", "ELF")] {
+        let overwrite = format!(
+            r"build chain.c; set -- $(readelf -SW chain | sed -n 's/.* \{section} //p')
+              head -c $((0x$4)) /dev/zero | dd of=chain bs=1 seek=$((0x$3)) conv=notrunc; sampler record -- ./chain"
+        );
+        let said = scratch.ok(&overwrite).stderr;
+        assert!(said.contains(&format!("chain: damaged {warning}")), "{section}: {said}");
+        scratch.stacks("").expect(&[";main;outer;middle;"]);
+    }
 }
 
 #[test]
@@ -142,7 +151,7 @@ fn namesakes_stay_apart_and_inlined_cpp_is_qualified() {
             |name: &str| report["rows"].as_array().unwrap().iter().filter(|row| row["function"] == name).count();
         assert_eq!((count("work"), count("geometry::scale")), (2, 2), "{debug}");
         let inlined = (count("geometry::(anonymous namespace)::Shape::area"), count("main::{lambda}::operator()"));
-        assert_eq!(inlined, if debug == "-g" { (1, 1) } else { (0, 0) }, "{report}");
+        assert_eq!(inlined, if debug == "-g" { (1, 2) } else { (0, 0) }, "{report}");
     }
 }
 

@@ -36,6 +36,16 @@ fn a_rebuilt_binary_is_never_used_but_the_build_id_cache_is() {
 
 #[test]
 #[ignore = "needs perf"]
+fn a_binary_that_was_overwritten_is_not_used_however_new_the_recording_looks() {
+    let scratch = Scratch::after(&format!("{PERF}; build split.c; record -N -e cpu-clock -o - ./split 200 > piped"));
+    let names = || scratch.ok("cat piped | sampler report -i - --view hotspot").stdout;
+    assert!(names().contains("third"));
+    scratch.ok("cp split same; cp same split");
+    assert!(!names().contains("third"));
+}
+
+#[test]
+#[ignore = "needs perf"]
 fn a_caller_that_frame_pointers_skip_is_marked_and_groups_give_each_event() {
     let scratch = Scratch::after(&format!(
         "{PERF}; build split.c -fno-omit-frame-pointer -mno-omit-leaf-frame-pointer; record -e '{{cpu-clock,task-clock}}:S' -g -o perf.data ./split 600

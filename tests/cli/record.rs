@@ -115,7 +115,7 @@ fn a_killed_recorder_leaves_a_readable_file() {
 #[test]
 fn lost_samples_are_counted_even_at_the_very_end() {
     let scratch = Scratch::after(
-        "build split.c; sampler record -e cpu-clock -F 2000 --ring-size 64K -- sh -c 'kill -STOP $PPID; ./split 500; kill -CONT $PPID' & wait -f $!",
+        "build split.c; sampler record -e cpu-clock -F 2000 --ring-size 64K -- sh -c 'kill -STOP $PPID; ./split 500; kill -CONT $PPID'",
     );
     let report = scratch.report("");
     let (kept, lost) = (report["samples"].as_u64().unwrap(), report["quality"]["lost"].as_u64().unwrap());

@@ -42,6 +42,8 @@ fn java_needs_no_flags_and_says_what_it_adds() {
             && !stack.contains("[cut"))
             > 50.0
     );
+    scratch.ok("sampler record --duration 1s --kill -- java -cp . Hot");
+    assert!(scratch.shares("").of("Hot.grind") > 0.0);
     assert!(!scratch.ok("sampler record --java-options never -- java -version").stderr.contains("JAVA_TOOL_OPTIONS"));
 }
 
@@ -68,6 +70,15 @@ fn python_functions_appear_among_the_interpreters() {
 }
 
 #[test]
+#[ignore = "needs python3.12"]
+fn a_fork_keeps_the_names_of_its_parents_generated_code() {
+    let script = r"printf 'import os\ndef before():\n    os.wait() if os.fork() else sum(range(30_000_000))\nbefore()' > forks.py
+        sampler record -- python3.12 -X perf forks.py";
+    let stacks = Scratch::after(script).stacks("--focus builtin_sum");
+    stacks.expect(&[";Py_BytesMain;", ";py::<module>;", ";py::before;"]);
+}
+
+#[test]
 #[ignore = "needs Go"]
 fn go_with_or_without_symbols() {
     for flags in ["", "-ldflags='-s -w'", "-buildmode=pie"] {
@@ -76,6 +87,7 @@ fn go_with_or_without_symbols() {
         let stacks = scratch.stacks("");
         assert!(stacks.share(|stack| stack.contains(";runtime.goexit;main.main.func1;main.churn;")) > 30.0, "{flags}");
         assert!(stacks.share(|stack| stack.contains("[cut")) < 2.0, "{flags}");
+        assert!(stacks.share(|stack| stack.contains(";main.cold;main.churn;")) > 0.0, "{flags}");
         let lines = scratch.report("--by line --focus main.churn");
         assert!(
             lines["rows"].as_array().unwrap().iter().any(|row| row["function"] == "main.churn" && row["line"] == 14),

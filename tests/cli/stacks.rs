@@ -65,6 +65,12 @@ fn ambiguous_deep_stacks_stay_cut() {
 }
 
 #[test]
+fn a_caller_that_no_sample_shows_is_never_taken_for_the_known_one() {
+    let stacks = tricky("", "latecomer").stacks("--focus at_length");
+    assert_eq!(stacks.share(|stack| stack.contains(";often;")), 0.0);
+}
+
+#[test]
 fn frame_pointers_are_followed_only_where_they_exist() {
     let with = Scratch::after(
         "build chain.c -fno-omit-frame-pointer -momit-leaf-frame-pointer; sampler record --stacks fp -- ./chain",

@@ -98,6 +98,31 @@ fn many_switches_add_up_in_a_small_file_and_idle_threads_are_set_apart() {
 }
 
 #[test]
+fn time_that_samples_can_t_see_is_not_given_to_the_next_function() {
+    let scratch = Scratch::after("build blind.c; sampler record --wall -e cpu-clock:u -- ./blind");
+    let [wall, waits] = ["wall", "wait"].map(|event| scratch.column(&format!("--event {event}"), "function", "weight"));
+    let running = |function| wall.of(function) - waits.of(function);
+    assert!((1.5e8..2.7e8).contains(&running("computes")) && running("[ran without samples]") > 3.3e8, "{:?}", wall.0);
+    assert!(scratch.ok("sampler report --event wall").stderr.contains("wasn't sampled"));
+    let window = scratch.report("--event wall --time 100ms..500ms")["weight"].as_f64().unwrap();
+    assert!((3.6e8..4.4e8).contains(&window), "{window}");
+}
+
+#[test]
+fn a_joined_thread_is_not_idle_and_each_kind_of_wait_has_its_object() {
+    let scratch = Scratch::after(
+        r#"printf '#include <pthread.h>\n#include <fcntl.h>\n#include <sys/select.h>
+            void *opens(void *fifo) { fd_set set = {0}; int file = open(fifo, O_RDONLY); FD_SET(file, &set); select(file + 1, &set, 0, 0, 0); return 0; }
+            int main() { pthread_t thread; pthread_create(&thread, 0, opens, "fifo"); return pthread_join(thread, 0); }' | cc -xc - -static -o joins
+        mkfifo fifo; sampler record --wall -- ./joins & until_true 'sampler control status'; sleep 0.6; sleep 0.2 > fifo; wait"#,
+    );
+    let waits = scratch.report("--view waits")["rows"].take();
+    let objects = waits.as_array().unwrap().iter().filter(|row| row["function"] == "opens" && row["kind"] == "io");
+    let objects: Vec<_> = objects.map(|row| row["object"].as_str().unwrap()).collect();
+    assert!(objects.len() == 2 && objects.iter().all(|object| object.ends_with("fifo")), "{waits}");
+}
+
+#[test]
 fn the_summary_has_cpu_time_and_the_waits_view_needs_wall() {
     let scratch = Scratch::after("build split.c; sampler record -- sh -c './split 300; sleep 0.3'");
     let summary = scratch.report("");

@@ -72,6 +72,15 @@ test("every table, under each filter and under several at once", async (t) => {
   await expectEveryTable(page, `--event wall --tid ${await choose(page, "thread", "left")}`);
 });
 
+test("the summary's quality follows the filters", async (t) => {
+  const page = await open(browser, t, "report.html");
+  await choose(page, "event", "wall");
+  await choose(page, "process", "waits");
+  await settle(page);
+  const { stacks, unresolved } = report("--event wall --process waits").quality;
+  assert.match(await page.textContent("#panel .cards"), new RegExp(`%${stacks.cut} cut.*%${unresolved} without`));
+});
+
 test("a drag on the timeline is --time, and cuts the waits at its ends", async (t) => {
   const page = await open(browser, t, "report.html");
   await choose(page, "event", "wall");

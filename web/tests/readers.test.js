@@ -41,6 +41,17 @@ test("the Firefox Profiler gets threads, times, lines and inlined frames", (t) =
   assert.doesNotMatch(cli("thread functions"), /core/);
 });
 
+test("the Firefox Profiler shows a wait in any range of it", (t) => {
+  const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
+  sh(
+    "sampler record -q --wall -o nap.data -- sleep 0.5; sampler export -i nap.data -e wall --format firefox -o nap.json",
+  );
+  cli("load nap.json");
+  t.after(() => cli("stop"));
+  cli("zoom push 0.2,0.3");
+  assert.match(cli("thread functions"), /wait: sleep/);
+});
+
 test("the Firefox Profiler gets spans as markers", (t) => {
   const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
   sh(

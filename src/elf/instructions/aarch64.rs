@@ -33,7 +33,7 @@ pub fn decode(bytes: &[u8], address: LinkAddress) -> Option<Instruction> {
         _ if word >> 16 == 0 || word & 0xffe0_001f == 0xd420_0000 => Flow::Trap,
         _ => Flow::Next,
     };
-    Some(Instruction { address, length: 4, flow, reference: None })
+    Some(Instruction { address, length: 4, flow, reference: None, table: None })
 }
 
 pub fn moves(bytes: &[u8]) -> Moves {

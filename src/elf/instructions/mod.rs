@@ -15,6 +15,8 @@ pub struct Instruction {
     pub flow: Flow,
     /// The fixed address of its memory operand, if it has one.
     pub reference: Option<LinkAddress>,
+    /// The fixed address that its memory operand indexes from, if it does.
+    pub table: Option<LinkAddress>,
 }
 
 impl Instruction {

@@ -32,7 +32,10 @@ pub fn decode(arch: Arch, bytes: &[u8], address: LinkAddress) -> Option<Instruct
         && [parsed.memory_base(), parsed.memory_index(), parsed.segment_prefix()] == [iced_x86::Register::None; 3];
     let reference =
         (is_absolute || parsed.is_ip_rel_memory_operand()).then(|| LinkAddress(parsed.memory_displacement64()));
-    Some(Instruction { address, length: if parsed.is_invalid() { 1 } else { parsed.len() as u8 }, flow, reference })
+    let is_indexed = parsed.memory_base() == iced_x86::Register::None && parsed.memory_index().is_gpr();
+    let table = is_indexed.then(|| LinkAddress(parsed.memory_displacement64()));
+    let length = if parsed.is_invalid() { 1 } else { parsed.len() as u8 };
+    Some(Instruction { address, length, flow, reference, table })
 }
 
 /// The DWARF number of the general register that `register` is, or is a part of.

@@ -28,7 +28,7 @@ pub fn start(agent: &mut Agent, shared: &Shared) -> Result<()> {
         proc::status_field(agent.pid, "Name").map(Text::from),
         std::fs::read_link(format!("/proc/{}/exe", agent.pid)).ok().map(os_text),
     ];
-    let is_named = |pattern: &Pattern| names.iter().flatten().any(|name| pattern.matches(&name.base_name()));
+    let is_named = |pattern: &Pattern| names.iter().flatten().any(|name| pattern.matches_task(&name.base_name()));
     let is_wanted = shared.processes.is_empty() || shared.processes.iter().any(is_named);
     let mut table = shared
         .tables

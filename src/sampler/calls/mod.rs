@@ -170,6 +170,9 @@ fn serve(connection: OwnedFd, shared: &Shared) {
                 }
                 Err(error) => Err(anyhow!("it can't be traced as it starts another program: {error}")),
             },
+            None if super::proc::is_our_descendant(agent.pid) => {
+                Err(anyhow!("its memory can't be read, as after PR_SET_DUMPABLE"))
+            }
             None => Ok(()),
         },
     };

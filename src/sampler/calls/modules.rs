@@ -70,9 +70,13 @@ impl Modules {
             format!("/proc/{tid}/exe").into(),
             format!("/proc/{tid}/map_files/{:x}-{:x}", map.start.0, map.start.0 + map.length).into(),
         ];
-        candidates.iter().find_map(|candidate| {
-            let file = untrusted::open_regular(candidate).ok()?;
-            let (found, image) = (file.metadata().ok()?, Image::from_file(&file, candidate).ok()?);
+        // An ordinary user can only reach a memfd or a deleted file through a descriptor.
+        let descriptors = std::iter::once_with(|| std::fs::read_dir(format!("/proc/{tid}/fd")).into_iter().flatten());
+        let descriptors = descriptors.flatten().flatten().map(|entry| entry.path());
+        let is_it = |link: &PathBuf| std::fs::read_link(link).is_ok_and(|target| target == map.path.as_path());
+        candidates.into_iter().chain(descriptors.filter(is_it)).find_map(|candidate| {
+            let file = untrusted::open_regular(&candidate).ok()?;
+            let (found, image) = (file.metadata().ok()?, Image::from_file(&file, &candidate).ok()?);
             let start = image.bytes().get(usize::try_from(map.offset.0).ok()?..)?;
             agent.has_bytes(map.start.0, &start[..start.len().min(map.length as usize).min(16 << 10)]).then_some(())?;
             let identity = (found.dev(), found.ino(), found.len(), machine::modified(&found), is_wanted);

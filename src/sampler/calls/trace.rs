@@ -23,6 +23,9 @@ use crate::sampler::{proc, syscalls};
 use crate::text::{Text, os_text};
 use crate::untrusted::under;
 
+/// How many stops a signal's handler may take before the exec.
+const HANDLER_STOPS: u32 = 200;
+
 /// When to give up, if no exec succeeds.
 #[derive(PartialEq)]
 pub enum Until {
@@ -52,15 +55,20 @@ impl Tracee {
     }
 
     pub fn follow(self, until: Until, shared: &Shared) {
-        let (mut tid, mut stops_in_exec, mut signal) = (self.0, 0, None);
+        let (mut tid, mut stops_in_exec, mut signal, mut patience) = (self.0, 0, None, 0_u32);
         let refuse = |program: Text, reason: &dyn std::fmt::Display| {
             (shared.deliver)(CallNews::Problem(format!(
                 "{} is sampled, but its calls aren't counted: {reason}",
                 program.base_name()
             )));
         };
+        let lose_track = |tid: Pid| {
+            let name = proc::status_field(tid, "Name").filter(|_| proc::is_alive(tid.as_raw()));
+            let text = |name| format!("the program that {name} starts isn't counted: a signal came between them");
+            name.into_iter().for_each(|name| (shared.deliver)(CallNews::Problem(text(name))));
+        };
         // Both the start and the end of each system call are a stop.
-        while ptrace::syscall(tid, None).is_ok() {
+        while ptrace::syscall(tid, signal.take()).is_ok() {
             match next_stop() {
                 Ok(WaitStatus::PtraceSyscall(_)) => match system_call(tid) {
                     Some((number @ (libc::SYS_execve | libc::SYS_execveat), arguments)) => {
@@ -73,11 +81,18 @@ impl Tracee {
                             break;
                         }
                     }
-                    Some((libc::SYS_exit_group, _)) | None => break,
+                    Some((libc::SYS_exit_group, _)) => break,
+                    // At the end of a handler's `rt_sigreturn`, the thread is in no call.
+                    None if patience > 0 => {}
+                    None => break,
                     // Before a hooked exec come only the agent's last calls.
                     Some((libc::SYS_read | libc::SYS_close | libc::SYS_rt_sigprocmask, _)) => {}
-                    Some(_) if until == Until::FirstExec => break,
-                    Some(_) => {}
+                    Some(_) if until == Until::Exit => {}
+                    Some(_) if patience > 1 => patience -= 1,
+                    Some(_) => {
+                        (patience == 1).then(|| lose_track(tid));
+                        break;
+                    }
                 },
                 // The thread has taken over its process's number.
                 Ok(WaitStatus::PtraceEvent(pid, _, libc::PTRACE_EVENT_EXEC)) => {
@@ -87,15 +102,17 @@ impl Tracee {
                     }
                     break;
                 }
-                Ok(WaitStatus::PtraceEvent(_, pending, 0)) => {
-                    signal = Some(pending);
+                // The agent held it back while it talked to us, so this is common.
+                Ok(WaitStatus::PtraceEvent(_, pending, 0)) => (signal, patience) = (Some(pending), HANDLER_STOPS),
+                Ok(WaitStatus::PtraceEvent(..)) => {
+                    lose_track(tid);
                     break;
                 }
-                Ok(WaitStatus::PtraceEvent(..)) => break,
-                _ => return,
+                Ok(_) => return,
+                Err(_) => return lose_track(tid),
             }
         }
-        let _ = ptrace::detach(tid, signal);
+        let _ = ptrace::detach(tid, None);
     }
 }
 

@@ -34,6 +34,8 @@ struct Program {
 
 #[derive(Default)]
 pub struct Markers {
+    /// The whole machine is recorded, and with it the commands of other recorders.
+    pub sees_strangers: bool,
     programs: Vec<Program>,
     is_on: bool,
     is_busy: bool,
@@ -42,6 +44,7 @@ pub struct Markers {
     /// The threads that ended before the last round began, and during it.
     ended: [FxHashSet<Owner>; 2],
     next_sweep: u64,
+    problems: FxHashSet<String>,
 }
 
 impl Program {
@@ -72,9 +75,20 @@ impl Markers {
         }
     }
 
+    /// Markers have one reader, and the recorder that launched a program comes first.
+    fn is_spoken_for(&self, Stamp { pid, tid, .. }: Stamp) -> bool {
+        let slack = || std::fs::read_to_string(format!("/proc/{tid}/timerslack_ns")).ok()?.trim().parse().ok();
+        self.sees_strangers && slack() == Some(TIMER_SLACK) && !proc::is_our_descendant(pid)
+    }
+
     fn adopt(&mut self, pid: i32, tid: i32, is_old: bool) {
         let now = machine::monotonic_now();
-        for found in Memory::of_process(tid) {
+        let memories = Memory::of_process(tid);
+        // An old process may be a fork, whose memory we have through its parent.
+        if memories.is_empty() && (!is_old || self.programs.is_empty()) {
+            self.complain(pid, "it had ended, closed their descriptor or forbidden reading it");
+        }
+        for found in memories {
             let problem = match found {
                 Ok(memory) if self.programs.iter().any(|known| known.memory.inode == memory.inode) => continue,
                 Ok(memory) => match Buffer::adopt(memory.words(), now, is_old) {
@@ -86,16 +100,26 @@ impl Markers {
                         program
                             .buffer
                             .release(program.memory.words(), |owner| program.outer.is_none() && is_gone(owner));
-                        Buffer::steer(program.memory.words(), self.is_on, now);
+                        let was_on = Buffer::steer(program.memory.words(), self.is_on, now);
                         self.programs.push(program);
-                        continue;
+                        if was_on || is_old || !self.is_on {
+                            continue;
+                        }
+                        "its first ones came before the recorder could answer".to_owned()
                     }
                     None => "another recorder is reading them".to_owned(),
                 },
-                Err(version) => format!("they have layout {version}, which needs a newer sampler"),
+                Err(version) => format!("it has layout {version}, which needs a newer sampler"),
             };
-            let record = Record::MarkerProblem(format!("the markers of pid {pid} are left out: {problem}").into());
-            self.waiting.push_front(Input { stamp: Stamp::default(), record });
+            self.complain(pid, &problem);
+        }
+    }
+
+    /// A service that keeps starting workers would have the same problem without end.
+    fn complain(&mut self, pid: i32, problem: &str) {
+        if self.problems.insert(problem.to_owned()) {
+            let text = format!("markers are missing of pid {pid}, and perhaps of others: {problem}");
+            self.waiting.push_front(Input { stamp: Stamp::default(), record: Record::MarkerProblem(text.into()) });
         }
     }
 
@@ -158,7 +182,7 @@ impl Markers {
             accept(earlier);
         }
         match &input.record {
-            Record::Name { name, exec: false } if name.bytes() == ANNOUNCEMENT => {
+            Record::Name { name, exec: false } if name.bytes() == ANNOUNCEMENT && !self.is_spoken_for(input.stamp) => {
                 self.adopt(input.stamp.pid, input.stamp.tid, false)
             }
             Record::Exit if !self.programs.is_empty() => _ = self.ended[1].insert((input.stamp.pid, input.stamp.tid)),

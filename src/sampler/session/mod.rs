@@ -23,7 +23,7 @@ use super::trim::Trimmer;
 use super::watcher::Watcher;
 use super::{choice, proc, totals};
 use crate::machine;
-use crate::profile::{Count, Event, Rate, StackMode};
+use crate::profile::{Count, Event, Rate, StackMode, Unit};
 use crate::records::{self, Batch, Input, Layout, Record, Stamp};
 use crate::text::os_text;
 use crate::units::{parse_list, show_size};
@@ -219,6 +219,7 @@ impl Session {
             }
         }
         if reach == Reach::Machine {
+            session.markers.sees_strangers = true;
             session.describe(&proc::all_processes());
         }
         Ok(session)
@@ -248,6 +249,16 @@ impl Session {
     /// How soon the rings of marked programs want draining.
     pub fn marker_tick(&self) -> Option<Duration> {
         self.markers.tick()
+    }
+
+    /// The time between two samples of the first event, unless those strike wherever a thread runs.
+    pub fn sample_reach(&self) -> Option<u64> {
+        let (event, attributes) = (self.events.first()?, &self.templates.get(1)?.prepared.attributes);
+        let is_clock = event.unit == Unit::Nanoseconds;
+        let is_everywhere =
+            (is_clock || event.name == "cycles") && attributes.exclude_kernel() + attributes.exclude_user() == 0;
+        // Only a clock keeps its rate exactly.
+        (!is_everywhere).then(|| 1_000_000_000 / choice::expected_rate(event) * if is_clock { 1 } else { 2 })
     }
 
     pub fn watches_waits(&self) -> bool {

@@ -12,7 +12,7 @@ use super::files::Reader;
 use super::tidy_path;
 use crate::address::LinkAddress;
 use crate::symbolize::Identity;
-use crate::symbolize::demangle::{demangle, is_mangled};
+use crate::symbolize::demangle::{demangle, is_mangled, overload};
 use crate::text::{Text, os_text};
 
 type Sections<'a> = gimli::Dwarf<Reader<'a>>;
@@ -101,22 +101,32 @@ impl<'a> Declarations<'a> {
         let linker_name = text(either(gimli::DW_AT_linkage_name, gimli::DW_AT_MIPS_linkage_name));
         let linker_name = linker_name.filter(|name| is_mangled(name.bytes()));
         let line = entry.attr(gimli::DW_AT_decl_line).and_then(gimli::Attribute::udata_value);
+        // GCC gives a deleting destructor the origin of the plain one, which it calls.
+        let is_deleting = linker_name.as_ref().is_some_and(|name| name.bytes().ends_with(b"D0Ev"));
         let declaration = match origin {
-            Some(origin) if line.is_none() && (origin.is_mangled || linker_name.is_none()) => origin,
+            Some(origin) if line.is_none() && (origin.is_mangled || linker_name.is_none()) && !is_deleting => origin,
             origin => {
                 let origin = origin.unwrap_or_default();
                 let mut identity = Identity { named: true, ..Identity::clone(&origin.identity) };
                 if let Some(linker_name) = &linker_name {
-                    identity.name = demangle(linker_name.bytes());
+                    (identity.name, identity.variant) = (demangle(linker_name.bytes()), overload(linker_name.bytes()));
                 } else if let Some(name) =
                     text(entry.attr_value(gimli::DW_AT_name)).filter(|_| identity.name.bytes().is_empty())
                 {
                     identity.name = [self.qualifier(unit, offset, patience)?, name.bytes().to_vec()].concat().into();
                 }
-                if let Some(AttributeValue::FileIndex(index)) = entry.attr_value(gimli::DW_AT_decl_file) {
+                // GCC says where a lambda is only of its type.
+                let is_lambda =
+                    line.is_none() && identity.line == 0 && identity.name.bytes().ends_with(b"::operator()");
+                let closure = if is_lambda { self.scopes_around(unit, offset)?.first().copied() } else { None };
+                let closure = closure.map(|closure| unit.entry(closure)).transpose()?;
+                let placed = closure.as_ref().unwrap_or(&entry);
+                let number = |name| placed.attr(name).and_then(gimli::Attribute::udata_value).map(|value| value as u32);
+                if let Some(AttributeValue::FileIndex(index)) = placed.attr_value(gimli::DW_AT_decl_file) {
                     identity.file = self.file(unit, index);
                 }
-                identity.line = line.map_or(identity.line, |line| line as u32);
+                identity.line = number(gimli::DW_AT_decl_line).unwrap_or(identity.line);
+                identity.variant ^= number(gimli::DW_AT_decl_column).filter(|_| is_lambda).unwrap_or(0);
                 Rc::new(Declaration {
                     identity: Rc::new(identity),
                     is_mangled: origin.is_mangled || linker_name.is_some(),
@@ -147,18 +157,21 @@ impl<'a> Declarations<'a> {
         self.follow(unit.unit_ref(sections), offset.to_unit_offset(&unit.header).ok_or(missing)?, patience)
     }
 
-    /// `ns::Type::` for an entry inside those.
-    fn qualifier(&mut self, unit: UnitRef<'_, 'a>, offset: UnitOffset, patience: u32) -> gimli::Result<Vec<u8>> {
+    /// Innermost first.
+    fn scopes_around(&mut self, unit: UnitRef<'_, 'a>, offset: UnitOffset) -> gimli::Result<Vec<UnitOffset>> {
         let scopes = match self.scopes.entry(address_of(unit, UnitOffset(0))) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(slot) => slot.insert(read_scopes(unit)?),
         };
         let nearest = scopes.partition_point(|scope| scope.entries.start < offset.0).checked_sub(1);
         let around = std::iter::successors(nearest, |&index| scopes[index].parent).map(|index| &scopes[index].entries);
-        let around: Vec<_> =
-            around.filter(|entries| entries.contains(&offset.0)).map(|entries| UnitOffset(entries.start)).collect();
+        Ok(around.filter(|entries| entries.contains(&offset.0)).map(|entries| UnitOffset(entries.start)).collect())
+    }
+
+    /// `ns::Type::` for an entry inside those.
+    fn qualifier(&mut self, unit: UnitRef<'_, 'a>, offset: UnitOffset, patience: u32) -> gimli::Result<Vec<u8>> {
         let mut qualifier = Vec::new();
-        for scope in around {
+        for scope in self.scopes_around(unit, offset)? {
             let entry = unit.entry(scope)?;
             let name = entry.attr_value(gimli::DW_AT_name).and_then(|name| unit.attr_string(name).ok());
             let name = match (entry.tag(), name) {

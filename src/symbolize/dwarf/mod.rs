@@ -127,7 +127,11 @@ impl<'a> Parsed<'a> {
             Err(()) => {}
         }
         let whole = self.units.whole()?;
-        self.resolve_in(&whole, None, address, symbol, store, search)
+        let found = self.resolve_in(&whole, None, address, symbol, store, search)?;
+        if matches!(found, Err(None)) {
+            self.units.check(address)?;
+        }
+        Ok(found)
     }
 
     /// `unit` is the one that `context` has, if it has only one.
@@ -213,7 +217,13 @@ impl<'a> Parsed<'a> {
 /// the linker folded together the lines are from, and what a Fortran procedure is called in its source.
 fn outer_name(declared: &Declaration, symbol: Option<&[u8]>) -> Text {
     let name = &declared.identity.name;
+    // GCC numbers a nested function, as in `inner.0`.
+    let is_nested = |symbol| {
+        let (bare, number) = str::from_utf8(symbol).ok()?.split_once('.')?;
+        Some(number.parse::<u32>().is_ok() && name.decoded().rsplit("::").next() == Some(bare))
+    };
     match symbol {
+        Some(symbol) if is_nested(symbol) == Some(true) => name.clone(),
         _ if declared.is_mangled => name.clone(),
         Some(symbol)
             if !is_mangled(symbol) && (symbol == b"MAIN__" || symbol.strip_suffix(b"_") == Some(name.bytes())) =>

@@ -36,6 +36,7 @@ pub struct Units<'a> {
     /// `None` for a unit that needs the whole file.
     singles: FxHashMap<DebugInfoOffset, Option<Rc<Single<'a>>>>,
     whole: Option<Rc<Context<Reader<'a>>>>,
+    checked: FxHashSet<DebugInfoOffset>,
 }
 
 impl<'a> Units<'a> {
@@ -52,7 +53,8 @@ impl<'a> Units<'a> {
         while let Some(header) = headers.next()? {
             unlisted.extend(header.debug_info_offset().filter(|offset| !listed.contains(offset)));
         }
-        let mut units = Self { sections, store, ranges, unlisted, singles: FxHashMap::default(), whole: None };
+        let (singles, whole, checked) = Default::default();
+        let mut units = Self { sections, store, ranges, unlisted, singles, whole, checked };
         if listed.len() < MANY_UNITS {
             units.whole()?;
         }
@@ -64,13 +66,24 @@ impl<'a> Units<'a> {
         if self.whole.is_some() {
             return Err(());
         }
-        let before = &self.ranges[..self.ranges.partition_point(|(range, _)| range.start <= address.0)];
-        let Some(&(_, offset)) = before.iter().rev().take(8).find(|(range, _)| range.contains(&address.0)) else {
+        let Some(offset) = self.listed(address) else {
             return if self.unlisted.is_empty() { Ok(None) } else { Err(()) };
         };
         let single =
             self.singles.entry(offset).or_insert_with(|| open_single(&self.sections, offset, self.store).map(Rc::new));
         single.clone().map(Some).ok_or(())
+    }
+
+    fn listed(&self, address: LinkAddress) -> Option<DebugInfoOffset> {
+        let before = &self.ranges[..self.ranges.partition_point(|(range, _)| range.start <= address.0)];
+        before.iter().rev().take(8).find(|(range, _)| range.contains(&address.0)).map(|&(_, offset)| offset)
+    }
+
+    /// addr2line passes over a unit that it can't read. This opens the one that should have covered `address`, once.
+    pub fn check(&mut self, address: LinkAddress) -> gimli::Result<()> {
+        let suspect = self.listed(address).or(self.unlisted.first().copied());
+        let Some(offset) = suspect.filter(|&offset| self.checked.insert(offset)) else { return Ok(()) };
+        self.store.reading_units(|| self.sections.unit(self.sections.unit_header(offset)?).map(drop))
     }
 
     pub fn whole(&mut self) -> gimli::Result<Rc<Context<Reader<'a>>>> {

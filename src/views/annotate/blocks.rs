@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::loops;
+use super::{loops, switches};
 use crate::address::LinkAddress;
 use crate::elf::instructions::{self, Flow};
 use crate::symbolize::Listing;
@@ -69,8 +69,16 @@ fn split(
     let decoded: Vec<_> = decoded
         .map(|(instruction, bytes)| (instruction, instructions::text(arch, bytes, instruction.address)))
         .collect();
-    let mut leaders = BTreeSet::from([piece.start]);
+    let cases = switches::cases(listing.image(), &Vec::from_iter(decoded.iter().map(|&(instruction, _)| instruction)));
+    let mut leaders: BTreeSet<_> = cases.values().flatten().copied().chain([piece.start]).collect();
+    let mut is_reached = true;
     for (instruction, _) in &decoded {
+        // The padding after a jump never runs, and is no part of the block that it aligns.
+        leaders.extend((!is_reached && instruction.flow != Flow::Padding).then_some(instruction.address));
+        is_reached = match instruction.flow {
+            Flow::Padding => is_reached,
+            flow => !matches!(flow, Flow::Jump(_) | Flow::Return | Flow::Trap),
+        };
         match instruction.flow {
             Flow::Next | Flow::Padding | Flow::Call(_) => {}
             Flow::Jump(Some(target)) | Flow::Branch(target) => leaders.extend([target, instruction.next()]),
@@ -85,9 +93,11 @@ fn split(
             Flow::Jump(target) => [target, None],
             Flow::Return | Flow::Trap => [None; 2],
         });
+        let cases = run.last().and_then(|(last, _)| cases.get(&last.address));
         targets
             .into_iter()
             .flatten()
+            .chain(cases.into_iter().flatten().copied())
             .filter_map(|target| runs.binary_search_by_key(&target, |run| run[0].0.address).ok())
             .collect()
     };

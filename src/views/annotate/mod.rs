@@ -4,6 +4,7 @@ mod blocks;
 mod loops;
 mod print;
 mod source;
+mod switches;
 
 use std::collections::BTreeMap;
 

@@ -93,7 +93,7 @@ impl<'a> Sources<'a> {
                 costs.range((file, 0)..=(file, u32::MAX)).map(|(&(_, number), _)| number).collect();
             if !texts.is_empty() {
                 let start = Some(function.line).filter(|&line| line > 0 && function.file == Some(file));
-                numbers = with_context(&numbers, start, texts.len() as u32);
+                numbers = with_context(&numbers, start, texts);
             }
             lines.extend(numbers.into_iter().map(|number| {
                 let (own, total) = costs.get(&(file, number)).copied().unwrap_or_default();
@@ -105,12 +105,20 @@ impl<'a> Sources<'a> {
     }
 }
 
-/// Nothing above the function's `start` is added.
-fn with_context(sampled: &[u32], start: Option<u32>, length: u32) -> Vec<u32> {
-    let mut numbers = sampled.to_vec();
+/// Nothing is added from outside the function: above its `start`, or after the text is back at that line's indentation.
+fn with_context(sampled: &[u32], start: Option<u32>, texts: &[Text]) -> Vec<u32> {
+    let (mut numbers, length) = (sampled.to_vec(), texts.len() as u32);
+    let text = |number: u32| texts.get(number as usize - 1).map_or(&[][..], Text::bytes);
+    let indentation = |number| text(number).len() - text(number).trim_ascii_start().len();
+    let is_outside = |&number: &u32| !text(number).is_empty() && indentation(number) <= start.map_or(0, indentation);
+    let closes = |number| [&b"}"[..], b"end"].iter().any(|word| text(number).trim_ascii_start().starts_with(word));
+    let last = sampled.iter().chain(&start).copied().max().unwrap_or(0).min(length);
+    let end =
+        (last + 1..=(last + CONTEXT).min(length)).find(is_outside).map_or(length, |at| at - u32::from(!closes(at)));
+    let end = if last > 0 && is_outside(&last) && text(last).ends_with(b"}") { last } else { end };
     for &number in sampled.iter().chain(&start).filter(|&&number| (1..=length).contains(&number)) {
         let first = number.saturating_sub(CONTEXT).max(start.filter(|&start| start <= number).unwrap_or(1));
-        numbers.extend(first..=(number + CONTEXT).min(length));
+        numbers.extend(first..=(number + CONTEXT).min(end));
     }
     numbers.sort_unstable();
     let gaps: Vec<_> = numbers

@@ -14,7 +14,7 @@ use super::table::{Builder, Report, Shape, Style, unit_name};
 use super::tally::Cost;
 use super::{Advice, Selection};
 use crate::pattern::Pattern;
-use crate::profile::{FunctionId, ModuleKind};
+use crate::profile::{Event, FunctionId, ModuleKind, Rate, StackMode, Unit};
 use crate::text::{Text, printable};
 use crate::units::counted;
 
@@ -57,8 +57,22 @@ impl CallChange {
     }
 }
 
-fn observation(cost: Cost) -> Observation {
-    Observation { weight: cost.weight as f64, samples: cost.samples as f64 }
+/// The weight by which one sample can be off. Measured time is exact but for its stacks, which are as fine as the
+/// samples on a CPU and the looks at waits.
+pub fn resolution(run: &Selection<'_>) -> f64 {
+    let mean = |cost: Cost| cost.weight as f64 / cost.samples.max(1) as f64;
+    match (run.chosen().rate, run.profile.events[0].unit) {
+        (Rate::Measured, Unit::Nanoseconds) => mean(run.totals[0]).max(1e6),
+        (Rate::Measured, Unit::Count) => 1e6,
+        _ => mean(run.total()),
+    }
+}
+
+fn observation(run: &Selection<'_>, cost: Cost) -> Observation {
+    let (weight, samples) = (cost.weight as f64, cost.samples as f64);
+    // A long wait is one sample, but is known as well as this many would tell.
+    let equal = || (weight / resolution(run)).powi(2) / samples.max(1.0);
+    Observation { weight, samples: if run.chosen().rate == Rate::Measured { equal().max(samples) } else { samples } }
 }
 
 /// `app` for Cargo's `app-0123456789abcdef`, and `libapp.so` for `libapp-0123456789abcdef.so`.
@@ -70,32 +84,36 @@ fn without_hash(name: &Text) -> Text {
     [bare.map_or(stem, |(bare, _)| bare), extension].concat().into()
 }
 
-/// If each side has just one executable that the other lacks, they are two builds of one program: the old name, the new.
-fn renamed_program(sides: [&[Selection<'_>]; 2]) -> Option<(Text, Text)> {
+/// From old names of modules to new ones.
+type Renames = BTreeMap<Text, Text>;
+
+/// If each side has just one executable that the other lacks, they are two builds of one program. The same goes for two
+/// versions of a library, like `libz.so.1.2` and `libz.so.1.3`.
+fn renames(sides: [&[Selection<'_>]; 2]) -> Renames {
     let [old, new] = sides.map(|runs| {
         let files = runs.iter().flat_map(|run| &run.profile.modules).filter(|module| module.kind == ModuleKind::File);
-        files
-            .map(|module| without_hash(&module.name()))
-            .filter(|name| !name.decoded().contains(".so"))
-            .collect::<BTreeSet<_>>()
+        files.map(|module| without_hash(&module.name())).collect::<BTreeSet<_>>()
     });
-    match (&Vec::from_iter(old.difference(&new))[..], &Vec::from_iter(new.difference(&old))[..]) {
-        (&[old], &[new]) => Some((old.clone(), new.clone())),
-        _ => None,
+    let mut families = BTreeMap::<_, [Vec<&Text>; 2]>::new();
+    for name in old.symmetric_difference(&new) {
+        let stem = name.decoded().split_once(".so").map(|(stem, _)| stem.to_owned());
+        families.entry(stem).or_default()[usize::from(new.contains(name))].push(name);
     }
+    let pairs = families.into_values().filter(|sides| sides.iter().all(|names| names.len() == 1));
+    pairs.map(|[old, new]| (old[0].clone(), new[0].clone())).collect()
 }
 
-fn self_costs(run: &Selection<'_>, renamed: Option<&(Text, Text)>) -> BTreeMap<Key, Cost> {
+fn self_costs(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, Observation> {
     let mut by_id = BTreeMap::<FunctionId, Cost>::new();
     run.for_each_stack(|stack| {
         stack.path.last().into_iter().for_each(|leaf| *by_id.entry(leaf.function).or_default() += stack.cost)
     });
     let mut costs = BTreeMap::<Key, Cost>::new();
     by_id.into_iter().for_each(|(id, cost)| *costs.entry(key_of(run, id, renamed)).or_default() += cost);
-    costs
+    costs.into_iter().map(|(key, cost)| (key, observation(run, cost))).collect()
 }
 
-fn call_counts(run: &Selection<'_>, renamed: Option<&(Text, Text)>) -> BTreeMap<Key, f64> {
+fn call_counts(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, f64> {
     let mut counts = BTreeMap::new();
     run.calls_by_function()
         .into_iter()
@@ -103,9 +121,9 @@ fn call_counts(run: &Selection<'_>, renamed: Option<&(Text, Text)>) -> BTreeMap<
     counts
 }
 
-fn key_of(run: &Selection<'_>, id: FunctionId, renamed: Option<&(Text, Text)>) -> Key {
+fn key_of(run: &Selection<'_>, id: FunctionId, renamed: &Renames) -> Key {
     let module = without_hash(&run.module_name(id).unwrap_or_default());
-    let module = renamed.filter(|(old, _)| *old == module).map_or(module, |(_, new)| new.clone());
+    let module = renamed.get(&module).cloned().unwrap_or(module);
     // Offsets mean nothing across builds.
     let name = if run.function(id).is_none_or(|function| function.named) {
         run.name(id).clone()
@@ -129,7 +147,15 @@ fn total_cost(run: &Selection<'_>, pattern: &Pattern) -> Observation {
             cost += stack.cost;
         }
     });
-    observation(cost)
+    observation(run, cost)
+}
+
+/// Of the sampled events that the runs would show by default, the first that all of them recorded.
+pub fn shared_event(sides: [&[Selection<'_>]; 2]) -> Option<String> {
+    let all = || sides.into_iter().flatten();
+    let is_shared = |event: &&Event| all().all(|run| run.profile.events.iter().any(|its| its.name == event.name));
+    let chosen = all().map(Selection::chosen).filter(|event| event.rate != Rate::Measured).find(is_shared)?;
+    all().any(|run| run.chosen().name != chosen.name).then(|| chosen.name.clone())
 }
 
 /// Each side has at least one run.
@@ -143,13 +169,16 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
             printable(other)
         );
     }
-    let renamed = renamed_program(sides);
-    let costs = sides.map(|runs| runs.iter().map(|run| self_costs(run, renamed.as_ref())).collect::<Vec<_>>());
+    if function.is_some() && all().any(|run| run.profile.recordings[0].run.stacks == StackMode::None) {
+        bail!("--function includes callees, and a recording has no stacks\nhint: record it without `--stacks none`");
+    }
+    let renamed = renames(sides);
+    let costs = sides.map(|runs| runs.iter().map(|run| self_costs(run, &renamed)).collect::<Vec<_>>());
     let keys: BTreeSet<_> = costs.iter().flatten().flat_map(BTreeMap::keys).collect();
     let observe = |key: &Key| {
-        costs.each_ref().map(|runs| {
-            runs.iter().map(|run| observation(run.get(key).copied().unwrap_or_default())).collect::<Vec<_>>()
-        })
+        costs
+            .each_ref()
+            .map(|runs| runs.iter().map(|run| run.get(key).copied().unwrap_or_default()).collect::<Vec<_>>())
     };
     let observed: Vec<_> = keys.into_iter().map(|key| (key.clone(), observe(key))).collect();
     let testable = observed
@@ -157,7 +186,7 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
         .filter(|(_, sides)| sides.iter().flatten().map(|run| run.samples).sum::<f64>() >= TESTABLE)
         .count();
     let (whole_risk, risk) = risks(testable);
-    let counts = sides.map(|runs| runs.iter().map(|run| call_counts(run, renamed.as_ref())).collect::<Vec<_>>());
+    let counts = sides.map(|runs| runs.iter().map(|run| call_counts(run, &renamed)).collect::<Vec<_>>());
     let call_change = |(key, observed): &(Key, [Vec<Observation>; 2])| {
         let [old, new] =
             counts.each_ref().map(|runs| runs.iter().map(|run| run.get(key).copied()).collect::<Option<Vec<_>>>());
@@ -198,7 +227,7 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
             "only some of the recordings include time in the kernel; make them all as the same user".to_owned(),
         ));
     }
-    Ok(Comparison { whole: of_all(&|run| observation(run.total())), subject, rows, calls, advice })
+    Ok(Comparison { whole: of_all(&|run| observation(run, run.total())), subject, rows, calls, advice })
 }
 
 fn verdict(estimate: &Estimate) -> &'static str {
@@ -210,7 +239,8 @@ fn verdict(estimate: &Estimate) -> &'static str {
 }
 
 fn change(estimate: &Estimate) -> String {
-    estimate.change.map_or("new".to_owned(), |[change, ..]| format!("{change:+.1}%"))
+    let absent = if estimate.new > 0.0 { "new" } else { "no samples" };
+    estimate.change.map_or(absent.to_owned(), |[change, ..]| format!("{change:+.1}%"))
 }
 
 fn interval(estimate: &Estimate) -> Option<String> {

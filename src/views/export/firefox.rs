@@ -2,6 +2,7 @@
 //!
 //! The crate `fxprof-processed-profile` writes this format too, but without lines or inlined frames.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use indexmap::IndexSet;
@@ -17,6 +18,8 @@ use crate::views::render::write_json;
 use crate::views::steps::Item;
 
 const VERSION: u32 = 54;
+/// A wait as long as the run becomes about this many samples.
+const PIECES: u64 = 2000;
 /// The profiler wants a grey one, for what has none.
 const CATEGORIES: [(Origin, &str, &str); 6] = [
     (Origin::Gap, "Other", "grey"),
@@ -46,6 +49,8 @@ pub fn firefox(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Wri
         "importedFrom": format!("sampler, {}", Text::from(&selection.chosen().name)),
         "interval": interval,
         "startTime": milliseconds(profile.started()),
+        "profilingStartTime": 0,
+        "profilingEndTime": milliseconds(profile.elapsed()),
         "processType": 0,
         "stackwalk": 1,
         "symbolicated": true,
@@ -67,13 +72,42 @@ pub fn firefox(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Wri
     let (mut threads, mut markers) = (super::by_thread(selection)?, markers(selection).map_err(io::Error::other)?);
     let sampled: rustc_hash::FxHashSet<_> = threads.iter().map(|&(thread, _)| thread).collect();
     threads.extend(markers.keys().filter(|thread| !sampled.contains(thread)).map(|&thread| (thread, Vec::new())));
-    for (index, (thread, samples)) in threads.into_iter().enumerate() {
+    // The profiler can't load a profile without threads.
+    threads.extend((threads.is_empty() && !profile.threads.is_empty()).then(|| (ThreadId(0), Vec::new())));
+    let mut programs = FxHashMap::<_, BTreeSet<_>>::default();
+    for &(thread, _) in &threads {
+        programs.entry(profile.process_of(thread).pid).or_default().insert(profile.threads[thread.index()].process);
+    }
+    let step = ((interval * 1e6) as u64).max(profile.elapsed() / PIECES).max(1);
+    for (index, (thread, mut samples)) in threads.into_iter().enumerate() {
+        if selection.chosen().rate == Rate::Measured && !as_samples {
+            samples = samples.iter().flat_map(|sample| pieces(sample, step)).collect();
+            samples.sort_by_key(|sample| sample.time);
+        }
+        // Two programs that one pid ran in turn would otherwise be taken for one.
+        let pid = profile.process_of(thread).pid;
+        let pid = match programs[&pid].range(..profile.threads[thread.index()].process).count() {
+            0 => pid.to_string(),
+            earlier => format!("{pid}.{earlier}"),
+        };
         write!(output, "{}", if index > 0 { ",\n" } else { "\n" })?;
         let mut tables = Tables::default();
         let markers = tables.marker_table(markers.remove(&thread).unwrap_or_default());
-        write_json(&tables.thread(selection, thread, &samples, markers, as_samples), output)?;
+        let mut thread = tables.thread(selection, thread, &samples, markers, as_samples);
+        thread["pid"] = pid.into();
+        write_json(&thread, output)?;
     }
     writeln!(output, "]}}")
+}
+
+/// The profiler takes a sample for a point in time, so a range within a long wait would show nothing.
+fn pieces(sample: &Sample, step: u64) -> impl Iterator<Item = Sample> {
+    let step = step.max(sample.weight / PIECES);
+    (0..sample.weight).step_by(step as usize).map(move |offset| Sample {
+        time: sample.time.saturating_add(offset),
+        weight: step.min(sample.weight - offset),
+        ..*sample
+    })
 }
 
 /// A span, or without an end a point.
@@ -84,8 +118,8 @@ struct Marker<'a> {
     data: Value,
 }
 
-fn markers<'a>(selection: &'a Selection<'_>) -> anyhow::Result<std::collections::BTreeMap<ThreadId, Vec<Marker<'a>>>> {
-    let (marked, mut by_thread) = (selection.marked()?, std::collections::BTreeMap::<_, Vec<_>>::new());
+fn markers<'a>(selection: &'a Selection<'_>) -> anyhow::Result<BTreeMap<ThreadId, Vec<Marker<'a>>>> {
+    let (marked, mut by_thread) = (selection.marked()?, BTreeMap::<_, Vec<_>>::new());
     let trace = &marked.trace;
     for (index, span) in trace.spans.iter().enumerate().filter(|&(index, _)| selection.keeps_span(marked, index)) {
         let fields: Vec<_> = trace.fields(index).into_iter().map(|(key, value)| (key.clone(), value.clone())).collect();
@@ -197,11 +231,7 @@ impl Tables {
         json!({
             "name": thread.name.to_string(),
             "tid": thread.tid,
-            // Two programs that one pid ran in turn would otherwise be taken for one.
-            "pid": match profile.processes[..thread.process.index()].iter().filter(|other| other.pid == process.pid).count() {
-                0 => process.pid.to_string(),
-                earlier => format!("{}.{earlier}", process.pid),
-            },
+
             "isMainThread": thread.tid == process.pid,
             "processName": process.name.to_string(),
             "processType": "default",

@@ -10,7 +10,7 @@ pub fn folded(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Writ
     // Functions that only share a name become one line here.
     let mut lines = BTreeMap::<String, u64>::new();
     let (mut line, mut lengths) = (String::new(), vec![0]);
-    CallTree::new(selection, Layout { reverse: false, with_process: true, with_waits: false }).walk(0, |visit| {
+    CallTree::new(selection, Layout { with_process: true, ..Layout::default() }).walk(0, |visit| {
         lengths.truncate(visit.depth + 1);
         line.truncate(lengths[visit.depth]);
         let name = selection.name(visit.branch.function).to_string().replace(';', ":");

@@ -50,9 +50,13 @@ pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
     column(&mut order.iter().map(|&(_, item)| item.into()));
     let all = || samples.iter();
     column(&mut all().map(|sample| sample.event.into()));
-    // The page's filter is in whole microseconds, so only a wait, which it may cut in two, needs the nanoseconds.
+    // The page's filter is in whole microseconds, so only measured time, which it may cut in two, needs the nanoseconds.
     column(&mut all().scan(0, |last, sample| Some(sample.time / 1000 - std::mem::replace(last, sample.time / 1000))));
-    column(&mut all().filter(|sample| sample.wait.is_some()).map(|sample| sample.time % 1000));
+    column(
+        &mut all()
+            .filter(|sample| sample.wait.is_some() || Some(sample.event) == wall)
+            .map(|sample| sample.time % 1000),
+    );
     column(&mut all().map(|sample| sample.thread.0.into()));
     column(&mut all().map(|sample| if sample.cpu == UNKNOWN_CPU { 0 } else { u64::from(sample.cpu) + 1 }));
     column(&mut all().map(|sample| numbers[ends[&(sample.stack, sample.cause())] as usize].into()));

@@ -9,9 +9,13 @@ use super::samples::Packed;
 use crate::profile::{Event, Function, FunctionId, ModuleId, Thread};
 use crate::views::costs::{ENOUGH_FOR_A_RATIO, Ratio, ratios};
 use crate::views::origin::Origin;
+use crate::views::render::shorten;
 use crate::views::steps::Item;
 use crate::views::table::{Style, unit_name};
 use crate::views::{Advice, Selection, idle, summary, waits};
+
+/// A longer name is also given in a form without its generic arguments, for tables and the flame graph.
+const LONGEST_NAME: usize = 72;
 
 /// `web/profile.js` has the type of each part.
 pub fn describe(
@@ -38,7 +42,8 @@ pub fn describe(
         });
         // A kernel address is too large for a JavaScript number, and has no disassembly to be matched with.
         let address = frame.map(|frame| frame.address).filter(|address| address >> 53 == 0);
-        json!([frame.map(|frame| frame.module), address, steps.collect::<Value>()])
+        let is_named = item.frame().is_none_or(|frame| profile.is_named(frame));
+        json!([frame.map(|frame| frame.module), address, steps.collect::<Value>(), is_named])
     };
     let items: Value = packed.items.iter().map(item).collect();
     let mut edges: Vec<_> = selection
@@ -52,9 +57,12 @@ pub fn describe(
     let edges = selection.edges().map(|_| edges.into_iter().map(edge).collect::<Value>());
     let function = |&id: &FunctionId| {
         let function: Option<&Function> = selection.function(id);
+        let name = selection.name(id).to_string();
         let cause = selection.steps.cause_of(id).map(|cause| &profile.causes[cause.index()]);
         json!({
-            "name": selection.name(id).to_string(),
+            "name": name,
+            "short": Some(shorten(&name, LONGEST_NAME)).filter(|short| *short != name),
+            "isCut": selection.steps.is_cut(id),
             "module": function.map(|it| it.module),
             "file": function.and_then(|it| it.file),
             "line": function.map_or(0, |it| it.line),
@@ -76,6 +84,7 @@ pub fn describe(
     Ok(json!({
         "target": profile.recordings[0].run.target.to_string(),
         "elapsed": profile.elapsed(),
+        "busyCpus": summary::cpu_time(profile).map(|(_, cpus)| cpus),
         "facts": summary::facts(selection),
         "quality": selection.quality.to_json(profile),
         "advice": advice.iter().map(|it| json!({ "text": it.text(), "isWarning": matches!(it, Advice::Warning(_)) })).collect::<Value>(),
@@ -96,6 +105,5 @@ pub fn describe(
         "withSource": wanted.sources.map(|_| code.with_source),
         "nodeCount": packed.nodes,
         "sampleCount": packed.samples,
-
     }))
 }

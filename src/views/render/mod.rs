@@ -7,6 +7,7 @@ mod text;
 use std::io::{self, Write};
 
 pub use data::write_json;
+pub use shorten::shorten;
 pub use text::{Screen, bar, write_table};
 
 use super::Report;
