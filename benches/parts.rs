@@ -40,9 +40,6 @@ use profile::{Chunk, Profile, Rate, Run, Samples, Writer};
 use records::{Batch, Input, Record, Stamp};
 use sampler::{Child, Command, Limits, Options, Session, Signals, Sink, Target};
 
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 const CPUS: u32 = 128;
 
 /// The records of one run.

@@ -25,10 +25,6 @@ mod views;
 #[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
 compile_error!("sampler runs on Linux, on x86-64 and aarch64");
 
-/// The tables that unwinding looks up are spread over many pages, and this allocator asks for huge ones.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 fn main() -> std::process::ExitCode {
     cli::run().into()
 }

@@ -22,7 +22,7 @@ use crate::units::{counted, show_size};
 const QUEUE_BYTES: usize = 128 << 20;
 
 /// A batch is handed over at this size, while it is still in the cache.
-const BATCH_BYTES: usize = 1 << 20;
+const BATCH_BYTES: usize = 256 << 10;
 
 /// With the time that a record can spend in its ring, this keeps the file less than a second behind.
 const FLUSH_NANOSECONDS: u64 = 700_000_000;

@@ -57,7 +57,7 @@ pub struct Writer<W> {
 impl<W: Write> Writer<W> {
     pub fn new(mut output: W) -> io::Result<Self> {
         output.write_all(&[MAGIC.as_slice(), &VERSION.to_le_bytes()].concat())?;
-        Ok(Self { output, compressor: zstd::bulk::Compressor::new(3)?, written: PREAMBLE_SIZE })
+        Ok(Self { output, compressor: zstd::bulk::Compressor::new(1)?, written: PREAMBLE_SIZE })
     }
 
     pub fn write(&mut self, chunk: &Chunk) -> io::Result<()> {

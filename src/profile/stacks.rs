@@ -116,13 +116,24 @@ impl Profile {
 
     /// Leaf first.
     pub fn frames_of(&self, stack: StackId, recover: bool) -> impl Iterator<Item = FrameId> {
-        let climb = |stack| {
-            std::iter::successors(self.node(stack), |node| self.node(node.parent)).filter_map(|node| node.frame)
-        };
-        climb(stack).chain(self.callers_of(stack, recover).into_iter().flat_map(climb))
+        let parts = [Some(stack), self.callers_of(stack, recover)].into_iter().flatten();
+        parts.flat_map(|part| self.climb(part)).map(|(_, frame)| frame)
     }
 
-    fn callers_of(&self, stack: StackId, recover: bool) -> Option<StackId> {
+    /// A stack and those that it extends, each with its last frame. This doesn't follow a join.
+    pub fn climb(&self, stack: StackId) -> impl Iterator<Item = (StackId, FrameId)> {
+        let with_node = |stack| Some((stack, self.node(stack)?));
+        std::iter::successors(with_node(stack), move |(_, node)| with_node(node.parent))
+            .filter_map(|(stack, node)| Some((stack, node.frame?)))
+    }
+
+    /// Every stack's id is below this.
+    pub fn stack_count(&self) -> usize {
+        Ending::ROOTS + self.nodes.len()
+    }
+
+    /// The stack that a cut one was joined to.
+    pub fn callers_of(&self, stack: StackId, recover: bool) -> Option<StackId> {
         self.node(stack).filter(|node| recover && node.frame.is_none()).and_then(|_| self.joins.get(&stack).copied())
     }
 

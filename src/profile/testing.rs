@@ -75,6 +75,21 @@ impl Draft {
         frame
     }
 
+    fn stack(&mut self, cut: Option<Cut>, frames: &[&str]) -> StackId {
+        frames.iter().fold(cut.map_or(Ending::Complete, Ending::Cut).root(), |parent, text| {
+            let frame = Some(self.frame(text));
+            StackId::new(Ending::ROOTS + position_or_push(&mut self.tables.nodes, Node { parent, frame }))
+        })
+    }
+
+    /// Recovers the last sample's stack, which was cut.
+    pub fn join_last(&mut self, callers: &[&str]) {
+        let callers = self.stack(None, callers);
+        let (stack, anchor) = (&mut self.samples.0.last_mut().unwrap().stack, Ending::ROOTS + self.tables.nodes.len());
+        self.tables.nodes.push(Node { parent: std::mem::replace(stack, StackId::new(anchor)), frame: None });
+        self.tables.joins.push((*stack, callers));
+    }
+
     /// Adds `count` samples of a million each, a millisecond apart. `stack` is root first; `None` is a complete one.
     pub fn add(&mut self, thread: &str, event: u16, cut: Option<Cut>, stack: &[&str], count: u64) -> &mut Self {
         let process =
@@ -82,10 +97,7 @@ impl Draft {
         let tid = 100 + thread.len() as i32;
         let thread =
             ThreadId::new(position_or_push(&mut self.tables.threads, Thread { process, tid, name: thread.into() }));
-        let stack = stack.iter().fold(cut.map_or(Ending::Complete, Ending::Cut).root(), |parent, text| {
-            let frame = Some(self.frame(text));
-            StackId::new(Ending::ROOTS + position_or_push(&mut self.tables.nodes, Node { parent, frame }))
-        });
+        let stack = self.stack(cut, stack);
         for _ in 0..count {
             self.samples.0.push(Sample {
                 time: self.progress.elapsed,

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::Level;
-use super::kernel::{self, Kallsyms};
+use super::kallsyms::{self, Kallsyms};
 use super::search::perf_cache;
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
@@ -51,7 +51,7 @@ impl RecordedKernel {
     pub(super) fn open(self) -> Names {
         let is_ours =
             if self.build_id.is_empty() { self.is_our_release } else { own_build_id() == Some(self.build_id.clone()) };
-        let running = is_ours.then(|| (Path::new(kernel::PATH).to_owned(), kernel::PATH));
+        let running = is_ours.then(|| (Path::new(kallsyms::PATH).to_owned(), kallsyms::PATH));
         let cached = perf_cache(&self.build_id).map(|folder| (folder.join("kallsyms"), "perf's build-id cache"));
         let table = running.into_iter().chain(cached).find_map(|(path, source)| {
             let (mut table, (symbol, then)) = (Kallsyms::at(&path), self.anchor.as_ref()?);

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::kernel::{Kallsyms, kernel_module};
+use super::kernel::{RunningKernel, kernel_module};
 use super::module::Resolver;
 use super::{Binary, Identity, Level, RecordedKernel, Search, jit};
 use crate::address::{LinkAddress, RuntimeAddress};
@@ -35,7 +35,7 @@ struct Entry {
 
 enum Source {
     Binary(Box<Resolver>),
-    Kernel(Kallsyms),
+    Kernel(Box<RunningKernel>),
     RecordedKernel(Box<super::recorded_kernel::Names>),
     /// The reason.
     Nothing(String),
@@ -64,7 +64,7 @@ impl Symbolizer {
         let source = match binary {
             Ok(binary) => Source::Binary(Box::new(Resolver::new(binary, module.name(), &self.search))),
             Err(_) if module.kind == ModuleKind::Kernel && module == kernel_module() => {
-                Source::Kernel(Kallsyms::open())
+                Source::Kernel(Box::new(RunningKernel::open()))
             }
             Err(reason) => Source::Nothing(reason),
         };

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use rustc_hash::FxHashMap;
 
 use super::Selection;
-use super::tally::Cost;
+use super::tally::{Cost, Key};
 use crate::profile::FunctionId;
 
 #[derive(Clone, Copy, Default)]
@@ -44,26 +44,47 @@ pub struct Visit<'a> {
     pub pruned: u64,
 }
 
-impl CallTree {
-    pub fn new(selection: &Selection<'_>, layout: Layout) -> Self {
-        let branch = |function, parent| Branch { function, ending: Cost::default(), total: Cost::default(), parent };
-        let mut branches = vec![branch(FunctionId(0), 0)];
-        let mut children = FxHashMap::default();
+/// A tree that is being built.
+struct Growth<'a> {
+    selection: &'a Selection<'a>,
+    layout: Layout,
+    branches: Vec<Branch>,
+    children: FxHashMap<(u32, FunctionId), u32>,
+}
+
+impl Growth<'_> {
+    fn child(&mut self, parent: u32, function: FunctionId) -> u32 {
+        *self.children.entry((parent, function)).or_insert_with(|| {
+            self.branches.push(Branch { function, ending: Cost::default(), total: Cost::default(), parent });
+            self.branches.len() as u32 - 1
+        })
+    }
+
+    /// The labels that the layout puts above and below a stack.
+    fn labels(&self, key: Key) -> [Option<FunctionId>; 2] {
+        let (Selection { profile, steps, .. }, layout) = (self.selection, self.layout);
+        [
+            layout.with_process.then(|| steps.process_label(profile.threads[key.thread.index()].process)),
+            key.cause.filter(|_| layout.with_waits).map(|cause| steps.wait_label(cause)),
+        ]
+    }
+
+    /// Spells out each stack, which any layout allows.
+    fn add_paths(&mut self) {
         // The last stack's branches. The next mostly starts the same, which saves looking those up.
         let (mut last, mut functions) = (Vec::<(FunctionId, u32)>::new(), Vec::new());
-        selection.for_each_stack(|stack| {
-            let process = selection.profile.threads[stack.key.thread.index()].process;
+        self.selection.for_each_stack(|stack| {
+            let [process, wait] = self.labels(stack.key);
             functions.clear();
-            functions.extend(layout.with_process.then(|| selection.steps.process_label(process)));
+            functions.extend(process);
             for step in stack.path {
-                if layout.fold_recursion {
+                if self.layout.fold_recursion {
                     functions.truncate(functions.iter().position(|&it| it == step.function).unwrap_or(usize::MAX));
                 }
                 functions.push(step.function);
             }
-            functions
-                .extend(stack.key.cause.filter(|_| layout.with_waits).map(|cause| selection.steps.wait_label(cause)));
-            if layout.reverse {
+            functions.extend(wait);
+            if self.layout.reverse {
                 functions.reverse();
             }
             last.truncate(
@@ -71,14 +92,55 @@ impl CallTree {
             );
             let mut at = last.last().map_or(0, |&(_, index)| index);
             for &function in &functions[last.len()..] {
-                at = *children.entry((at, function)).or_insert_with(|| {
-                    branches.push(branch(function, at));
-                    branches.len() as u32 - 1
-                });
+                at = self.child(at, function);
                 last.push((function, at));
             }
-            branches[at as usize].ending += stack.cost;
+            self.branches[at as usize].ending += stack.cost;
         });
+    }
+
+    /// From the top down, stacks that start alike start with the same branches. So this places each node of the
+    /// recording's own tree about once, however many stacks pass through it.
+    fn add_nodes(&mut self) {
+        let selection @ &Selection { profile, ref steps, recover, event, .. } = self.selection;
+        // By stack: the branch that it last started from, and the one that it led to.
+        let (mut placed, mut new) = (vec![(u32::MAX, 0); profile.stack_count()], Vec::new());
+        for &(key, cost) in selection.entries().iter().filter(|(key, _)| key.event == event) {
+            let ([process, wait], cut) = (self.labels(key), steps.cut_label(profile.verdict(key.stack, recover)));
+            let top = process.into_iter().chain(cut).fold(0, |at, label| self.child(at, label));
+            let mut at = top;
+            for part in profile.callers_of(key.stack, recover).into_iter().chain([key.stack]) {
+                let start = at;
+                for (stack, frame) in profile.climb(part) {
+                    if placed[stack.index()].0 == start {
+                        at = placed[stack.index()].1;
+                        break;
+                    }
+                    new.push((stack, frame));
+                }
+                while let Some((stack, frame)) = new.pop() {
+                    at = steps.of_frame(frame).iter().fold(at, |at, step| self.child(at, step.function));
+                    placed[stack.index()] = (start, at);
+                }
+            }
+            let below = (at == top).then(|| steps.hidden_label()).into_iter().chain(wait);
+            let end = below.fold(at, |at, label| self.child(at, label));
+            self.branches[end as usize].ending += cost;
+        }
+    }
+}
+
+impl CallTree {
+    pub fn new(selection: &Selection<'_>, layout: Layout) -> Self {
+        let add = if layout.reverse || layout.fold_recursion { Growth::add_paths } else { Growth::add_nodes };
+        Self::grown(selection, layout, add)
+    }
+
+    fn grown<'a>(selection: &'a Selection<'a>, layout: Layout, add: fn(&mut Growth<'a>)) -> Self {
+        let root = Branch { function: FunctionId(0), ending: Cost::default(), total: Cost::default(), parent: 0 };
+        let mut growth = Growth { selection, layout, branches: vec![root], children: FxHashMap::default() };
+        add(&mut growth);
+        let mut branches = growth.branches;
         for index in (0..branches.len()).rev() {
             let Branch { ending, parent, .. } = branches[index];
             branches[index].total += ending;
@@ -134,5 +196,43 @@ impl CallTree {
     /// How many branches there are, without the root.
     pub fn size(&self) -> usize {
         self.0.len() - 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::profile::Cut;
+    use crate::profile::testing::Draft;
+    use crate::views::{Apart, Filters};
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+        #[test]
+        fn placing_nodes_gives_the_same_tree_as_spelling_stacks_out(
+            stacks in prop::collection::vec(
+                (prop::collection::vec(prop::sample::select(vec!["a:1", "a:2", "b:1>c:1", "c:2"]), 1..6), 0..4),
+                1..20,
+            ),
+            hidden in prop::sample::select(vec!["a", "c", "none"]),
+            with_process: bool,
+        ) {
+            let mut draft = Draft::new(&["cpu-clock"]);
+            for (stack, kind) in &stacks {
+                draft.add("main", 0, (*kind < 2).then_some(Cut::TooDeep), stack, 1);
+                if *kind == 0 {
+                    draft.join_last(&stacks[0].0);
+                }
+            }
+            let (profile, filters) = (draft.open(), Filters { hide: vec![hidden.parse().unwrap()], ..Filters::default() });
+            let selection = Selection::new(&profile, &filters, Apart::Nothing).unwrap();
+            let [quick, plain] = [Growth::add_nodes, Growth::add_paths].map(|add| {
+                let tree = CallTree::grown(&selection, Layout { with_process, ..Layout::default() }, add);
+                tree.0.iter().map(|branch| (branch.parent, branch.function, branch.total)).collect::<Vec<_>>()
+            });
+            prop_assert_eq!(quick, plain);
+        }
     }
 }

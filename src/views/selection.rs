@@ -34,7 +34,7 @@ pub struct Selection<'a> {
     pub(super) keeps_module: Vec<bool>,
     entries: Vec<(Key, Cost)>,
     filter: SampleFilter,
-    recover: bool,
+    pub(super) recover: bool,
 }
 
 /// One distinct stack of one thread, and what was sampled there.

@@ -105,33 +105,25 @@ impl Steps {
 
     /// Replaces `path` with the steps of `frames`, root first. It is never empty.
     pub fn expand(&self, frames: &[FrameId], verdict: Verdict, path: &mut Vec<Location>) {
-        let label = |index| Location { function: FunctionId::new(self.first_label + index), file: None, line: 0 };
+        let label = |function| Location { function, file: None, line: 0 };
         path.clear();
-        if let Verdict::Cut(cut) = verdict {
-            path.push(label(cut as usize));
-        }
+        path.extend(self.cut_label(verdict).map(label));
         let start = path.len();
-        for frame in frames.iter().rev() {
-            let range = &self.ranges[frame.index()];
-            self.steps[range.start as usize..range.end as usize].iter().for_each(|step| path.push(*step));
+        for &frame in frames.iter().rev() {
+            self.of_frame(frame).iter().for_each(|step| path.push(*step));
         }
         if path.len() == start {
-            path.push(label(HIDDEN));
+            path.push(label(self.hidden_label()));
         }
     }
 
     /// Like [`Self::expand`], but leaves each frame whole. `frames` is leaf first.
     pub fn items(&self, frames: impl Iterator<Item = FrameId>, verdict: Verdict, cause: Option<CauseId>) -> Vec<Item> {
-        let label = |index| Item::Label(FunctionId::new(self.first_label + index));
         let mut items: Vec<_> = frames.map(Item::Frame).collect();
-        let is_hidden = items.iter().all(|&item| self.of(item).is_empty());
-        if let Verdict::Cut(cut) = verdict {
-            items.push(label(cut as usize));
-        }
+        let hidden = items.iter().all(|&item| self.of(item).is_empty()).then(|| self.hidden_label());
+        items.extend(self.cut_label(verdict).map(Item::Label));
         items.reverse();
-        items.extend(
-            is_hidden.then(|| label(HIDDEN)).into_iter().chain(cause.map(|cause| Item::Label(self.wait_label(cause)))),
-        );
+        items.extend(hidden.into_iter().chain(cause.map(|cause| self.wait_label(cause))).map(Item::Label));
         items
     }
 
@@ -139,11 +131,22 @@ impl Steps {
     pub fn of(&self, item: Item) -> smallvec::SmallVec<[Location; 4]> {
         match item {
             Item::Label(function) => smallvec::smallvec![Location { function, file: None, line: 0 }],
-            Item::Frame(frame) => {
-                let range = &self.ranges[frame.index()];
-                self.steps[range.start as usize..range.end as usize].into()
-            }
+            Item::Frame(frame) => self.of_frame(frame).into(),
         }
+    }
+
+    pub fn of_frame(&self, frame: FrameId) -> &[Location] {
+        let range = &self.ranges[frame.index()];
+        &self.steps[range.start as usize..range.end as usize]
+    }
+
+    pub fn cut_label(&self, verdict: Verdict) -> Option<FunctionId> {
+        if let Verdict::Cut(cut) = verdict { Some(FunctionId::new(self.first_label + cut as usize)) } else { None }
+    }
+
+    /// Stands for a stack whose frames are all hidden.
+    pub fn hidden_label(&self) -> FunctionId {
+        FunctionId::new(self.first_label + HIDDEN)
     }
 
     pub fn cause_of(&self, id: FunctionId) -> Option<CauseId> {

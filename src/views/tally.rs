@@ -62,6 +62,28 @@ pub struct Tally {
     pub sampled_events: Vec<bool>,
 }
 
+/// Most stacks are met with only one key, which is found without hashing.
+#[derive(Default)]
+struct Sums {
+    entries: Vec<(Key, Cost)>,
+    /// By stack: how many entries there were once it had one.
+    firsts: Vec<u32>,
+    others: FxHashMap<Key, u32>,
+}
+
+impl Sums {
+    fn of(&mut self, key: Key) -> &mut Cost {
+        let first = &mut self.firsts[key.stack.index()];
+        let is_first = *first == 0 || self.entries[*first as usize - 1].0 == key;
+        let count = if is_first { first } else { self.others.entry(key).or_default() };
+        if *count == 0 {
+            self.entries.push((key, Cost::default()));
+            *count = self.entries.len() as u32;
+        }
+        &mut self.entries[*count as usize - 1].1
+    }
+}
+
 impl Tally {
     pub fn of(profile: &Profile, filter: &SampleFilter, apart: Apart) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -95,7 +117,7 @@ impl Tally {
             }
         };
         let threads: Vec<_> = profile.threads.iter().enumerate().map(stand_in).collect();
-        let mut sums = FxHashMap::<Key, Cost>::default();
+        let mut sums = Sums { firsts: vec![0; profile.stack_count()], ..Sums::default() };
         let (mut cpus, mut recent_cpus) = (BTreeSet::new(), [None; 256]);
         let (mut earliest, mut latest, mut sampled_events) = (u64::MAX, 0, vec![false; profile.events.len()]);
         profile.for_each_sample(first, step, |sample| {
@@ -113,10 +135,10 @@ impl Tally {
                     cause: sample.cause(),
                 };
                 let (waits, longest) = sample.wait.map_or((0, 0), |wait| (wait.count.into(), wait.longest));
-                *sums.entry(key).or_default() += Cost { samples: 1, weight, waits, longest };
+                *sums.of(key) += Cost { samples: 1, weight, waits, longest };
             }
         })?;
-        Ok(Self { entries: sums.into_iter().collect(), cpus, span: earliest..latest, sampled_events })
+        Ok(Self { entries: sums.entries, cpus, span: earliest..latest, sampled_events })
     }
 
     fn absorb(&mut self, other: Self) {

@@ -44,12 +44,13 @@ fn a_named_event_is_used_or_refused_but_never_swapped() {
 #[test]
 fn the_default_uses_counters_where_there_are_any() {
     let scratch = Scratch::new();
-    let said = scratch.ok("build split.c; sampler record -- ./split 800").stderr;
+    let said = scratch.ok("build split.c; DEFAULT_EVENTS=1 sampler record -- ./split 800").stderr;
     let report = scratch.report("--view hotspot");
     if is_supported(&scratch, "cycles") {
         assert!(report["event"] == "cycles" && report["rows"][0]["cpi"].as_f64().unwrap() > 0.1, "{report}");
     } else {
         assert!(report["event"] == "cpu-clock" && said.contains("no hardware counters"), "{said}");
     }
-    scratch.shares("").expect(&SPLIT, 5.0);
+    scratch.shares("").expect(&SPLIT, 7.0);
+    assert!(scratch.shares("").of("main") > 95.0);
 }

@@ -25,6 +25,18 @@ until_true() {
 samples() { sampler report --format json "$@" 2>/dev/null | sed -n 's/^  "samples": \([0-9]*\),/\1/p'; }
 "#;
 
+/// The fixtures' right answers are in CPU time, so a recording samples that unless it names an event, whatever counters
+/// this machine has. `DEFAULT_EVENTS=1 sampler record` keeps the default.
+fn on_the_clock(script: &str) -> String {
+    let mut parts = script.split("sampler record ");
+    let first = parts.next().unwrap().to_owned();
+    parts.fold(first, |before, after| {
+        let flags = after.split(['\n', ';']).next().unwrap().split("-- ").next().unwrap();
+        let has_chosen = flags.split(' ').any(|flag| flag == "-e") || before.ends_with("DEFAULT_EVENTS=1 ");
+        [&*before, "sampler record ", if has_chosen { "" } else { "-e cpu-clock " }, after].concat()
+    })
+}
+
 pub struct Scratch(tempfile::TempDir);
 
 pub struct Ran {
@@ -69,9 +81,9 @@ impl Scratch {
     }
 
     pub fn command_for(&self, script: &str, seconds: u32) -> Command {
-        let mut command = Command::new("timeout");
+        let (mut command, script) = (Command::new("timeout"), format!("{PRELUDE}{}", on_the_clock(script)));
         command
-            .args(["--foreground", "-sKILL", &seconds.to_string(), "bash", "-ec", &format!("{PRELUDE}{script}")])
+            .args(["--foreground", "-sKILL", &seconds.to_string(), "bash", "-ec", &script])
             .current_dir(self.0.path())
             .stdin(Stdio::null());
         command.env("F", Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures"));

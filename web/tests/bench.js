@@ -6,7 +6,7 @@ import { folder, launch, open, report, sh } from "./scratch.js";
 
 const median = (values) => values.sort((a, b) => a - b)[values.length >> 1].toFixed(0);
 sh(
-  `sampler record -q -F 20000 --max-samples 1M --kill -- sh -c 'for cpu in 1 2; do timeout 60 python3 "$F/interpreter.py" 1000 & done; wait'`,
+  `sampler record -q -e cpu-clock -F 20000 --max-samples 1M --kill -- sh -c 'for cpu in 1 2; do timeout 60 python3 "$F/interpreter.py" 1000 & done; wait'`,
 );
 const started = performance.now();
 sh("sampler html");

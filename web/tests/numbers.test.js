@@ -171,7 +171,7 @@ test("callers, trees and lines count a recursive sample once", async (t) => {
 });
 
 test("a link opens a request, which then filters every table", async (t) => {
-  sh("build marked.c; sampler record -q --wall -o marked.data -- ./marked; sampler html -i marked.data -o marked.html");
+  sh("build marked.c; sampler record -q -e cpu-clock --wall -o marked.data -- ./marked; sampler html -i marked.data -o marked.html");
   const page = await open(browser, t, "marked.html", "request=r7");
   const steps = report("-i marked.data --view requests --request r7").rows;
   expectSame(
@@ -210,7 +210,7 @@ test("a link opens a request, which then filters every table", async (t) => {
 });
 
 test("calls are counted as in the report, and vanish under a filter of time", async (t) => {
-  sh("sampler record -q --calls -o calls.data -- ./recursive; sampler html -i calls.data -o calls.html");
+  sh("sampler record -q -e cpu-clock --calls -o calls.data -- ./recursive; sampler html -i calls.data -o calls.html");
   const page = await open(browser, t, "calls.html", "view=calls");
   expectSame(
     await rowsOf(page, "Calls"),

@@ -44,7 +44,7 @@ test("the Firefox Profiler gets threads, times, lines and inlined frames", (t) =
 test("the Firefox Profiler shows a wait in any range of it", (t) => {
   const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
   sh(
-    "sampler record -q --wall -o nap.data -- sleep 0.5; sampler export -i nap.data -e wall --format firefox -o nap.json",
+    "sampler record -q -e cpu-clock --wall -o nap.data -- sleep 0.5; sampler export -i nap.data -e wall --format firefox -o nap.json",
   );
   cli("load nap.json");
   t.after(() => cli("stop"));
@@ -55,7 +55,7 @@ test("the Firefox Profiler shows a wait in any range of it", (t) => {
 test("the Firefox Profiler gets spans as markers", (t) => {
   const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
   sh(
-    "build marked.c; sampler record -q -o marked.data -- ./marked; sampler export -i marked.data --format firefox -o marked.json",
+    "build marked.c; sampler record -q -e cpu-clock -o marked.data -- ./marked; sampler export -i marked.data --format firefox -o marked.json",
   );
   cli("load marked.json");
   t.after(() => cli("stop"));
