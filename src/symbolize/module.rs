@@ -83,11 +83,8 @@ impl Resolver {
         }
         // To Go, `main.cold` and `maps.clone` are whole functions.
         let go = image.go_function(address);
-        let symbol = covering_symbol(&self.tables, image, address).filter(|_| go.is_none());
-        let found = self
-            .dwarf
-            .as_mut()
-            .map(|dwarf| dwarf.resolve(address, symbol.as_ref().map(|(_, symbol)| symbol.name), search));
+        let symbol = || covering_symbol(&self.tables, image, address).filter(|_| go.is_none());
+        let found = self.dwarf.as_mut().map(|dwarf| dwarf.resolve(address, &|| Some(symbol()?.1.name), search));
         let place = match found {
             Some(Ok(chain)) => return chain,
             Some(Err(place)) => place,
@@ -96,7 +93,7 @@ impl Resolver {
         let go_place = || go.as_ref()?.file_and_line(address).map(|(file, line)| (Rc::new(file.into()), line));
         let (file, line) = place.or_else(|| self.stabs.as_ref()?.line(address)).or_else(go_place).unzip();
         let named = |name| Rc::new(Identity { name, named: true, ..Identity::default() });
-        let function = if let Some((table, symbol)) = symbol {
+        let function = if let Some((table, symbol)) = symbol() {
             let identity = self.identities.entry(symbol.range.start).or_insert_with(|| {
                 let unit = if table.is_shared_name(without_clone_suffix(symbol.name)) { symbol.unit } else { 0 };
                 let (file, line) = self.stabs.as_ref().and_then(|stabs| stabs.line(symbol.range.start)).unzip();

@@ -24,6 +24,9 @@ use crate::text::Text;
 /// A file and a line.
 pub type Place = (Rc<Text>, u32);
 
+/// Looks up the symbol table's name for an address.
+pub type SymbolName<'a> = &'a dyn Fn() -> Option<&'a [u8]>;
+
 struct Parsed<'a> {
     units: Units<'a>,
     split: Split<'a>,
@@ -74,11 +77,10 @@ impl Dwarf {
     }
 
     /// The chain, innermost first; or where no function covers the address, its line if it has one.
-    /// `symbol` is the symbol table's name for the address.
     pub fn resolve(
         &mut self,
         address: LinkAddress,
-        symbol: Option<&[u8]>,
+        symbol: SymbolName<'_>,
         search: &Search,
     ) -> Result<Vec<Level>, Option<Place>> {
         self.0.with_dependent_mut(|store, parsed| {
@@ -105,7 +107,7 @@ impl<'a> Parsed<'a> {
     fn resolve(
         &mut self,
         address: LinkAddress,
-        symbol: Option<&[u8]>,
+        symbol: SymbolName<'_>,
         store: &'a Store,
         search: &Search,
     ) -> gimli::Result<Result<Vec<Level>, Option<Place>>> {
@@ -140,7 +142,7 @@ impl<'a> Parsed<'a> {
         context: &Context<Reader<'a>>,
         unit: Option<gimli::UnitRef<'_, Reader<'a>>>,
         address: LinkAddress,
-        symbol: Option<&[u8]>,
+        symbol: SymbolName<'_>,
         store: &'a Store,
         search: &Search,
     ) -> gimli::Result<Result<Vec<Level>, Option<Place>>> {
@@ -158,21 +160,23 @@ impl<'a> Parsed<'a> {
             frames.push(frame);
         }
         // When units overlap, addr2line may name another than the one it took the frames from.
-        let unit = unit.or_else(|| context.find_dwarf_and_unit(address.0).skip_all_loads());
+        let outer = frames.last().and_then(|frame| frame.dw_die_offset);
+        let entry_in = |unit| declarations::entry_point(unit, outer?, address);
+        let likely = unit.or_else(|| context.find_dwarf_and_unit(address.0).skip_all_loads());
+        let unit = unit.or_else(|| likely.filter(|&unit| entry_in(unit).is_some()));
         let mut place = |location: Option<&addr2line::Location<'_>>| {
             let file = location?.file.filter(|file| !file.is_empty())?;
             let path =
-                paths.entry(file.as_ptr() as usize).or_insert_with(|| Rc::new(declarations::exact_path(unit, file)));
+                paths.entry(file.as_ptr() as usize).or_insert_with(|| Rc::new(declarations::exact_path(likely, file)));
             Some((path.clone(), location?.line.unwrap_or(0)))
         };
-        let Some(outer) = frames.last().and_then(|frame| frame.dw_die_offset) else {
+        let Some(outer) = outer else {
             return Ok(Err(frames.first().and_then(|frame| place(frame.location.as_ref()))));
         };
-        let unit = unit.and_then(|unit| Some((unit, declarations::entry_point(unit, outer, address)?)));
         let mut chain = Vec::with_capacity(frames.len());
         for frame in &frames {
             let declared = match unit.zip(frame.dw_die_offset) {
-                Some(((unit, _), offset)) => declarations.describe(unit, offset)?,
+                Some((unit, offset)) => declarations.describe(unit, offset)?,
                 None => {
                     let name = frame.function.as_ref().map(|function| function.name.to_slice()).transpose()?;
                     Rc::new(Declaration::named(&name.unwrap_or_default()))
@@ -186,15 +190,16 @@ impl<'a> Parsed<'a> {
                     None => Rc::new(Identity { file: file.clone(), ..Identity::clone(&declared.identity) }),
                 }
             } else {
-                let key = unit.map_or(address.0 as usize, |(unit, _)| declarations::address_of(unit, outer));
+                let key = unit.map_or(address.0 as usize, |unit| declarations::address_of(unit, outer));
                 let identity = outermost.entry(key).or_insert_with(|| {
                     let mut identity = Identity {
-                        name: outer_name(&declared, symbol),
+                        name: outer_name(&declared, symbol()),
                         named: true,
                         ..Identity::clone(&declared.identity)
                     };
                     if identity.file.is_none() {
-                        let at_entry = unit.and_then(|(_, entry)| context.find_frames(entry.0).skip_all_loads().ok());
+                        let at_entry =
+                            unit.and_then(|unit| context.find_frames(entry_in(unit)?.0).skip_all_loads().ok());
                         let last = at_entry.and_then(|mut frames| std::iter::from_fn(|| frames.next().ok()?).last());
                         identity.file = last.and_then(|frame| place(frame.location.as_ref())).map(|(file, _)| file);
                     }
