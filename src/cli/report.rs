@@ -115,7 +115,9 @@ pub fn run(flags: Flags) -> Result<()> {
     };
     let mut profile = flags.reading.open()?;
     if view == View::Calls && profile.calls.is_empty() {
-        anyhow::bail!("the recording has no call counts\nhint: make one with `sampler record --calls -- COMMAND`");
+        anyhow::bail!(
+            "the recording has no call counts\nhint: make one with `sampler record --calls -- COMMAND`, where any --process matches a program"
+        );
     }
     if flags.uncalled {
         profile.add_counted_frames();

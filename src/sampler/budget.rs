@@ -11,8 +11,10 @@ const SMALLEST_STACK: u64 = 8 << 10;
 const SAMPLE_OVERHEAD: u64 = 512;
 
 /// How long a ring should take to fill, in milliseconds: if memory allows, and at the least.
-const COMFORTABLE_MS: u64 = 48;
+const COMFORTABLE_MS: u64 = 24;
 const TOLERABLE_MS: u64 = 15;
+/// Clearing a large ring takes the kernel a while, but at low rates more room is cheap.
+const COMFORTABLE_SAMPLES: u64 = 48;
 
 const LARGEST_RING: u64 = 32 << 20;
 const LARGEST_TOTAL: u64 = 1 << 30;
@@ -56,7 +58,8 @@ impl Demand {
     fn share_out(&self, each_cpu: u64) -> Plan {
         // Each ring has a control page, and the smallest task ring is another.
         let affordable = power_of_two_within(each_cpu.saturating_sub(3 * self.page));
-        let room = self.samples_in(COMFORTABLE_MS).saturating_mul(self.stack + SAMPLE_OVERHEAD);
+        let room =
+            self.samples_in(COMFORTABLE_MS).max(COMFORTABLE_SAMPLES).saturating_mul(self.stack + SAMPLE_OVERHEAD);
         let comfortable = room.clamp(256 << 10, LARGEST_RING).next_power_of_two();
         let sample_ring = match self.ring {
             Some(chosen) => chosen.min(LARGEST_TOTAL).next_power_of_two(),
@@ -130,8 +133,8 @@ mod tests {
     #[test]
     fn root_gets_what_the_rate_needs() {
         let root = |samples_a_second| Demand { lockable: None, samples_a_second, ..ordinary(2, 0, 4096) }.plan();
-        assert_eq!((root(997).sample_ring, root(10_000).sample_ring), (4 << 20, 32 << 20));
-        assert_eq!([root(1).stack, root(10_000).stack], [LARGEST_STACK; 2]);
+        assert_eq!([997, 10_000, 30_000].map(|rate| root(rate).sample_ring), [4 << 20, 16 << 20, 32 << 20]);
+        assert_eq!([1, 10_000, 30_000].map(|rate| root(rate).stack), [LARGEST_STACK; 3]);
     }
 
     proptest! {
