@@ -171,7 +171,9 @@ test("callers, trees and lines count a recursive sample once", async (t) => {
 });
 
 test("a link opens a request, which then filters every table", async (t) => {
-  sh("build marked.c; sampler record -q -e cpu-clock --wall -o marked.data -- ./marked; sampler html -i marked.data -o marked.html");
+  sh(
+    "build marked.c; sampler record -q -e cpu-clock --wall -o marked.data -- ./marked; sampler html -i marked.data -o marked.html",
+  );
   const page = await open(browser, t, "marked.html", "request=r7");
   const steps = report("-i marked.data --view requests --request r7").rows;
   expectSame(
