@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, bail};
 use serde_json::json;
 
-use self::estimate::{Estimate, Observation, Verdict, estimate, risks};
+use self::estimate::{Estimate, Observation, Order, Verdict, estimate, risks};
 use super::filter::nearest;
 use super::selection::show_weight;
 use super::table::{Builder, Report, Shape, Style, unit_name};
@@ -186,6 +186,8 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
         .filter(|(_, sides)| sides.iter().flatten().map(|run| run.samples).sum::<f64>() >= TESTABLE)
         .count();
     let (whole_risk, risk) = risks(testable);
+    let [old, new] = sides.map(|runs| runs.iter().map(|run| run.profile.started()).collect::<Vec<_>>());
+    let order = Order::of(&old, &new);
     let counts = sides.map(|runs| runs.iter().map(|run| call_counts(run, &renamed)).collect::<Vec<_>>());
     let call_change = |(key, observed): &(Key, [Vec<Observation>; 2])| {
         let [old, new] =
@@ -194,20 +196,21 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
         let per_call = |(run, calls): (&Observation, &f64)| Observation { weight: run.weight / calls, ..*run };
         let [old, new] = [0, 1].map(|side| observed[side].iter().zip(&counts[side]).map(per_call).collect::<Vec<_>>());
         let means = counts.map(|runs| runs.iter().sum::<f64>() / runs.len() as f64);
-        Some((key.clone(), CallChange { means, each: estimate(&old, &new, risk) }))
+        Some((key.clone(), CallChange { means, each: estimate(&old, &new, risk, order) }))
     };
     let calls = observed.iter().filter_map(call_change).collect();
-    let mut rows: Vec<_> = observed.into_iter().map(|(key, [old, new])| (key, estimate(&old, &new, risk))).collect();
+    let mut rows: Vec<_> =
+        observed.into_iter().map(|(key, [old, new])| (key, estimate(&old, &new, risk, order))).collect();
     rows.sort_by(|(_, a), (_, b)| {
         (a.verdict == Verdict::Same)
             .cmp(&(b.verdict == Verdict::Same))
             .then((b.new - b.old).abs().total_cmp(&(a.new - a.old).abs()))
     });
-    let of_all = |cost: &dyn Fn(&Selection<'_>) -> Observation| {
+    let of_all = |cost: &dyn Fn(&Selection<'_>) -> Observation, order| {
         let [old, new] = sides.map(|runs| runs.iter().map(cost).collect::<Vec<_>>());
-        estimate(&old, &new, whole_risk)
+        estimate(&old, &new, whole_risk, order)
     };
-    let subject = function.map(|pattern| (pattern.to_string(), of_all(&|run| total_cost(run, pattern))));
+    let subject = function.map(|pattern| (pattern.to_string(), of_all(&|run| total_cost(run, pattern), order)));
     if let Some(pattern) = function.filter(|_| subject.as_ref().is_some_and(|(_, it)| it.old + it.new == 0.0)) {
         let names = all().flat_map(|run| &run.profile.functions).map(|function| function.name.clone()).collect();
         bail!("no function with samples matches `{pattern}`\nhint: there is: {}", nearest(pattern, names));
@@ -215,6 +218,10 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
     let mut advice = Vec::new();
     if sides.iter().all(|runs| runs.len() == 1) {
         advice.push(Advice::Note("with one run a side, the intervals cover sampling error only; `record --repeat 5` adds the variation between runs".to_owned()));
+    }
+    let [whole, if_in_turns] = [order, Order::InTurns].map(|order| of_all(&|run| observation(run, run.total()), order));
+    if whole.verdict != if_in_turns.verdict {
+        advice.push(Advice::Note("the runs vary enough that a drift in the machine's speed could explain the change; to tell, record old and new in turns, a file each, and give them to --old and --new".to_owned()));
     }
     let has_kernel = |run: &Selection<'_>| !run.profile.recordings[0].run.kernel_refused;
     if all().any(|run| run.counts.is_some()) && all().any(|run| run.counts.is_none()) {
@@ -227,7 +234,7 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
             "only some of the recordings include time in the kernel; make them all as the same user".to_owned(),
         ));
     }
-    Ok(Comparison { whole: of_all(&|run| observation(run, run.total())), subject, rows, calls, advice })
+    Ok(Comparison { whole, subject, rows, calls, advice })
 }
 
 fn verdict(estimate: &Estimate) -> &'static str {
