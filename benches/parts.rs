@@ -1,28 +1,5 @@
 //! Times the recorder's parts and the file, by replaying real records of CPython as if many CPUs had produced them.
-//!
-//! The binary has no library to link, so this compiles its modules again.
-#![allow(dead_code, unused_imports, reason = "only a part of those modules is measured")]
 
-#[path = "../src"]
-mod product {
-    pub mod address;
-    pub mod arch;
-    pub mod collect;
-    pub mod cursor;
-    pub mod elf;
-    pub mod instrument;
-    pub mod machine;
-    pub mod pattern;
-    pub mod perf_data;
-    pub mod profile;
-    pub mod records;
-    pub mod sampler;
-    pub mod symbolize;
-    pub mod text;
-    pub mod units;
-    pub mod untrusted;
-    pub mod unwind;
-}
 mod measure;
 
 use std::fs::{self, File};
@@ -31,14 +8,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use collect::collector::Collector;
-use collect::output::Output;
-use collect::{Gauges, Pipeline, Settings};
+use ::sampler::collect::collector::Collector;
+use ::sampler::collect::output::Output;
+use ::sampler::collect::{Gauges, Pipeline, Settings};
+use ::sampler::machine;
+use ::sampler::profile::{Chunk, Profile, Rate, Run, Samples, Writer};
+use ::sampler::records::{Batch, Input, Record, Stamp};
+use ::sampler::sampler::{self, Child, Command, Limits, Options, Session, Signals, Sink, Target};
 use measure::{SAMPLER, interpreter, median, run};
-use product::*;
-use profile::{Chunk, Profile, Rate, Run, Samples, Writer};
-use records::{Batch, Input, Record, Stamp};
-use sampler::{Child, Command, Limits, Options, Session, Signals, Sink, Target};
 
 const CPUS: u32 = 128;
 

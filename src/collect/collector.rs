@@ -240,8 +240,6 @@ impl Collector {
     }
 
     /// Only walks a sample's stack, for the benchmarks. Returns the number of frames.
-    #[cfg(test)]
-    #[allow(dead_code, reason = "unit tests share this configuration with the benchmarks")]
     pub fn unwind(&mut self, stamp: Stamp, sample: &Sample<'_>) -> usize {
         let (space, modules, output) = (&*self.tasks.process(stamp.pid).0.space, &mut self.modules, &mut self.output);
         let mut code = ProcessCode {
