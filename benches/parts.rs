@@ -56,7 +56,8 @@ fn capture() -> Capture {
     let events = sampler::Catalog::of_this_machine().parse(&["cpu-clock".to_owned()]).unwrap();
     let options = Options { events, rate: Some(Rate::Hertz(10_000)), from_exec: true, ..Options::default() };
     let session = Session::open(&Target::Launched(child.pid()), &options).unwrap();
-    let mut capture = Capture { run: Run { events: session.events.clone(), ..Run::default() }, ..Capture::default() };
+    let mut capture =
+        Capture { run: Run { events: session.setup.events.clone(), ..Run::default() }, ..Capture::default() };
     child.release().unwrap();
     sampler::run(session, Some(&mut child), &Limits::default(), &signals, None, &mut capture).unwrap();
     signals.unblock();

@@ -73,6 +73,15 @@ pub fn parse_list(text: &str) -> Result<NumberList, String> {
     if numbers.is_empty() { Err(wrong()) } else { Ok(NumberList(numbers)) }
 }
 
+/// The inverse of [`parse_list`], for sorted numbers.
+pub fn show_list(numbers: &[u32]) -> String {
+    let show = |run: &[u32]| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    };
+    numbers.chunk_by(|number, next| *next == number + 1).map(show).collect::<Vec<_>>().join(",")
+}
+
 /// Three significant digits, in the largest of `units` (each `step` times the last) that leaves at least 1.
 fn three_digits(value: u64, step: f64, units: &[&str]) -> String {
     let (mut value, mut unit) = (value as f64, 0);

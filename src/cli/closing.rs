@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 
 use super::console;
 use super::reading::DEFAULT_RECORDING;
-use crate::profile::{Chunk, Event, Profile, Writer};
+use crate::profile::{Chunk, Engine, Event, Profile, Writer};
 use crate::symbolize::{self, Search};
 use crate::text::{Text, os_text, printable};
 use crate::units::{counted, show_nanoseconds, show_size};
@@ -62,7 +62,10 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
         let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
         console::say(&views::verdict(&selection));
     }
-    console::advise(&views::advise(&selection, false));
+    // That was said when the recording began.
+    let mut advice = views::advise(&selection, false);
+    advice.retain(|item| !item.text().contains(Engine::TIMER_LACKS));
+    console::advise(&advice);
     let next = match () {
         () if selection.edges().is_some_and(|edges| !edges.is_empty()) => {
             ["report --view calls", "report --view call-site"]

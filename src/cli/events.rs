@@ -5,7 +5,7 @@ use std::io;
 use anyhow::Result;
 
 use super::{console, sink};
-use crate::sampler::{self, Catalog};
+use crate::sampler::{Catalog, Support};
 use crate::views::render::{self, Builder, Format, Style};
 use crate::views::{Report, Shape};
 
@@ -19,10 +19,9 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let catalog = Catalog::of_this_machine();
-    let is_supported = |name: &String| {
-        catalog.parse(std::slice::from_ref(name)).is_ok_and(|events| sampler::is_supported(&events[0]).is_ok())
-    };
+    let (catalog, support) = (Catalog::of_this_machine(), Support::find());
+    let is_supported =
+        |name: &String| catalog.parse(std::slice::from_ref(name)).is_ok_and(|events| support.has(&events[0]));
     let mut rows: Vec<_> =
         catalog.listing().into_iter().map(|(name, kind)| (is_supported(&name), name, kind)).collect();
     rows.sort_by_key(|(is_supported, ..)| !is_supported);

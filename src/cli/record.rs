@@ -12,7 +12,7 @@ use super::recorder::{Java, Plan};
 use crate::instrument::Levels;
 use crate::instrument::table::LARGEST;
 use crate::pattern::Pattern;
-use crate::profile::{Rate, StackMode};
+use crate::profile::{Engine, Rate, StackMode};
 use crate::sampler::{self, Target};
 use crate::text::os_text;
 use crate::units::{NumberList, parse_count, parse_duration, parse_list, parse_size};
@@ -25,6 +25,17 @@ enum Stacks {
     Fp,
     /// Only the sampled instruction
     None,
+}
+
+#[derive(Clone, Copy, Default, clap::ValueEnum)]
+enum EngineChoice {
+    /// Perf events, or the timer where those are refused
+    #[default]
+    Auto,
+    /// The kernel's perf events
+    Perf,
+    /// Stop each running thread at the ticks of a timer; only for time
+    Timer,
 }
 
 /// Run a command and sample it, or sample what is running already
@@ -50,7 +61,10 @@ pub struct Flags {
     /// Events in perf's spelling; see `sampler events` [default: cycles,instructions or else cpu-clock]
     #[arg(short, long, value_name = "LIST", help_heading = "Sampling")]
     event: Vec<String>,
-    /// Samples a second [default: 997]
+    /// What takes the samples
+    #[arg(long, value_enum, ignore_case = true, default_value_t, help_heading = "Sampling")]
+    engine: EngineChoice,
+    /// Samples a second [default: 997, or 499 with the timer]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = parse_frequency, group = "rate", help_heading = "Sampling")]
     frequency: Option<u64>,
     /// Time between samples
@@ -217,6 +231,11 @@ pub fn run(flags: Flags) -> Result<u8> {
     (plan.user, plan.java, plan.kill, plan.is_quiet) = (flags.user, flags.java_options, flags.kill, flags.quiet);
     plan.options.rate = flags.frequency.map(Rate::Hertz).or(flags.period.map(Rate::Period));
     (plan.options.interval, plan.options.ring_size) = (flags.interval, flags.ring_size);
+    plan.options.engine = match flags.engine {
+        EngineChoice::Auto => None,
+        EngineChoice::Perf => Some(Engine::Perf),
+        EngineChoice::Timer => Some(Engine::Timer),
+    };
     plan.options.stacks = match flags.stacks {
         Stacks::Dwarf => StackMode::Dwarf,
         Stacks::Fp => StackMode::FramePointers,

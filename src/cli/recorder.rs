@@ -12,7 +12,7 @@ use super::status_line::{self, StatusLine};
 use super::{WrongCall, console};
 use crate::collect::{Gauges, Pipeline, Settings};
 use crate::machine;
-use crate::profile::{Chunk, Count, Destination, Event, Profile, Run, Writer};
+use crate::profile::{Chunk, Count, Destination, Engine, Event, Profile, Run, Writer};
 use crate::sampler::{self, Catalog, Child, Command, Ended, Limits, Options, Server, Session, Signals, Target};
 use crate::symbolize::Search;
 use crate::text::{Text, os_text};
@@ -75,18 +75,20 @@ impl Plan {
         self.options.from_exec = self.limits.delay.is_none_or(|delay| delay.is_zero()) && !self.limits.starts_paused;
         let session = Session::open(&target, &self.options)?;
         self.introduce(&session, &name, child.is_some());
+        self.options.engine = Some(session.setup.engine);
         if let Target::Processes(pids) = &target {
             self.limits.attached.clone_from(pids);
         }
 
         (self.settings.origin, self.settings.stacks) =
             ((machine::monotonic_now(), machine::calendar_now()), self.options.stacks);
-        self.settings.wait_event = Event::find_measured(&session.events, Event::WAIT);
-        self.settings.sample_reach = session.sample_reach();
+        self.settings.wait_event = Event::find_measured(&session.setup.events, Event::WAIT);
+        self.settings.sample_reach = session.setup.sample_reach;
         let mut writer =
             Writer::new(destination.file().try_clone()?).map_err(|error| cannot_write(&name, &error, false))?;
         writer
             .write(&Chunk::Run(self.describe(&target, &session)?))
+            .and_then(|()| writer.write(&Chunk::Engine(session.setup.engine)))
             .map_err(|error| cannot_write(&name, &error, false))?;
         let gauges = Arc::new(Gauges::default());
         let mut pipeline = Pipeline::start(writer, self.settings.clone(), gauges.clone())?;
@@ -197,12 +199,14 @@ impl Plan {
     }
 
     fn introduce(&self, session: &Session, name: &Text, has_command: bool) {
-        session.notes.iter().for_each(|note| console::note(note));
+        session.setup.notes.iter().for_each(|note| console::note(note));
         if self.is_quiet {
             return;
         }
-        if self.options.events.is_empty() && session.events[0].precision.is_none() {
-            console::note("no hardware counters here, so sampling cpu-clock");
+        match (&session.setup.fallback, session.setup.engine) {
+            (Some(reason), _) => console::note(reason),
+            (None, Engine::Timer) => console::note(&format!("sampling with a timer: {}", Engine::TIMER_LACKS)),
+            (None, Engine::Perf) => {}
         }
         if self.limits.starts_paused {
             console::note(&format!(
@@ -218,7 +222,7 @@ impl Plan {
     }
 
     fn describe(&self, target: &Target, session: &Session) -> Result<Run> {
-        let follows_tasks = matches!(target, Target::Launched(_) | Target::Processes(_));
+        let follows_tasks = target.follows_tasks();
         let list = |numbers: Vec<String>| numbers.join(",");
         let target = match target {
             Target::Launched(_) => self.command.iter().map(|word| quoted(&os_text(word))).collect::<Vec<_>>().join(" "),
@@ -235,9 +239,9 @@ impl Plan {
             kernel: format!("{} {}", os_text(system.release()), os_text(system.machine())).into(),
             started: self.settings.origin.1,
             stacks: self.options.stacks,
-            kernel_refused: session.kernel_refused,
+            kernel_refused: session.setup.kernel_refused,
             follows_tasks,
-            events: session.events.clone(),
+            events: session.setup.events.clone(),
         })
     }
 

@@ -24,7 +24,7 @@ struct Planned {
 
 struct Reading {
     table: u32,
-    first_pid: i32,
+    first: profile::Process,
     time: u64,
     edges: Vec<(instrument::Edge, u64)>,
 }
@@ -58,9 +58,9 @@ impl Counting {
                 }
                 self.planned.insert(number, Planned { module, binary, plan });
             }
-            CallNews::Counts { table, first_pid, time, edges, missed } => {
+            CallNews::Counts { table, first, time, edges, missed } => {
                 output.calls.missed = output.calls.missed.saturating_add(missed);
-                self.waiting[1].push(Reading { table, first_pid, time, edges });
+                self.waiting[1].push(Reading { table, first, time, edges });
             }
             CallNews::Problem(text) => output.calls.problems.extend(self.problems.insert(text.clone()).then_some(text)),
         }
@@ -79,11 +79,17 @@ impl Counting {
         };
         let (ready, early): (Vec<_>, _) = new.into_iter().partition(|reading| is_last || is_announced(reading));
         self.waiting[0] = early;
-        for Reading { table, first_pid, time, edges } in old.into_iter().chain(ready) {
+        for Reading { table, first, time, edges } in old.into_iter().chain(ready) {
+            // No tick of the timer engine may have met a short program.
+            let of_first = *self.processes.entry((table, first.pid)).or_insert_with(|| {
+                let id = output.process(first);
+                output.calls.processes.push(id);
+                Some(id)
+            });
             for edges in edges.chunks(EDGES_A_READING) {
                 let edge = |&(instrument::Edge { pid, caller, callee, is_tail }, count): &(instrument::Edge, u64)| {
                     // A fork in a pid namespace of its own only knows its number there, and counts for its ancestor.
-                    let process = (*self.processes.get(&(table, pid)).or(self.processes.get(&(table, first_pid)))?)?;
+                    let process = self.processes.get(&(table, pid)).copied().unwrap_or(of_first)?;
                     let caller = caller
                         .and_then(|spot| self.frame(spot, output))
                         .unwrap_or_else(|| modules.unknown_frame(output));

@@ -13,8 +13,8 @@ use super::wall::Wall;
 use crate::address::RuntimeAddress;
 use crate::machine;
 use crate::pattern::Pattern;
-use crate::profile::{self, Cut, Ending, FrameId, StackId, StackMode, ThreadId};
-use crate::records::{Input, Map, Record, Sample, Stamp};
+use crate::profile::{self, Cut, Ending, FrameId, Placeholder, StackId, StackMode, ThreadId};
+use crate::records::{Input, Map, Record, Sample, Stackless, Stamp};
 use crate::sampler::AGENT_NAME;
 use crate::sampler::STUBS_NAME;
 use crate::sampler::read_memory;
@@ -88,6 +88,9 @@ impl Collector {
         self.before(stamp, &record);
         match &record {
             Record::Sample(sample) => self.sample(stamp, sample),
+            &Record::Stackless { event, period, reason } => self.stackless(stamp, event, period, reason),
+            Record::Seen => self.tasks.see(stamp),
+            Record::Caveat(text) => self.output.caveat(text.clone()),
             Record::Map(map) => self.map(stamp, map),
             Record::Name { name, exec: true } => self.tasks.exec(stamp, name.clone(), &mut self.output),
             Record::Name { name, exec: false } => self.tasks.rename(stamp, name.clone(), &mut self.output),
@@ -169,7 +172,26 @@ impl Collector {
 
     fn sample(&mut self, stamp: Stamp, sample: &Sample<'_>) {
         let Some((thread, stack)) = self.stack_of(stamp, sample) else { return };
-        let (time, Sample { period: weight, event, .. }) = (stamp.time.saturating_sub(self.settings.origin.0), *sample);
+        self.keep(stamp, thread, stack, sample.event, sample.period);
+    }
+
+    fn stackless(&mut self, stamp: Stamp, event: u16, weight: u64, reason: Stackless) {
+        let (process, tree) = self.tasks.process(stamp.pid);
+        if !process.is_wanted(&self.settings.processes) || self.output.is_full() {
+            return;
+        }
+        let placeholder = match reason {
+            Stackless::Forbidden => Placeholder::Forbidden,
+            Stackless::Exiting => Placeholder::Exiting,
+        };
+        let frame = self.modules.placeholder_frame(placeholder, &mut self.output);
+        let stack = tree.push(Ending::Cut(Cut::NotRecorded).root(), frame, &mut self.output);
+        let (thread, _) = process.sampled_thread(stamp, &mut self.output);
+        self.keep(stamp, thread, stack, event, weight);
+    }
+
+    fn keep(&mut self, stamp: Stamp, thread: ThreadId, stack: StackId, event: u16, weight: u64) {
+        let time = stamp.time.saturating_sub(self.settings.origin.0);
         self.output.sample(profile::Sample { time, weight, thread, stack, cpu: stamp.cpu, event, wait: None });
         if event == 0 {
             self.sampled(stamp, stack);

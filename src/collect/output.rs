@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{Builder, JoinHandle};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Settings;
 use crate::profile::*;
@@ -51,6 +51,7 @@ pub struct Output {
     pub progress: Progress,
     pub calls: Calls,
     pub marks: Marks,
+    caveats: FxHashSet<Text>,
     tables: Tables,
     samples: Samples,
     jobs: Vec<Job>,
@@ -100,6 +101,7 @@ impl Output {
             progress,
             calls: Calls::default(),
             marks: Marks::default(),
+            caveats: FxHashSet::default(),
             tables,
             samples,
             jobs,
@@ -181,6 +183,13 @@ impl Output {
 
     pub fn cause(&mut self, cause: Cause) {
         self.tables.causes.push(cause);
+    }
+
+    /// Each is kept once, however many runs have it.
+    pub fn caveat(&mut self, text: Text) {
+        if self.caveats.insert(text.clone()) {
+            self.send(Chunk::Caveat(text), 0);
+        }
     }
 
     pub fn add_calls(&mut self, time: u64, edges: Vec<Edge>) {

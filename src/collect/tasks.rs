@@ -127,6 +127,7 @@ impl Tasks {
         let name = || match pid {
             0 => "[idle]",
             -1 => "[exiting]",
+            Stamp::OUTSIDER => "[outside this pid namespace]",
             _ => "[unknown]",
         };
         (
@@ -203,6 +204,11 @@ impl Tasks {
         let thread = self.process(stamp.pid).0.threads.entry(stamp.tid).or_default();
         thread.id.into_iter().for_each(|id| output.rename_thread(id, name.clone()));
         thread.name = name;
+    }
+
+    pub fn see(&mut self, stamp: Stamp) {
+        let (process, _) = self.process(stamp.pid);
+        process.threads.entry(stamp.tid).or_insert_with(|| Thread { name: process.name.clone(), ..Thread::default() });
     }
 
     pub fn exit(&mut self, stamp: Stamp) {

@@ -54,6 +54,11 @@ impl Attributes {
         };
         let mut attributes = Self { kind, config: word(8), layout, flags, ..Self::default() };
         attributes.layout.lacks_trailer = !attributes.has(Flag::StampsAll);
+        // Every kind of event accepts a precision, and only those of a PMU have one.
+        let is_of_pmu =
+            ![sys::PERF_TYPE_SOFTWARE, sys::PERF_TYPE_TRACEPOINT, sys::PERF_TYPE_BREAKPOINT].contains(&kind);
+        attributes.layout.is_precise =
+            is_of_pmu && (attributes.has(Flag::PreciseLow) || attributes.has(Flag::PreciseHigh));
         Some((attributes, rest))
     }
 

@@ -6,8 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use serde::de::DeserializeOwned;
 
-use super::{Calls, Marks, Names, Progress, Run, Samples, Tables};
+use super::{Calls, Engine, Marks, Names, Progress, Run, Samples, Tables};
 use crate::cursor::Cursor;
+use crate::text::Text;
 
 pub const MAGIC: [u8; 8] = *b"SAMPLER\0";
 pub const VERSION: u32 = 1;
@@ -34,6 +35,8 @@ pub mod kind {
     pub const PROGRESS: u32 = 5;
     pub const CALLS: u32 = 6;
     pub const MARKS: u32 = 7;
+    pub const ENGINE: u32 = 8;
+    pub const CAVEAT: u32 = 9;
 }
 
 #[derive(Debug)]
@@ -45,6 +48,8 @@ pub enum Chunk {
     Progress(Progress),
     Calls(Calls),
     Marks(Marks),
+    Engine(Engine),
+    Caveat(Text),
 }
 
 /// Appends chunks to a new recording.
@@ -69,6 +74,8 @@ impl<W: Write> Writer<W> {
             Chunk::Progress(progress) => (kind::PROGRESS, postcard::to_stdvec(progress)),
             Chunk::Calls(calls) => (kind::CALLS, postcard::to_stdvec(calls)),
             Chunk::Marks(marks) => (kind::MARKS, postcard::to_stdvec(marks)),
+            Chunk::Engine(engine) => (kind::ENGINE, postcard::to_stdvec(engine)),
+            Chunk::Caveat(text) => (kind::CAVEAT, postcard::to_stdvec(text)),
         };
         self.write_raw(kind, &content.map_err(io::Error::other)?)
     }

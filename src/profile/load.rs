@@ -51,6 +51,9 @@ pub struct Recording {
     pub path: PathBuf,
     pub run: Run,
     pub progress: Progress,
+    pub engine: Engine,
+    /// What the recorder knew to be missing.
+    pub caveats: Vec<Text>,
     /// The offset of a damaged chunk, from which on nothing was read.
     pub damaged_at: Option<u64>,
     /// The profile's index for each of the run's events.
@@ -121,6 +124,8 @@ impl Profile {
             events: run.events.iter().map(|event| self.event_index(event)).collect(),
             run,
             progress: Progress::default(),
+            engine: Engine::default(),
+            caveats: Vec::new(),
             damaged_at: None,
             file,
             sample_chunks: Vec::new(),
@@ -154,6 +159,8 @@ impl Profile {
             kind::TABLES => chunk.decode().and_then(|tables| self.add_tables(tables, recording)),
             kind::NAMES => chunk.decode().and_then(|names| self.merge_names(names, &mut recording.names)),
             kind::PROGRESS => chunk.decode().map(|progress| recording.progress = progress),
+            kind::ENGINE => chunk.decode().map(|engine| recording.engine = engine),
+            kind::CAVEAT => chunk.decode().map(|text| recording.caveats.push(text)),
             kind::CALLS => chunk.decode().and_then(|calls| {
                 let frames = recording.names.first_frame..self.frames.len() as u32;
                 self.calls.absorb(

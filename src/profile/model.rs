@@ -56,6 +56,25 @@ pub enum StackMode {
     None,
 }
 
+/// What took the samples.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Engine {
+    #[default]
+    Perf,
+    Timer,
+}
+
+impl Engine {
+    pub const TIMER_LACKS: &str = "time in the kernel goes to its caller, with no kernel frames";
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Perf => "perf",
+            Self::Timer => "timer",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
     pub name: String,
@@ -84,6 +103,11 @@ impl Event {
     pub const WAIT: &str = "wait";
     /// All time. The file only holds its part on a CPU, and readers add the waits.
     pub const WALL: &str = "wall";
+
+    /// The events that `--wall` adds.
+    pub fn waits() -> [Self; 2] {
+        [Self::WAIT, Self::WALL].map(Self::measured)
+    }
 
     pub fn measured(name: &str) -> Self {
         Self { name: name.to_owned(), unit: Unit::Nanoseconds, rate: Rate::Measured, precision: None }

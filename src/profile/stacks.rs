@@ -13,11 +13,13 @@ pub enum Cut {
     UnknownCode,
     NoFramePointer,
     NotRecorded,
+    /// A precise event's callers are those of a moment later, and nothing shows that they still fit.
+    Skid,
 }
 
 impl Cut {
     /// In the order of their ids in the file.
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::TooDeep,
         Self::Unreadable,
         Self::OtherStack,
@@ -26,6 +28,7 @@ impl Cut {
         Self::UnknownCode,
         Self::NoFramePointer,
         Self::NotRecorded,
+        Self::Skid,
     ];
 
     pub fn reason(self) -> &'static str {
@@ -38,6 +41,7 @@ impl Cut {
             Self::UnknownCode => "unknown code",
             Self::NoFramePointer => "no frame pointer",
             Self::NotRecorded => "stacks not recorded",
+            Self::Skid => "precise event",
         }
     }
 }

@@ -59,11 +59,13 @@ pub enum Placeholder {
     SkippedCaller,
     /// Running where the event isn't sampled.
     Unsampled,
+    /// Past the point where a thread can be stopped.
+    Exiting,
 }
 
 impl Placeholder {
-    pub const ALL: [Self; 5] =
-        [Self::TooShort, Self::Forbidden, Self::NeverSampled, Self::SkippedCaller, Self::Unsampled];
+    pub const ALL: [Self; 6] =
+        [Self::TooShort, Self::Forbidden, Self::NeverSampled, Self::SkippedCaller, Self::Unsampled, Self::Exiting];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -71,6 +73,7 @@ impl Placeholder {
             Self::Forbidden => "[not allowed to read the stack]",
             Self::NeverSampled => "[ran too briefly to sample]",
             Self::Unsampled => "[ran without samples]",
+            Self::Exiting => "[exiting]",
             Self::SkippedCaller => "[caller skipped by frame pointers]",
         }
     }

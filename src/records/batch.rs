@@ -40,6 +40,9 @@ impl Batch {
             Record::KernelMap(map) => Record::KernelMap(map),
             Record::KernelSymbol { start, length, name } => Record::KernelSymbol { start, length, name },
             Record::Exit => Record::Exit,
+            Record::Seen => Record::Seen,
+            Record::Caveat(text) => Record::Caveat(text),
+            Record::Stackless { event, period, reason } => Record::Stackless { event, period, reason },
             Record::LostSamples(count) => Record::LostSamples(count),
             Record::LostTaskRecords(count) => Record::LostTaskRecords(count),
             Record::Throttled => Record::Throttled,
@@ -89,8 +92,8 @@ impl Batch {
 
 impl Sample<'_> {
     fn with_parts<'b>(&self, [chain, registers, stack]: [&'b [u8]; 3]) -> Sample<'b> {
-        let &Sample { event, period, ip, in_kernel, register_mask, arch, stack_is_full, .. } = self;
+        let &Sample { event, period, ip, in_kernel, is_precise, register_mask, arch, stack_is_full, .. } = self;
         let (chain, registers) = (Words(chain.as_chunks().0), Words(registers.as_chunks().0));
-        Sample { event, period, ip, in_kernel, chain, registers, register_mask, arch, stack, stack_is_full }
+        Sample { event, period, ip, in_kernel, is_precise, chain, registers, register_mask, arch, stack, stack_is_full }
     }
 }

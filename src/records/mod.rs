@@ -34,9 +34,30 @@ pub struct Stamp {
     pub cpu: u32,
 }
 
+impl Stamp {
+    /// The pid of all the tasks outside the recorder's pid namespace.
+    pub const OUTSIDER: i32 = -2;
+}
+
+impl Input<'static> {
+    pub fn caveat(text: impl Into<Text>) -> Self {
+        Self { stamp: Stamp::default(), record: Record::Caveat(text.into()) }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record<'a> {
     Sample(Sample<'a>),
+    /// A sample of a thread that couldn't be stopped.
+    Stackless {
+        event: u16,
+        period: u64,
+        reason: Stackless,
+    },
+    /// The thread exists, and nothing else is known of it.
+    Seen,
+    /// Something is missing from the recording, and every report should say so.
+    Caveat(Text),
     Map(Box<Map>),
     /// The thread took a name, because it started a new program or because it asked to.
     Name {
@@ -75,6 +96,12 @@ pub enum Record<'a> {
     MarkerProblem(Text),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stackless {
+    Forbidden,
+    Exiting,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub enum Blocked {
     /// The system doesn't let us look.
@@ -106,6 +133,8 @@ pub struct Sample<'a> {
     pub period: u64,
     pub ip: RuntimeAddress,
     pub in_kernel: bool,
+    /// `ip` is some instructions older than the other registers, the stack and the chain.
+    pub is_precise: bool,
     /// The kernel's own walk, with context markers between its parts.
     pub chain: Words<'a>,
     /// One value for each bit of `register_mask`; empty for a kernel thread.

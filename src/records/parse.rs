@@ -47,6 +47,7 @@ pub struct Layout {
     pub lacks_trailer: bool,
     /// The weight of a sample that doesn't carry its own.
     pub period: u64,
+    pub is_precise: bool,
 }
 
 /// The size of the record that starts with this header.
@@ -211,6 +212,8 @@ impl Layout {
             period: self.field(sys::PERF_SAMPLE_PERIOD, body)?.unwrap_or(self.period),
             ip,
             in_kernel: misc & sys::PERF_RECORD_MISC_CPUMODE_MASK == sys::PERF_RECORD_MISC_KERNEL,
+            // Arm's driver accepts any precision, and has none.
+            is_precise: self.is_precise && self.arch != Arch::Aarch64,
             register_mask: self.register_mask,
             arch: self.arch,
             ..Sample::default()
@@ -288,6 +291,7 @@ mod tests {
             | sys::PERF_SAMPLE_STACK_USER) as u64,
         register_mask: 0b11,
         period: 1000,
+        is_precise: false,
     };
 
     fn record(kind: u32, misc: u32, body: &[u64]) -> Vec<u8> {

@@ -1,12 +1,13 @@
 //! Asks about running processes: their state and memory, and what the kernel would have reported since they began.
 
 use std::collections::BTreeSet;
-use std::fs;
-use std::io::IoSliceMut;
-use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::fs::{self, File};
+use std::io::{IoSliceMut, Read};
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use nix::errno::Errno;
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
@@ -27,12 +28,77 @@ pub fn threads_of(pid: i32) -> Vec<i32> {
     numbers_in(&format!("/proc/{pid}/task"))
 }
 
-/// A line of `/proc/PID/status`. The process's name is in there too, and needn't be UTF-8.
+/// `/proc/PID/status`. The process's name is in there too, and needn't be UTF-8.
+pub struct Status(Vec<u8>);
+
+impl Status {
+    pub fn read(pid: impl std::fmt::Display) -> Option<Self> {
+        // The file claims to be empty, so it would be read in tiny steps.
+        let mut bytes = Vec::with_capacity(4096);
+        File::open(format!("/proc/{pid}/status")).ok()?.take(1 << 20).read_to_end(&mut bytes).ok()?;
+        Some(Self(bytes))
+    }
+
+    pub fn field(&self, name: &str) -> Option<String> {
+        let mut lines = self.0.split(|&byte| byte == b'\n');
+        let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
+        Some(String::from_utf8_lossy(value).trim().to_owned())
+    }
+}
+
 pub fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let value =
-        status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
-    Some(String::from_utf8_lossy(value).trim().to_owned())
+    Status::read(pid)?.field(name)
+}
+
+pub fn task_name(pid: i32, tid: i32) -> Option<Text> {
+    let line = fs::read(format!("/proc/{pid}/task/{tid}/comm")).ok()?;
+    Some(line.strip_suffix(b"\n").unwrap_or(&line).into())
+}
+
+/// Those that `open` was given, such as `O_NONBLOCK`.
+pub fn descriptor_flags(tid: i32, descriptor: i32) -> Option<i32> {
+    let info = fs::read_to_string(format!("/proc/{tid}/fdinfo/{descriptor}")).ok()?;
+    i32::from_str_radix(info.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8).ok()
+}
+
+#[derive(Clone, Copy)]
+pub struct SystemCall {
+    pub number: nix::libc::c_long,
+    pub arguments: [u64; 6],
+    pub sp: u64,
+    pub pc: u64,
+}
+
+/// The one that a thread is blocked or stopped in.
+pub fn system_call(tid: i32) -> Option<SystemCall> {
+    let line = fs::read_to_string(format!("/proc/{tid}/syscall")).ok()?;
+    let (number, rest) = line.split_once(' ')?;
+    let words = rest.split_whitespace().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+    let [arguments @ .., sp, pc]: [u64; 8] = words.collect::<Option<Vec<_>>>()?.try_into().ok()?;
+    Some(SystemCall { number: number.parse().ok()?, arguments, sp, pc })
+}
+
+/// Whether running the file would change the user or the group, or grant capabilities.
+pub fn gains_privilege(path: &Path) -> bool {
+    let changes_ids = nix::libc::S_ISUID | nix::libc::S_ISGID;
+    fs::metadata(path).is_ok_and(|found| found.is_file() && found.mode() & changes_ids != 0)
+        || super::syscalls::has_capabilities(path)
+}
+
+/// In a pid namespace without a `/proc` of its own, every number would lead to some other process.
+pub fn check_is_ours() -> Result<()> {
+    let is_ours = fs::read_link("/proc/self").is_ok_and(|link| link == Path::new(&std::process::id().to_string()));
+    ensure!(
+        is_ours,
+        "/proc is missing, or shows another pid namespace than the recorder's\nhint: mount one, as `unshare --mount-proc` does"
+    );
+    Ok(())
+}
+
+pub fn is_in_pid_namespace() -> bool {
+    /// `PROC_PID_INIT_INO`
+    const FIRST: u64 = 0xefff_fffc;
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|namespace| namespace.ino() != FIRST)
 }
 
 /// A thread's number in each pid namespace from ours down to its own.
@@ -93,14 +159,21 @@ pub struct Mappings {
     /// All of them, sorted.
     pub used: Vec<std::ops::Range<u64>>,
     pub code: Vec<Map>,
+    /// Those of memfds that hold no code.
+    pub memfds: Vec<Map>,
 }
 
 pub fn mappings(tid: i32) -> Mappings {
     let mut found = Mappings::default();
-    let maps = fs::read(format!("/proc/{tid}/maps")).unwrap_or_default();
+    let mut maps = Vec::with_capacity(16 << 10);
+    let _ = File::open(format!("/proc/{tid}/maps")).and_then(|file| file.take(u64::MAX).read_to_end(&mut maps));
     for (map, is_code) in maps.split(|&byte| byte == b'\n').filter_map(mapping) {
         found.used.push(map.start.0..map.start.0 + map.length);
-        found.code.extend(is_code.then_some(map));
+        if is_code {
+            found.code.push(map);
+        } else if map.path.bytes().starts_with(b"/memfd:") {
+            found.memfds.push(map);
+        }
     }
     found
 }
@@ -114,18 +187,21 @@ pub fn read_memory(tid: i32, start: RuntimeAddress, most: usize, buffer: &mut Ve
     let pieces: Vec<_> = (0..=most.div_ceil(page))
         .map(|index| RemoteIoVec { base: bound(index), len: bound(index + 1) - bound(index) })
         .collect();
-    let length = process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &pieces)?;
+    let length = match process_vm_readv(Pid::from_raw(tid), &mut [IoSliceMut::new(buffer)], &pieces) {
+        // Older seccomp profiles of Docker allow ptrace, but not this call.
+        Err(Errno::EPERM | Errno::ENOSYS) => {
+            let memory = File::open(format!("/proc/{tid}/mem")).map_err(|_| Errno::EPERM)?;
+            memory.read_at(buffer, start as u64).map_err(|_| Errno::EFAULT)?
+        }
+        outcome => outcome?,
+    };
     Ok(&buffer[..length])
 }
 
 /// The records that describe a running process, stamped with time 0.
 pub fn describe(pid: i32, mut accept: impl FnMut(Input<'static>)) {
     let mut emit = |tid, record| accept(Input { stamp: Stamp { time: 0, pid, tid, cpu: 0 }, record });
-    let name = |tid| {
-        fs::read(format!("/proc/{pid}/task/{tid}/comm"))
-            .ok()
-            .map(|line| Text::from(line.strip_suffix(b"\n").unwrap_or(&line)))
-    };
+    let name = |tid| task_name(pid, tid);
     let Some(process_name) = name(pid) else { return };
     emit(pid, Record::Name { name: process_name, exec: true });
     let threads = threads_of(pid);

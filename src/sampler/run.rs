@@ -14,9 +14,6 @@ use crate::units::show_nanoseconds;
 /// The longest that a record waits in its ring.
 const TICK: Duration = Duration::from_millis(100);
 
-/// How often to look for blocked threads. A wait that is longer than this gets a stack.
-const WAIT_TICK: Duration = Duration::from_millis(1);
-
 /// How long a command may take to wind up after Ctrl-C, and still be sampled.
 const WIND_UP: Duration = Duration::from_secs(1);
 
@@ -85,10 +82,10 @@ pub fn run(
     const OTHER: u64 = 1;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
     let others = [signals.as_fd()].into_iter().chain(control.map(AsFd::as_fd)).map(|descriptor| (descriptor, OTHER));
-    for (descriptor, tag) in session.descriptors().map(|descriptor| (descriptor, RING)).chain(others) {
+    for (descriptor, tag) in session.descriptors().into_iter().map(|descriptor| (descriptor, RING)).chain(others) {
         epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, tag))?;
     }
-    let mut ready = vec![EpollEvent::empty(); session.descriptors().count() + 2];
+    let mut ready = vec![EpollEvent::empty(); session.descriptors().len() + 2];
     let mut stopwatch = Stopwatch { total: Duration::ZERO, since: None };
     let mut start_at = (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
     let (mut stop_at, mut next_check, mut handed_over) = (None, Instant::now(), Instant::now());
@@ -117,10 +114,7 @@ pub fn run(
             }
         }
         let deadlines = [start_at, stop_at].into_iter().flatten().map(|at| at - now);
-        let timeout = deadlines
-            .chain(left)
-            .chain(session.marker_tick())
-            .fold(if session.watches_waits() && stopwatch.since.is_some() { WAIT_TICK } else { TICK }, Duration::min);
+        let timeout = deadlines.chain(left).chain(session.tick()).fold(TICK, Duration::min);
         let count = epoll.wait(&mut ready, timeout.as_micros().div_ceil(1000) as u16).unwrap_or(0);
         session.drain(|input| sink.accept(input));
         // Waking the collector at every look would cost more than the looks.

@@ -127,3 +127,30 @@ pub fn wake_promptly() {
         }
     }
 }
+
+/// A child of any of our threads that has ended, and stays a zombie. nix's `waitid` fails when a
+/// real-time signal killed it.
+pub fn first_ended_child() -> Option<i32> {
+    // SAFETY: the call fills in one `siginfo_t`, for which zeros are a valid value.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+        matches!(info.si_code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED).then(|| info.si_pid())
+    }
+}
+
+/// Takes the status of a task that has ended. For one that we only trace, that passes it on to its parent.
+pub fn reap(tid: i32) -> bool {
+    // SAFETY: without a pointer, the call writes nothing.
+    unsafe { libc::waitpid(tid, std::ptr::null_mut(), libc::WNOHANG | libc::__WALL) > 0 }
+}
+
+/// Whether a link under `/proc` leads to a socket that keeps no boundaries between messages.
+pub fn is_stream_socket(link: &std::path::Path) -> bool {
+    let mut name = [0_u8; 32];
+    // SAFETY: both strings end in NUL, and at most the buffer's size is written.
+    let ask = |path: &std::ffi::CStr| unsafe {
+        libc::getxattr(path.as_ptr(), c"system.sockprotoname".as_ptr(), name.as_mut_ptr().cast(), name.len())
+    };
+    nix::NixPath::with_nix_path(link, ask).is_ok() && (name.starts_with(b"TCP") || name.starts_with(b"UNIX-STREAM"))
+}

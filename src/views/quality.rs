@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use super::Selection;
 use super::tally::Cost;
 use crate::profile::{
-    Cut, Frame, FrameId, Imported, ModuleKind, Placeholder, Profile, Rate, Recording, StackMode, Verdict,
+    Cut, Engine, Frame, FrameId, Imported, ModuleKind, Placeholder, Profile, Rate, Recording, StackMode, Verdict,
 };
 use crate::text::{os_text, printable};
 use crate::units::{counted, percent, show_count};
@@ -146,7 +146,7 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
     }
     if is_by_line && event.precision.is_some_and(|precision| precision < 2) {
         advice.push(Advice::Note(format!(
-            "{name} is not precise on this CPU, so skid may blame a line just after the one that caused it"
+            "{name} is not precise, so skid may blame a line just after the one that caused it; `-e cycles:P --stacks fp` is, on CPUs that can"
         )));
     }
     advice
@@ -165,6 +165,7 @@ pub fn about_recordings(selection: &Selection<'_>) -> Vec<Advice> {
                 "{path} is unfinished: it is still being recorded, or its recorder was killed or ran out of space"
             )));
         }
+        advice.extend(recording.caveats.iter().map(|text| Advice::Warning(text.to_string())));
         if let Some(Imported { is_whole, skipped }) = &recording.progress.imported {
             advice.extend((!is_whole).then(|| {
                 Advice::Warning(format!(
@@ -222,6 +223,9 @@ pub fn about_recordings(selection: &Selection<'_>) -> Vec<Advice> {
     {
         advice.push(Advice::Note("time in the kernel is left out; `sampler doctor` says how to include it".to_owned()));
     }
+    if profile.recordings.iter().any(|recording| recording.engine == Engine::Timer) {
+        advice.push(Advice::Note(format!("sampled with a timer: {}", Engine::TIMER_LACKS)));
+    }
     advice
 }
 
@@ -235,6 +239,9 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         selection.profile.recordings.iter().any(|recording| recording.run.stacks == StackMode::FramePointers);
     let is_imported = selection.profile.recordings.iter().any(|recording| recording.progress.imported.is_some());
     let remedy = match reason {
+        Cut::Skid => {
+            "precision makes a sample's instruction older than its stack, so these callers may be wrong; record without :p, as in `-e cycles`"
+        }
         Cut::NoUnwindTable if is_imported => "supply the binaries that ran with --symbols or `perf archive`",
         _ if is_imported && used_frame_pointers => "record with `perf record --call-graph dwarf`, or with sampler",
         Cut::TooDeep if is_imported => "have perf copy more with `--call-graph dwarf,65528`, or record with sampler",
@@ -280,7 +287,7 @@ fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         profile.modules[frame.module.index()].kind == ModuleKind::NoStack
             && frame.address == Placeholder::Forbidden as u64
     };
-    if profile.frames.iter().any(is_forbidden) {
+    if selection.wait_event().is_some() && profile.frames.iter().any(is_forbidden) {
         advice.push(Advice::Warning("the system forbade reading the stacks of some waits; their durations are exact, and `sampler doctor` says how to get the rest".to_owned()));
     }
 }

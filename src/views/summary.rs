@@ -107,6 +107,7 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
         })
     };
     report.set("target", json!(profile.recordings[0].run.target.decoded()));
+    report.set("engine", json!(profile.recordings[0].engine.name()));
     report.set("elapsed", json!(profile.elapsed()));
     let (time, cpus) = cpu_time(profile).unzip();
     report.set("cpu_time", json!(time));

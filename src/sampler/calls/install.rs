@@ -16,6 +16,7 @@ use crate::address::{LinkAddress, RuntimeAddress};
 use crate::cursor::Cursor;
 use crate::instrument::{Placed, routines, table};
 use crate::pattern::Pattern;
+use crate::profile::Process;
 use crate::records::Map;
 use crate::sampler::proc;
 use crate::text::{Text, os_text};
@@ -32,7 +33,11 @@ pub fn start(agent: &mut Agent, shared: &Shared) -> Result<()> {
     let is_wanted = shared.processes.is_empty() || shared.processes.iter().any(is_named);
     let mut table = shared
         .tables
-        .create(agent.pid, is_wanted, shared.options.table_size)
+        .create(
+            Process { pid: agent.pid, name: names[0].clone().unwrap_or_default() },
+            is_wanted,
+            shared.options.table_size,
+        )
         .context("there is no memory for its counters")?;
 
     let size = shared.options.table_size;

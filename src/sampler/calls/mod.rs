@@ -26,6 +26,7 @@ use crate::instrument::routines::{self, Reason};
 use crate::instrument::{Edge, Levels, Plan};
 use crate::machine;
 use crate::pattern::Pattern;
+use crate::profile::Process;
 use crate::symbolize::Binary;
 
 /// The names of our mappings in the program. Each ends in the number of its table or its module.
@@ -45,7 +46,7 @@ pub enum CallNews {
     /// The calls that one table has gained. It serves one program and its forks.
     Counts {
         table: u32,
-        first_pid: i32,
+        first: Process,
         time: u64,
         edges: Vec<(Edge, u64)>,
         missed: u64,

@@ -13,6 +13,7 @@ use super::{AGENT_NAME, CallNews, locked};
 use crate::instrument::table::{self, SLOT_SIZE};
 use crate::instrument::{self, Placed};
 use crate::machine;
+use crate::profile::Process;
 use crate::sampler::proc;
 
 /// It serves one program, from its exec on, and that program's forks.
@@ -24,7 +25,7 @@ pub struct Table {
     pub is_wanted: bool,
     /// The first is empty.
     pub layouts: Mutex<Vec<Vec<Placed>>>,
-    first_pid: i32,
+    first: Process,
     size: u64,
     /// Each slot's count, and the calls missed, when they were last read.
     seen: Mutex<(Vec<u64>, u64)>,
@@ -67,8 +68,8 @@ impl Table {
         }
         let missed = missed.saturating_sub(std::mem::replace(missed_before, missed));
         if is_kept && (missed > 0 || !gains.is_empty()) {
-            let (table, first_pid, time) = (self.number, self.first_pid, machine::monotonic_now());
-            deliver(CallNews::Counts { table, first_pid, time, edges: gains.into_iter().collect(), missed });
+            let (table, first, time) = (self.number, self.first.clone(), machine::monotonic_now());
+            deliver(CallNews::Counts { table, first, time, edges: gains.into_iter().collect(), missed });
         }
     }
 }
@@ -79,12 +80,12 @@ impl Tables {
     }
 
     /// Only the slots that are used take memory.
-    pub fn create(&self, first_pid: i32, is_wanted: bool, size: u64) -> std::io::Result<Table> {
+    pub fn create(&self, first: Process, is_wanted: bool, size: u64) -> std::io::Result<Table> {
         let file = File::from(memfd_create("sampler-counters", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
         file.set_len(size)?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
         let (number, layouts) = (self.count.fetch_add(1, Relaxed), Mutex::new(vec![Vec::new()]));
-        Ok(Table { number, file, home: 0, is_wanted, layouts, first_pid, size, seen: Mutex::default() })
+        Ok(Table { number, file, home: 0, is_wanted, layouts, first, size, seen: Mutex::default() })
     }
 
     /// It has to be mapped already.

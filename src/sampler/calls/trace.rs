@@ -4,7 +4,7 @@
 //! thread simply runs on, and a signal that had stopped it is still delivered.
 
 use std::fs::{self, File};
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
@@ -19,7 +19,7 @@ use crate::cursor::Cursor;
 use crate::elf::Image;
 use crate::instrument::{self, routines};
 use crate::records::Map;
-use crate::sampler::{proc, syscalls};
+use crate::sampler::proc;
 use crate::text::{Text, os_text};
 use crate::untrusted::under;
 
@@ -37,18 +37,19 @@ pub enum Until {
 /// It belongs to the thread that seized it, and is let go when that ends.
 pub struct Tracee(Pid);
 
-/// The system call that a stopped thread is in: its number, six arguments, stack pointer and program counter.
-fn system_call(tid: Pid) -> Option<(libc::c_long, [u64; 8])> {
-    let line = fs::read_to_string(format!("/proc/{tid}/syscall")).ok()?;
-    let (number, rest) = line.split_once(' ')?;
-    let words = rest.split_whitespace().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-    Some((number.parse().ok()?, words.collect::<Option<Vec<_>>>()?.try_into().ok()?))
-}
-
 impl Tracee {
     pub fn seize(tid: i32) -> nix::Result<Self> {
         let tid = Pid::from_raw(tid);
-        ptrace::seize(tid, Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD)?;
+        let seize = || ptrace::seize(tid, Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD);
+        // The timer engine may have the thread for a sample.
+        let is_ours = |tracer: String| Path::new(&format!("/proc/self/task/{tracer}")).exists();
+        while seize().is_err() {
+            if !proc::status_field(tid, "TracerPid").is_some_and(is_ours) {
+                seize()?;
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_micros(100));
+        }
         ptrace::interrupt(tid)?;
         next_stop()?;
         Ok(Self(tid))
@@ -70,30 +71,34 @@ impl Tracee {
         // Both the start and the end of each system call are a stop.
         while ptrace::syscall(tid, signal.take()).is_ok() {
             match next_stop() {
-                Ok(WaitStatus::PtraceSyscall(_)) => match system_call(tid) {
-                    Some((number @ (libc::SYS_execve | libc::SYS_execveat), arguments)) => {
-                        stops_in_exec += 1;
-                        if let Some(path) = program_path(tid, number, arguments).filter(|path| gains_privilege(path)) {
-                            refuse(os_text(path), &"tracing would take away its privileges");
-                            break;
+                Ok(WaitStatus::PtraceSyscall(_)) => {
+                    match proc::system_call(tid.as_raw()).map(|call| (call.number, call.arguments)) {
+                        Some((number @ (libc::SYS_execve | libc::SYS_execveat), arguments)) => {
+                            stops_in_exec += 1;
+                            if let Some(path) =
+                                program_path(tid, number, arguments).filter(|path| proc::gains_privilege(path))
+                            {
+                                refuse(os_text(path), &"tracing would take away its privileges");
+                                break;
+                            }
+                            if stops_in_exec == 2 && until == Until::FirstExec {
+                                break;
+                            }
                         }
-                        if stops_in_exec == 2 && until == Until::FirstExec {
+                        Some((libc::SYS_exit_group, _)) => break,
+                        // At the end of a handler's `rt_sigreturn`, the thread is in no call.
+                        None if patience > 0 => {}
+                        None => break,
+                        // Before a hooked exec come only the agent's last calls.
+                        Some((libc::SYS_read | libc::SYS_close | libc::SYS_rt_sigprocmask, _)) => {}
+                        Some(_) if until == Until::Exit => {}
+                        Some(_) if patience > 1 => patience -= 1,
+                        Some(_) => {
+                            (patience == 1).then(|| lose_track(tid));
                             break;
                         }
                     }
-                    Some((libc::SYS_exit_group, _)) => break,
-                    // At the end of a handler's `rt_sigreturn`, the thread is in no call.
-                    None if patience > 0 => {}
-                    None => break,
-                    // Before a hooked exec come only the agent's last calls.
-                    Some((libc::SYS_read | libc::SYS_close | libc::SYS_rt_sigprocmask, _)) => {}
-                    Some(_) if until == Until::Exit => {}
-                    Some(_) if patience > 1 => patience -= 1,
-                    Some(_) => {
-                        (patience == 1).then(|| lose_track(tid));
-                        break;
-                    }
-                },
+                }
                 // The thread has taken over its process's number.
                 Ok(WaitStatus::PtraceEvent(pid, _, libc::PTRACE_EVENT_EXEC)) => {
                     tid = pid;
@@ -127,7 +132,7 @@ fn next_stop() -> nix::Result<WaitStatus> {
     )
 }
 
-fn program_path(tid: Pid, number: libc::c_long, [first, second, ..]: [u64; 8]) -> Option<PathBuf> {
+fn program_path(tid: Pid, number: libc::c_long, [first, second, ..]: [u64; 6]) -> Option<PathBuf> {
     let (folder, name) = if number == libc::SYS_execve { (libc::AT_FDCWD, first) } else { (first as i32, second) };
     let mut buffer = Vec::new();
     let name =
@@ -138,12 +143,6 @@ fn program_path(tid: Pid, number: libc::c_long, [first, second, ..]: [u64; 8]) -
         descriptor => format!("/proc/{tid}/fd/{descriptor}"),
     };
     Some(if name.bytes().is_empty() { start.into() } else { under(Path::new(&start), name.as_path()) })
-}
-
-fn gains_privilege(path: &Path) -> bool {
-    let changes_user =
-        fs::metadata(path).is_ok_and(|found| found.is_file() && found.mode() & (libc::S_ISUID | libc::S_ISGID) != 0);
-    changes_user || syscalls::has_capabilities(path)
 }
 
 fn plant(pid: Pid, shared: &Shared) -> Result<()> {
@@ -157,7 +156,8 @@ fn plant(pid: Pid, shared: &Shared) -> Result<()> {
     if environment.split(|&byte| byte == 0).any(asks_for_shadow) {
         bail!("it runs with a shadow stack");
     }
-    let (_, [.., sp, entry]) = system_call(pid).context("its registers can't be read")?;
+    let proc::SystemCall { sp, pc: entry, .. } =
+        proc::system_call(pid.as_raw()).context("its registers can't be read")?;
     let (start, bootstrap) = (entry.wrapping_sub(routines::BOOTSTRAP_LEAD), routines::bootstrap());
     let holds_it = |map: &Map| map.start.0 <= start && start + bootstrap.len() as u64 <= map.start.0 + map.length;
     if !proc::mappings(pid.as_raw()).code.iter().any(holds_it) {

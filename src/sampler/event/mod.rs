@@ -19,9 +19,16 @@ pub struct EventSpec {
     pub encodings: Vec<Encoding>,
     /// `None` unless the user gave `:u` or `:k`.
     pub modes: Option<Modes>,
-    /// `None` is the highest on offer.
-    pub precision: Option<u8>,
+    pub precision: Precision,
     pub rate: Option<Rate>,
+}
+
+/// Without `:p` it is 0. PEBS and IBS give a program counter that is older than the registers and the
+/// stack, and on some CPUs a precise event counts nothing, or has to share a single counter.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Precision {
+    Level(u8),
+    Highest,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -39,8 +46,30 @@ pub struct Encoding {
 }
 
 impl EventSpec {
+    /// One of the kernel's own events, as it is on this machine.
+    pub fn named(name: &str, catalog: &Catalog) -> Option<Self> {
+        catalog.parse(&[name.to_owned()]).ok()?.pop()
+    }
+
     pub fn is_hardware(&self) -> bool {
         self.encodings.iter().any(|encoding| encoding.kind != sys::PERF_TYPE_SOFTWARE)
+    }
+
+    /// Whether the CPU's own counters count it.
+    pub fn is_of_cores(&self) -> bool {
+        let kinds = [sys::PERF_TYPE_HARDWARE, sys::PERF_TYPE_HW_CACHE, sys::PERF_TYPE_RAW];
+        self.encodings.iter().all(|encoding| kinds.contains(&encoding.kind) || encoding.cpus.is_some())
+    }
+
+    /// Whether it only ever happens while the kernel runs.
+    pub fn is_in_kernel(&self) -> bool {
+        let scheduling = [
+            sys::PERF_COUNT_SW_CONTEXT_SWITCHES,
+            sys::PERF_COUNT_SW_CPU_MIGRATIONS,
+            sys::PERF_COUNT_SW_CGROUP_SWITCHES,
+        ];
+        let is_scheduling = |encoding: &Encoding| scheduling.map(u64::from).contains(&encoding.config[0]);
+        !self.is_hardware() && self.encodings.iter().all(is_scheduling)
     }
 
     pub fn unit(&self) -> Unit {

@@ -1,7 +1,7 @@
 //! Parses perf's event syntax: `NAME[/TERMS/][:MODIFIERS]` and `PMU/TERMS/[MODIFIERS]`, separated by commas.
 
 use super::pmu::Pmu;
-use super::{Catalog, Encoding, EventSpec, Modes};
+use super::{Catalog, Encoding, EventSpec, Modes, Precision};
 use crate::profile::Rate;
 use crate::records::event_names;
 use crate::text::printable;
@@ -173,7 +173,7 @@ fn with_terms(pmu: &Pmu, terms: &[&str]) -> Result<Encoding, String> {
     Ok(Encoding { kind: pmu.kind, config, cpus: pmu.cpus.clone() })
 }
 
-fn parse_modifiers(text: &str) -> Result<(Option<Modes>, Option<u8>), String> {
+fn parse_modifiers(text: &str) -> Result<(Option<Modes>, Precision), String> {
     let count = |letter| text.matches(letter).count();
     if text.contains(|letter| !"ukpP".contains(letter)) || count('p') > 3 {
         return Err(
@@ -181,7 +181,8 @@ fn parse_modifiers(text: &str) -> Result<(Option<Modes>, Option<u8>), String> {
         );
     }
     let modes = Modes { user: count('u') > 0, kernel: count('k') > 0 };
-    Ok(((modes.user || modes.kernel).then_some(modes), Some(count('p') as u8).filter(|&level| level > 0)))
+    let precision = if count('P') > 0 { Precision::Highest } else { Precision::Level(count('p') as u8) };
+    Ok(((modes.user || modes.kernel).then_some(modes), precision))
 }
 
 #[cfg(test)]
@@ -242,7 +243,14 @@ mod tests {
         let names: Vec<_> = events.iter().map(|event| event.name.as_str()).collect();
         assert_eq!(names, ["page-faults", "cycles:upp", "cpu/event=0xc0/:k", "page-faults#2"]);
         assert_eq!((events[0].rate, events[2].rate), (Some(Rate::Period(1)), Some(Rate::Hertz(99))));
-        assert_eq!((events[1].modes, events[1].precision), (Some(Modes { user: true, kernel: false }), Some(2)));
+        assert_eq!(
+            (events[1].modes, events[1].precision),
+            (Some(Modes { user: true, kernel: false }), Precision::Level(2))
+        );
+        assert_eq!(
+            parse("cycles,cycles:P").unwrap().iter().map(|event| event.precision).collect::<Vec<_>>(),
+            [Precision::Level(0), Precision::Highest]
+        );
     }
 
     #[test]

@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::buffer::{Buffer, Drained, Owner};
 use self::memory::Memory;
+pub use self::memory::NAME;
 use super::proc;
 use crate::machine::{self, UNKNOWN_CPU};
 use crate::records::{Input, Marker, Record, Stamp};
@@ -18,7 +19,7 @@ use crate::records::{Input, Marker, Record, Stamp};
 pub use self::buffer::drain_noise;
 
 /// A thread takes this name for a moment, once its program has the memory.
-const ANNOUNCEMENT: &[u8] = b"sampler-markers";
+pub const ANNOUNCEMENT: &[u8] = b"sampler-markers";
 /// The timer slack that tells a launched program to wait for us before its first marker.
 pub const TIMER_SLACK: u64 = 50_001;
 /// Bounds the time that a round keeps the kernel's rings waiting.
@@ -28,6 +29,8 @@ struct Program {
     memory: Memory,
     buffer: Buffer,
     pid: i32,
+    /// How far its clock is ahead of the kernel's, in a time namespace.
+    clock_offset: i64,
     /// Only in a pid namespace of its own: our numbers for its threads.
     outer: Option<FxHashMap<Owner, Option<Owner>>>,
 }
@@ -43,6 +46,8 @@ pub struct Markers {
     waiting: VecDeque<Input<'static>>,
     /// The threads that ended before the last round began, and during it.
     ended: [FxHashSet<Owner>; 2],
+    /// The first marker of each thread that has written any, since they were last asked for.
+    writers: FxHashMap<i32, Stamp>,
     next_sweep: u64,
     problems: FxHashSet<String>,
 }
@@ -82,7 +87,8 @@ impl Markers {
     }
 
     fn adopt(&mut self, pid: i32, tid: i32, is_old: bool) {
-        let now = machine::monotonic_now();
+        let clock_offset = machine::clock_offset(tid);
+        let now = machine::monotonic_now().wrapping_add_signed(clock_offset);
         let memories = Memory::of_process(tid);
         // An old process may be a fork, whose memory we have through its parent.
         if memories.is_empty() && (!is_old || self.programs.is_empty()) {
@@ -94,7 +100,7 @@ impl Markers {
                 Ok(memory) => match Buffer::adopt(memory.words(), now, is_old) {
                     Some(buffer) => {
                         let outer = (proc::inner_ids(tid).len() > 1).then(FxHashMap::default);
-                        let mut program = Program { memory, buffer, pid, outer };
+                        let mut program = Program { memory, buffer, pid, clock_offset, outer };
                         let is_gone =
                             |(pid, tid): Owner| !std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists();
                         program
@@ -137,20 +143,22 @@ impl Markers {
         self.next_sweep = if is_sweep { now + 100_000_000 } else { self.next_sweep };
         self.programs.retain_mut(|program| {
             let (is_abandoned, words) = (is_sweep && program.memory.is_abandoned(), program.memory.words());
-            let was_on = Buffer::steer(words, self.is_on, now);
+            let clock_offset = program.clock_offset;
+            let theirs = |time: u64| time.wrapping_add_signed(clock_offset);
+            let was_on = Buffer::steer(words, self.is_on, theirs(now));
             program.buffer.drain(
                 words,
-                if is_abandoned { machine::monotonic_now() } else { now },
+                theirs(if is_abandoned { machine::monotonic_now() } else { now }),
                 MOST_A_ROUND,
                 &mut drained,
             );
             if was_on != self.is_on {
-                drained.markers.extend(Buffer::owners(words).map(|owner| (now, owner, Marker::total_gap())));
+                drained.markers.extend(Buffer::owners(words).map(|owner| (theirs(now), owner, Marker::total_gap())));
             }
             for (time, inner, marker) in drained.markers.drain(..) {
                 match program.outer(inner) {
                     Some((pid, tid)) => inputs.push(Input {
-                        stamp: Stamp { time, pid, tid, cpu: UNKNOWN_CPU },
+                        stamp: Stamp { time: time.wrapping_add_signed(-clock_offset), pid, tid, cpu: UNKNOWN_CPU },
                         record: Record::Marker(marker),
                     }),
                     None => drained.dropped += 1,
@@ -167,6 +175,9 @@ impl Markers {
             !is_abandoned
         });
         inputs.sort_by_key(|input| input.stamp.time);
+        for same in inputs.chunk_by(|one, other| one.stamp.tid == other.stamp.tid) {
+            self.writers.entry(same[0].stamp.tid).or_insert(same[0].stamp);
+        }
         inputs.extend(
             (drained.dropped > 0)
                 .then(|| Input { stamp: Stamp::default(), record: Record::LostMarkers(drained.dropped) }),
@@ -191,8 +202,15 @@ impl Markers {
         accept(input);
     }
 
-    pub fn end_round(&mut self, accept: impl FnMut(Input<'_>)) {
-        self.waiting.drain(..).for_each(accept);
+    pub fn take_writers(&mut self) -> Vec<Stamp> {
+        self.writers.drain().map(|(_, stamp)| stamp).collect()
+    }
+
+    /// Passes on the markers up to `horizon`, before which nothing else will come.
+    pub fn end_round(&mut self, horizon: u64, mut accept: impl FnMut(Input<'_>)) {
+        while let Some(marker) = self.waiting.pop_front_if(|marker| marker.stamp.time <= horizon) {
+            accept(marker);
+        }
     }
 }
 

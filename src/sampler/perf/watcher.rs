@@ -8,9 +8,9 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::{blocked, proc};
 use crate::machine;
 use crate::records::{Blocked, Input, Record, Stamp};
+use crate::sampler::{blocked, proc};
 
 /// The most time that one round spends looking, so that the rings aren't neglected.
 const BUDGET: Duration = Duration::from_millis(2);

@@ -4,11 +4,11 @@ use nix::errno::Errno;
 use nix::libc;
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 
-use super::event::{Encoding, EventSpec, Modes};
-use super::syscalls::{Counter, Scope};
 use crate::arch::Arch;
 use crate::profile::{Rate, StackMode};
 use crate::records::Layout;
+use crate::sampler::event::{Encoding, EventSpec, Modes, Precision};
+use crate::sampler::syscalls::{Counter, Scope};
 
 /// The fields that every record starts or ends with. The rings rely on their positions.
 const STAMP: u32 = sys::PERF_SAMPLE_IDENTIFIER
@@ -101,7 +101,7 @@ impl Abilities {
         attributes
     }
 
-    /// One entry for each type of core among `cpus`. The error is why the event can't be had.
+    /// One entry for each type of core among `cpus` that has the event. The error is why none has.
     pub fn prepare(
         &self,
         event: &EventSpec,
@@ -110,7 +110,7 @@ impl Abilities {
         cpus: &[u32],
         probe: Probe<'_>,
     ) -> Result<Vec<Prepared>, Errno> {
-        let mut prepared = Vec::new();
+        let (mut prepared, mut refusal) = (Vec::new(), Errno::ENODEV);
         for encoding in &event.encodings {
             let cpus: Vec<_> =
                 cpus.iter().copied().filter(|cpu| encoding.cpus.as_ref().is_none_or(|own| own.contains(cpu))).collect();
@@ -123,9 +123,15 @@ impl Abilities {
                     break;
                 }
             }
-            prepared.push(Prepared { attributes: outcome?, cpus });
+            match outcome {
+                Ok(attributes) => prepared.push(Prepared { attributes, cpus }),
+                Err(lack @ (Errno::ENOENT | Errno::EINVAL | Errno::EOPNOTSUPP | Errno::ENXIO | Errno::ENODEV)) => {
+                    refusal = lack
+                }
+                Err(other) => return Err(other),
+            }
         }
-        if prepared.is_empty() { Err(Errno::ENODEV) } else { Ok(prepared) }
+        if prepared.is_empty() { Err(refusal) } else { Ok(prepared) }
     }
 
     fn sampling(&self, event: &EventSpec, encoding: &Encoding, rate: Rate, stacks: StackMode) -> perf_event_attr {
@@ -164,20 +170,28 @@ impl Abilities {
 }
 
 /// The forms of one event to try, best first. They all count the same thing.
-fn variants(wanted: perf_event_attr, event: &EventSpec) -> impl Iterator<Item = perf_event_attr> {
-    let highest = if event.is_hardware() { 3 } else { 0 };
-    let precisions = event.precision.map_or(0..=highest, |chosen| chosen..=chosen).rev();
+fn variants(wanted: perf_event_attr, event: &EventSpec) -> Vec<perf_event_attr> {
+    let precisions = match event.precision {
+        Precision::Level(chosen) => chosen..=chosen,
+        Precision::Highest => 0..=if event.is_hardware() { 3 } else { 0 },
+    };
     // Before Linux 6.6, Arm finds a generic event's PMU from its CPU, and refuses to be told.
     let names_pmu =
         matches!(wanted.type_, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE) && wanted.config >> 32 != 0;
     let configs = [Some(wanted.config), names_pmu.then_some(wanted.config & 0xffff_ffff)].into_iter().flatten();
-    configs.flat_map(move |config| {
-        precisions.clone().map(move |precision| {
-            let mut attributes = perf_event_attr { config, ..wanted };
-            attributes.set_precise_ip(precision.into());
-            attributes
-        })
-    })
+    let mut forms = Vec::new();
+    for config in configs {
+        for precision in precisions.clone().rev() {
+            // Apple's PMU insists on leaving guests out, and some others can't.
+            for excludes_guests in [false, true] {
+                let mut attributes = perf_event_attr { config, ..wanted };
+                attributes.set_precise_ip(precision.into());
+                attributes.set_exclude_guest(excludes_guests.into());
+                forms.push(attributes);
+            }
+        }
+    }
+    forms
 }
 
 pub fn layout(attributes: &perf_event_attr, event: u16, rate: Option<Rate>) -> Layout {
@@ -187,6 +201,7 @@ pub fn layout(attributes: &perf_event_attr, event: u16, rate: Option<Rate>) -> L
         sample_type: attributes.sample_type,
         register_mask: attributes.sample_regs_user,
         period,
+        is_precise: attributes.precise_ip() > 0 && attributes.type_ != sys::PERF_TYPE_SOFTWARE,
         ..Layout::default()
     }
 }
@@ -195,7 +210,7 @@ pub fn layout(attributes: &perf_event_attr, event: u16, rate: Option<Rate>) -> L
 mod tests {
     use super::*;
 
-    fn cycles(precision: Option<u8>, encodings: Vec<Encoding>) -> EventSpec {
+    fn cycles(precision: Precision, encodings: Vec<Encoding>) -> EventSpec {
         EventSpec { name: "cycles".into(), encodings, modes: None, precision, rate: None }
     }
 
@@ -221,7 +236,7 @@ mod tests {
     }
 
     #[test]
-    fn each_core_type_gets_its_own_highest_precision_unless_one_was_named() {
+    fn precision_is_only_asked_for_when_the_user_does() {
         let abilities = Abilities { kernel: true, build_ids: true, lost_count: true };
         let probe = |attributes: perf_event_attr, cpu| match attributes.precise_ip() {
             precision if precision > u64::from(cpu) => Err(Errno::EOPNOTSUPP),
@@ -230,9 +245,13 @@ mod tests {
         let cores =
             || [vec![0, 1], vec![2, 3]].map(|cpus| Encoding { cpus: Some(cpus), ..Encoding::default() }).to_vec();
         let prepare = |event| abilities.prepare(&event, Rate::Hertz(997), StackMode::Dwarf, &[0, 1, 2], &probe);
-        let prepared = prepare(cycles(None, cores())).unwrap();
-        let found: Vec<_> = prepared.iter().map(|part| (part.attributes.precise_ip(), part.cpus.clone())).collect();
-        assert_eq!(found, [(0, vec![0, 1]), (2, vec![2])]);
-        assert_eq!(prepare(cycles(Some(1), cores())).err(), Some(Errno::EOPNOTSUPP));
+        let found = |precision| {
+            let parts = prepare(cycles(precision, cores()))?.into_iter();
+            Ok(parts.map(|part| (part.attributes.precise_ip(), part.cpus)).collect::<Vec<_>>())
+        };
+        assert_eq!(found(Precision::Level(0)), Ok(vec![(0, vec![0, 1]), (0, vec![2])]));
+        assert_eq!(found(Precision::Highest), Ok(vec![(0, vec![0, 1]), (2, vec![2])]));
+        assert_eq!(found(Precision::Level(1)), Ok(vec![(1, vec![2])]), "only one type of core has it");
+        assert_eq!(found(Precision::Level(3)), Err(Errno::EOPNOTSUPP));
     }
 }

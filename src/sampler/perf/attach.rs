@@ -4,19 +4,19 @@ use anyhow::{Result, bail};
 use nix::errno::Errno;
 use rustc_hash::FxHashSet;
 
-use super::Session;
+use super::Perf;
 use crate::records::{Batch, Record};
-use crate::sampler::diagnosis::{self, Facts, Reach};
 use crate::sampler::proc;
+use crate::sampler::refusal::{self, Facts, Reach};
 use crate::sampler::syscalls::Scope;
 
 /// How often to look again for threads that appeared while we were attaching.
 const MOST_RESCANS: usize = 8;
 
-impl Session {
+impl Perf {
     /// Opens the events on every thread of the processes and their descendants. Threads that start meanwhile inherit
     /// them if their creator had been reached, and are found by the next scan if not.
-    pub(super) fn attach(&mut self, roots: &[i32]) -> Result<()> {
+    pub(super) fn attach(&mut self, roots: &[i32], notes: &mut Vec<String>) -> Result<()> {
         let (mut covered, mut processes, mut denied) = (FxHashSet::default(), Vec::new(), FxHashSet::default());
         let mut early = Batch::default();
         for scan in 0..MOST_RESCANS {
@@ -43,18 +43,18 @@ impl Session {
                 match self.open_on(Scope::Task(tid), Scope::Task(tid)) {
                     Ok(()) | Err(Errno::ESRCH) => {}
                     Err(Errno::EACCES | Errno::EPERM) if !roots.contains(&pid) => drop(denied.insert(pid)),
-                    Err(errno) => bail!(diagnosis::explain(errno, Reach::Process(pid), &Facts::gather())),
+                    Err(errno) => bail!(refusal::explain(errno, Reach::Process(pid), &Facts::gather())),
                 }
             }
         }
         if !denied.is_empty() {
-            self.notes.push(format!(
+            notes.push(format!(
                 "{} descendants belong to another user and are left out; sudo includes them",
                 denied.len()
             ));
         }
         // `/proc` is read last, and so knows better than the records so far.
-        self.backlog = early;
+        early.drain(|input| self.backlog.push(input));
         self.describe(&processes);
         Ok(())
     }
@@ -62,7 +62,6 @@ impl Session {
     pub(super) fn describe(&mut self, processes: &[i32]) {
         for &pid in processes {
             proc::describe(pid, |input| self.backlog.push(input));
-            self.markers.attach(pid);
         }
     }
 }

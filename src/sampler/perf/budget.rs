@@ -27,6 +27,8 @@ pub struct Demand {
     pub lockable: Option<u64>,
     /// On one busy CPU.
     pub samples_a_second: u64,
+    /// Those of an event that is only there for a ratio, and whose stacks make do with what is left.
+    pub companions_a_second: u64,
     pub stack: u64,
     /// The user's choice.
     pub ring: Option<u64>,
@@ -41,6 +43,7 @@ pub struct Plan {
     /// 0 if there is none.
     pub switch_ring: u64,
     pub stack: u64,
+    pub companion_stack: u64,
 }
 
 fn power_of_two_within(limit: u64) -> u64 {
@@ -60,6 +63,7 @@ impl Demand {
         let affordable = power_of_two_within(each_cpu.saturating_sub(3 * self.page));
         let room =
             self.samples_in(COMFORTABLE_MS).max(COMFORTABLE_SAMPLES).saturating_mul(self.stack + SAMPLE_OVERHEAD);
+        let room = room.saturating_mul(1 + self.companions_a_second.div_ceil(self.samples_a_second.max(1)));
         let comfortable = room.clamp(256 << 10, LARGEST_RING).next_power_of_two();
         let sample_ring = match self.ring {
             Some(chosen) => chosen.min(LARGEST_TOTAL).next_power_of_two(),
@@ -90,7 +94,11 @@ impl Demand {
         let sample_ring = sample_ring.max(self.page);
         let stack =
             (sample_ring / self.samples_in(TOLERABLE_MS)).max(SMALLEST_STACK).min(sample_ring / 4).min(self.stack) & !7;
-        Plan { sample_ring, task_ring: task_ring.min(512 << 10).max(self.page), switch_ring: 0, stack }
+        let left = sample_ring.saturating_sub(stack * self.samples_in(TOLERABLE_MS));
+        let companions = (self.companions_a_second.saturating_mul(TOLERABLE_MS) / 1000).max(16);
+        let companion_stack = (left / companions).clamp(stack / 4, stack) & !7;
+        let task_ring = task_ring.min(512 << 10).max(self.page);
+        Plan { sample_ring, task_ring, switch_ring: 0, stack, companion_stack }
     }
 }
 
@@ -103,31 +111,41 @@ mod tests {
     /// An ordinary user at the kernel's defaults: 516 KiB a CPU, and `memlock` more.
     fn ordinary(cpus: u64, memlock: u64, page: u64) -> Demand {
         let lockable = Some(cpus * ((512 << 10) + page) + memlock);
-        Demand { page, cpus, lockable, samples_a_second: 997, stack: LARGEST_STACK, ring: None, has_switches: false }
+        Demand {
+            page,
+            cpus,
+            lockable,
+            samples_a_second: 997,
+            companions_a_second: 0,
+            stack: LARGEST_STACK,
+            ring: None,
+            has_switches: false,
+        }
+    }
+
+    fn sizes(plan: Plan) -> [u64; 3] {
+        [plan.sample_ring, plan.task_ring, plan.stack]
     }
 
     #[test]
     fn a_laptop_copies_whole_stacks() {
-        assert_eq!(
-            ordinary(2, 8 << 20, 4096).plan(),
-            Plan { sample_ring: 4 << 20, task_ring: 256 << 10, switch_ring: 0, stack: LARGEST_STACK }
-        );
-        assert_eq!(
-            ordinary(8, 8 << 20, 4096).plan(),
-            Plan { sample_ring: 1 << 20, task_ring: 256 << 10, switch_ring: 0, stack: LARGEST_STACK }
-        );
+        assert_eq!(sizes(ordinary(2, 8 << 20, 4096).plan()), [4 << 20, 256 << 10, LARGEST_STACK]);
+        assert_eq!(sizes(ordinary(8, 8 << 20, 4096).plan()), [1 << 20, 256 << 10, LARGEST_STACK]);
     }
 
     #[test]
     fn a_large_server_trades_stack_for_slack() {
-        assert_eq!(
-            ordinary(128, 8 << 20, 4096).plan(),
-            Plan { sample_ring: 512 << 10, task_ring: 32 << 10, switch_ring: 0, stack: 32 << 10 }
-        );
-        assert_eq!(
-            ordinary(128, 0, 4096).plan(),
-            Plan { sample_ring: 256 << 10, task_ring: 128 << 10, switch_ring: 0, stack: 16 << 10 }
-        );
+        assert_eq!(sizes(ordinary(128, 8 << 20, 4096).plan()), [512 << 10, 32 << 10, 32 << 10]);
+        assert_eq!(sizes(ordinary(128, 0, 4096).plan()), [256 << 10, 128 << 10, 16 << 10]);
+    }
+
+    #[test]
+    fn a_companion_takes_what_is_left() {
+        let stacks = |cpus| {
+            let plan = Demand { companions_a_second: 997, ..ordinary(cpus, 8 << 20, 4096) }.plan();
+            (plan.stack, plan.companion_stack)
+        };
+        assert_eq!([2, 16].map(stacks), [(LARGEST_STACK, LARGEST_STACK), (32 << 10, 8 << 10)]);
     }
 
     #[test]
@@ -148,6 +166,9 @@ mod tests {
             has_switches: bool,
         ) {
             let demand = Demand { samples_a_second, has_switches, ..ordinary(cpus, memlock, page) };
+            let demand = Demand { companions_a_second: samples_a_second, ..demand };
+            let alone = Demand { companions_a_second: 0, ..demand };
+            prop_assert!(demand.plan().stack >= alone.plan().stack);
             for plan in std::iter::successors(Some(demand.plan()), |&plan| demand.halved(plan)) {
                 prop_assert!(cpus * (plan.sample_ring + plan.task_ring + plan.switch_ring + (2 + u64::from(has_switches)) * page) <= demand.lockable.unwrap());
                 prop_assert!([plan.sample_ring, plan.task_ring].iter().all(|size| size.is_power_of_two() && *size >= page));

@@ -12,11 +12,12 @@ use std::os::fd::{AsFd, BorrowedFd};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_attr;
 
-use super::budget::Plan;
+use super::budget::{Demand, Plan};
+use super::counters;
 use super::ring::Ring;
-use super::syscalls::{Counter, Scope};
-
 use crate::records::Record;
+use crate::sampler::syscalls::{Counter, Scope};
+use crate::units::show_size;
 
 /// Task records have a ring of their own, so that a flood of samples can't cost a mapping.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -48,9 +49,51 @@ pub enum RingError {
     Map(io::Error),
 }
 
+impl RingError {
+    pub fn explain(self, refused: impl FnOnce(Errno) -> anyhow::Error) -> anyhow::Error {
+        match self {
+            Self::Open(errno) => refused(errno),
+            Self::Map(error) => anyhow::anyhow!(
+                "can't map even the smallest rings: {error}\nhint: this user's lockable memory is used up; end other \
+                 profilers, or raise `ulimit -l` or kernel.perf_event_mlock_kb"
+            ),
+        }
+    }
+}
+
 impl Rings {
+    /// The largest rings that the kernel grants.
+    pub fn map_within(
+        demand: &Demand,
+        cpus: &[u32],
+        sampled: &[u32],
+        notes: &mut Vec<String>,
+    ) -> Result<(Self, Plan), RingError> {
+        let first = demand.plan();
+        let mut plan = first;
+        let rings = loop {
+            match Self::map(counters::dummy(), cpus, sampled, plan) {
+                Ok(rings) => break rings,
+                Err(error @ RingError::Map(_)) => plan = demand.halved(plan).ok_or(error)?,
+                Err(error) => return Err(error),
+            }
+        };
+        let remedy =
+            if demand.ring.is_some() && plan == first { "a larger --ring-size" } else { "a higher `ulimit -l`" };
+        if plan.stack < demand.stack {
+            let (ring, stack) = (show_size(plan.sample_ring), show_size(plan.stack));
+            notes.push(format!("with rings of {ring}, only {stack} of each stack is copied; {remedy} allows more"));
+        } else if plan != first {
+            notes.push(format!(
+                "lockable memory only allows rings of {}; {remedy} allows more",
+                show_size(plan.sample_ring)
+            ));
+        }
+        Ok((rings, plan))
+    }
+
     /// `owner` describes a dummy event with the same clock as those that will write here.
-    pub fn map(owner: perf_event_attr, cpus: &[u32], sampled_cpus: &[u32], plan: Plan) -> Result<Self, RingError> {
+    fn map(owner: perf_event_attr, cpus: &[u32], sampled_cpus: &[u32], plan: Plan) -> Result<Self, RingError> {
         // A mapping is reported at once, so that its file can be opened before the program deletes it.
         let tasks = cpus.iter().map(|&cpu| (Lane::Tasks, cpu, plan.task_ring, 1));
         let samples = sampled_cpus.iter().map(|&cpu| (Lane::Samples, cpu, plan.sample_ring, plan.sample_ring / 4));

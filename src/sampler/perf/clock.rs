@@ -4,8 +4,8 @@ use perf_event_open_sys::bindings::perf_event_attr;
 
 use super::counters;
 use super::ring::Ring;
-use super::syscalls::{Counter, Scope};
 use crate::machine::{self, UNKNOWN_CPU};
+use crate::sampler::syscalls::{Counter, Scope};
 
 /// `None` where this user may not open events.
 pub fn perf_clock_now() -> Option<u64> {

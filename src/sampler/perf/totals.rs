@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::syscalls::{Reading, Scope};
 use crate::profile::Count;
+use crate::sampler::syscalls::{Reading, Scope};
 
 /// `can_be_multiplexed` is false for a software event, and for one that rightly rests while a task is on another type of
 /// core.

@@ -1,0 +1,50 @@
+//! What to sample, and how.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::event::EventSpec;
+use crate::profile::{Engine, Rate, StackMode, Unit};
+
+pub enum Target {
+    /// A child that has yet to exec.
+    Launched(i32),
+    Processes(Vec<i32>),
+    /// With `Some`, only these CPUs.
+    Machine(Option<Vec<u32>>),
+    Cgroup(PathBuf),
+}
+
+impl Target {
+    /// Whether it is some tasks and their descendants, as opposed to CPUs.
+    pub fn follows_tasks(&self) -> bool {
+        matches!(self, Self::Launched(_) | Self::Processes(_))
+    }
+}
+
+#[derive(Default)]
+pub struct Options {
+    /// `None` takes perf events where they are allowed.
+    pub engine: Option<Engine>,
+    /// Empty for the default.
+    pub events: Vec<EventSpec>,
+    pub rate: Option<Rate>,
+    pub interval: Option<Duration>,
+    pub stacks: StackMode,
+    pub ring_size: Option<u64>,
+    /// Also record where threads wait.
+    pub wall: bool,
+    /// Whether a launched command is sampled from its first instruction.
+    pub from_exec: bool,
+}
+
+impl Options {
+    /// The rate that the user gave for an event, in any of the ways.
+    pub(super) fn rate_of(&self, event: &EventSpec) -> Option<Rate> {
+        let from_interval = self.interval.map(|interval| match (interval.as_nanos() as u64, event.unit()) {
+            (nanoseconds, Unit::Nanoseconds) => Rate::Period(nanoseconds),
+            (nanoseconds, Unit::Count) => Rate::Hertz((1e9 / nanoseconds as f64).round().max(1.0) as u64),
+        });
+        event.rate.or(self.rate).or(from_interval)
+    }
+}

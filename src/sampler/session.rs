@@ -1,0 +1,105 @@
+//! Chooses an engine for a target, and merges the program's markers into what it yields.
+
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+use super::markers::Markers;
+use super::options::{Options, Target};
+use super::perf::{self, Perf};
+use super::proc;
+use super::refusal::{self, Facts, Reach};
+use super::source::{Setup, Source};
+use super::timer::{self, Timer};
+use crate::profile::{Count, Engine};
+use crate::records::Input;
+
+pub struct Session {
+    pub setup: Setup,
+    source: Box<dyn Source>,
+    markers: Markers,
+}
+
+fn boxed((source, setup): (impl Source + 'static, Setup)) -> (Box<dyn Source>, Setup) {
+    (Box::new(source), setup)
+}
+
+fn open_engine(target: &Target, options: &Options) -> Result<(Box<dyn Source>, Setup)> {
+    let refused = match options.engine {
+        Some(Engine::Timer) => return Timer::open(target, options).map(boxed),
+        None if timer::can_sample(target, options) => perf::own_tasks_allowed().err(),
+        None | Some(Engine::Perf) => None,
+    };
+    let Some(errno) = refused else { return Perf::open(target, options).map(boxed) };
+    let refusal = refusal::diagnose(errno, Reach::OwnProcesses, &Facts::gather());
+    match Timer::open(target, options) {
+        Ok((timer, setup)) => {
+            let fallback = format!(
+                "perf events are refused ({}), so sampling with a timer: {}",
+                refusal.cause,
+                Engine::TIMER_LACKS
+            );
+            Ok(boxed((timer, Setup { fallback: Some(fallback), ..setup })))
+        }
+        Err(error) => bail!("{error}\nhint: perf events would do instead, but {}: {}", refusal.cause, refusal.fix),
+    }
+}
+
+impl Session {
+    pub fn open(target: &Target, options: &Options) -> Result<Self> {
+        if let Ok((_, highest)) = getrlimit(Resource::RLIMIT_NOFILE) {
+            let _ = setrlimit(Resource::RLIMIT_NOFILE, highest, highest);
+        }
+        if !matches!(target, Target::Launched(_)) {
+            proc::check_is_ours()?;
+        }
+        let (source, setup) = open_engine(target, options)?;
+        let mut markers = Markers::default();
+        markers.sees_strangers = !target.follows_tasks();
+        let running = match target {
+            Target::Launched(_) => Vec::new(),
+            Target::Processes(pids) => proc::family(pids),
+            Target::Machine(_) | Target::Cgroup(_) => proc::all_processes(),
+        };
+        running.into_iter().for_each(|pid| markers.attach(pid));
+        Ok(Self { setup, source, markers })
+    }
+
+    pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.source.descriptors()
+    }
+
+    /// How soon the next drain should come, whatever the descriptors say.
+    pub fn tick(&self) -> Option<Duration> {
+        self.source.tick().into_iter().chain(self.markers.tick()).min()
+    }
+
+    pub fn set_sampling(&mut self, is_on: bool) {
+        self.source.set_sampling(is_on);
+        self.markers.set_on(is_on);
+    }
+
+    /// Passes on what has happened since the last call, in time order.
+    pub fn drain(&mut self, mut accept: impl FnMut(Input<'_>)) {
+        let now = self.read_markers();
+        let horizon = self.source.drain(now, &mut |input| self.markers.pass(input, &mut accept));
+        self.markers.end_round(horizon, accept);
+    }
+
+    /// Stops sampling, passes on all that is left, and gives each event's exact total.
+    pub fn finish(mut self, mut accept: impl FnMut(Input<'_>)) -> Vec<Count> {
+        self.set_sampling(false);
+        self.read_markers();
+        let counts = self.source.finish(&mut |input| self.markers.pass(input, &mut accept));
+        self.markers.end_round(u64::MAX, accept);
+        counts
+    }
+
+    fn read_markers(&mut self) -> u64 {
+        let now = self.markers.begin_round();
+        self.markers.take_writers().into_iter().for_each(|thread| self.source.notice(thread));
+        now
+    }
+}

@@ -1,0 +1,103 @@
+//! Finds the target's new threads and processes. The kernel hands out ids in order and says which was
+//! the last, so only the ids since the last tick have to be looked at.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use crate::sampler::proc;
+
+/// With more new ids than this, listing the family is cheaper.
+const MOST_IDS: i32 = 1024;
+
+/// An id exists a moment before its task does, and longer on a busy machine. So one without a task is
+/// tried again this many ticks after it was handed out.
+const RETRIES: [u32; 5] = [1, 3, 12, 50, 400];
+
+/// How often the family is listed where the ids can't be followed.
+const TICKS_A_LISTING: u32 = 8;
+
+/// Where a thread belongs.
+#[derive(Clone, Copy)]
+pub struct Kin {
+    pub pid: i32,
+    pub parent: i32,
+}
+
+pub struct Census {
+    pub roots: Vec<i32>,
+    /// For a launched command: the recorder's children that aren't its orphans.
+    commands: Option<&'static [i32]>,
+    /// It ends with the last id in our pid namespace.
+    counter: Option<File>,
+    last_id: Option<i32>,
+    tick: u32,
+    /// The ids to try again, each with the tick that found it.
+    missing: Vec<(i32, u32)>,
+}
+
+impl Census {
+    pub fn of_running(roots: Vec<i32>) -> Self {
+        // Some containers fake the second.
+        let counter = File::open("/proc/sys/kernel/ns_last_pid").or_else(|_| File::open("/proc/loadavg")).ok();
+        Self { roots, commands: None, counter, last_id: None, tick: 0, missing: Vec::new() }
+    }
+
+    /// It has no descendants yet, so none can be older than this.
+    pub fn of_command(pid: i32, commands: &'static [i32]) -> Self {
+        let census = Self { commands: Some(commands), ..Self::of_running(vec![pid]) };
+        Self { last_id: census.read_counter(), missing: vec![(pid, 0)], ..census }
+    }
+
+    pub fn is_launched(&self) -> bool {
+        self.commands.is_some()
+    }
+
+    /// Whether it is for someone else to take this task's status.
+    pub fn is_command(&self, pid: i32) -> bool {
+        self.commands.is_some_and(|commands| commands.contains(&pid))
+    }
+
+    fn read_counter(&self) -> Option<i32> {
+        let mut line = [0; 128];
+        let length = self.counter.as_ref()?.read_at(&mut line, 0).ok()?;
+        str::from_utf8(&line[..length]).ok()?.split_whitespace().last()?.parse().ok()
+    }
+
+    /// The threads that may be new, parents first, whether or not they are the target's.
+    pub fn newcomers(&mut self) -> Vec<(i32, Kin)> {
+        let (tick, latest) = (self.tick, self.read_counter());
+        self.tick = self.tick.wrapping_add(1);
+        let mut found = Vec::new();
+        match (std::mem::replace(&mut self.last_id, latest), latest) {
+            (Some(earlier), Some(latest)) if (0..=MOST_IDS).contains(&(latest - earlier)) => {
+                self.missing.extend((earlier + 1..=latest).map(|id| (id, tick)));
+            }
+            (_, None) if tick % TICKS_A_LISTING != 0 => {}
+            _ => found = self.everyone(),
+        }
+        self.missing.retain(|&(id, since)| {
+            let age = tick.wrapping_sub(since);
+            let kin = (age == 0 || RETRIES.contains(&age)).then(|| kin_of(id)).flatten();
+            found.extend(kin.map(|kin| (id, kin)));
+            kin.is_none() && age < RETRIES[RETRIES.len() - 1]
+        });
+        found
+    }
+
+    fn everyone(&self) -> Vec<(i32, Kin)> {
+        let roots = if self.is_launched() { vec![std::process::id() as i32] } else { self.roots.clone() };
+        let threads = proc::family(&roots).into_iter().flat_map(proc::threads_of);
+        threads.filter_map(|tid| Some((tid, kin_of(tid)?))).collect()
+    }
+
+    /// Whether a process is the target's although its parent isn't.
+    pub fn is_root_or_orphan(&self, Kin { pid, parent }: Kin) -> bool {
+        self.roots.contains(&pid)
+            || (self.is_launched() && parent as u32 == std::process::id() && !self.is_command(pid))
+    }
+}
+
+pub fn kin_of(tid: i32) -> Option<Kin> {
+    let status = proc::Status::read(tid)?;
+    Some(Kin { pid: status.field("Tgid")?.parse().ok()?, parent: status.field("PPid")?.parse().ok()? })
+}

@@ -1,0 +1,389 @@
+//! The target's threads and processes as the ticks find them, and the inputs that tell of them.
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::census::{self, Census, Kin};
+use super::mappings::Mappings;
+use super::meter::Meter;
+use super::outbox::Outbox;
+use super::task::{Activity, Program, State, TaskFiles, Usage};
+use super::timeline::{Sighting, Timeline};
+use crate::machine;
+use crate::records::{Input, Record, Stamp};
+use crate::sampler::proc::{self, SystemCall};
+use crate::sampler::{blocked, markers};
+use crate::text::Text;
+
+/// With `--wall`, inputs are held for this long, so that the switches can be put among the markers.
+const SWITCH_LAG: u64 = 15_000_000;
+
+/// With more threads than this, one that has sat still for so many ticks is only looked at now and then.
+const CROWD: usize = 64;
+const DORMANT_AFTER: u32 = 200;
+const DORMANT_TICKS: u32 = 16;
+
+pub struct Thread {
+    /// Its time is when the thread was last looked at.
+    pub stamp: Stamp,
+    pub meter: Meter,
+    pub usage: Usage,
+    /// The last system call that it was found blocked in, where the kernel forgets an argument.
+    pub last_wait: Option<SystemCall>,
+    name: Text,
+    files: TaskFiles,
+    /// For how many looks it hasn't run.
+    quiet: u32,
+    /// Only with `--wall`, while sampling is on.
+    timeline: Option<Timeline>,
+}
+
+pub struct Process {
+    pub program: Option<Program>,
+    pub mappings: Mappings,
+    threads: FxHashSet<i32>,
+}
+
+/// What a look at a thread found.
+pub enum Look {
+    Skipped,
+    /// It has run since the last look, and may be on a CPU.
+    Runnable,
+    Other,
+}
+
+pub struct Family {
+    pub census: Census,
+    pub threads: FxHashMap<i32, Thread>,
+    pub processes: FxHashMap<i32, Process>,
+    pub outbox: Outbox,
+    /// Of all the threads, while sampling was on.
+    pub cpu_time: u64,
+    pub is_on: bool,
+    pub is_wall: bool,
+    /// Whether the first tasks to be found have only run while sampling was on.
+    is_whole_run: bool,
+    has_ended_while_on: bool,
+    /// Whatever is new was born after this. It is 0 for what ran before the recording.
+    last_census: u64,
+    ticks: u32,
+    told: FxHashSet<String>,
+    buffer: Vec<u8>,
+}
+
+impl Family {
+    pub fn new(census: Census, is_wall: bool, is_whole_run: bool) -> Self {
+        Self {
+            last_census: if census.is_launched() { machine::monotonic_now() } else { 0 },
+            census,
+            threads: FxHashMap::default(),
+            processes: FxHashMap::default(),
+            outbox: Outbox::default(),
+            cpu_time: 0,
+            is_on: false,
+            is_wall,
+            is_whole_run,
+            has_ended_while_on: false,
+            ticks: 0,
+            told: FxHashSet::default(),
+            buffer: Vec::new(),
+        }
+    }
+
+    pub fn ended_while_on(&self) -> bool {
+        self.has_ended_while_on
+    }
+
+    pub fn has_thread_alive(&self, tid: i32) -> bool {
+        let state = self.threads.get(&tid).and_then(|thread| thread.files.state());
+        state.is_some_and(|state| state.activity != Activity::Ended)
+    }
+
+    pub fn tids(&self) -> Vec<i32> {
+        self.threads.keys().copied().collect()
+    }
+
+    /// Tells the user once for each `kind` of trouble.
+    pub fn warn(&mut self, kind: &str, text: impl FnOnce() -> String) {
+        if self.told.insert(kind.to_owned()) {
+            let Input { stamp, record } = Input::caveat(text());
+            self.outbox.push(stamp, record);
+        }
+    }
+
+    pub fn set_on(&mut self, is_on: bool, now: u64) {
+        if is_on == self.is_on {
+            return;
+        }
+        for tid in self.tids() {
+            self.update_usage(tid);
+            self.settle(tid, None);
+        }
+        self.is_on = is_on;
+        self.has_ended_while_on = !is_on && !self.census.roots.iter().any(|&pid| proc::is_alive(pid));
+        if self.is_wall {
+            // A command that is sampled from its exec is found a moment later, and has run since.
+            let is_first = is_on && self.is_whole_run && self.ticks == 0;
+            let time = if is_first { self.last_census } else { machine::monotonic_now().max(now) };
+            self.outbox.push(Stamp { time, ..Stamp::default() }, Record::Sampling(is_on));
+        }
+        for tid in self.tids() {
+            self.begin_timeline(tid, None);
+        }
+    }
+
+    /// Begins a tick, by finding the new tasks.
+    pub fn take_census(&mut self, now: u64) {
+        for (tid, kin) in self.census.newcomers() {
+            self.adopt(tid, kin, self.last_census);
+        }
+        (self.last_census, self.ticks) = (now, self.ticks.wrapping_add(1));
+        self.outbox.horizon = now.saturating_sub(if self.is_wall { SWITCH_LAG } else { 0 });
+    }
+
+    /// A thread that has written a marker must be announced, even if it came and went between two ticks.
+    pub fn notice(&mut self, stamp: Stamp) {
+        let Stamp { pid, tid, .. } = stamp;
+        if self.threads.contains_key(&tid) || (self.ticks == 0 && !self.census.is_launched()) {
+            return;
+        }
+        let born = stamp.time.min(self.last_census);
+        let kin = census::kin_of(tid).filter(|kin| kin.pid == pid);
+        if kin.is_some_and(|kin| self.adopt(tid, kin, born)) {
+            return;
+        }
+        let is_ours = self.processes.contains_key(&pid) || self.census.is_launched();
+        if is_ours {
+            self.outbox.push(Stamp { time: born, ..stamp }, Record::Seen);
+            self.outbox.push(Stamp { time: machine::monotonic_now(), ..stamp }, Record::Exit);
+        }
+    }
+
+    /// Says whether the thread is followed from now on.
+    fn adopt(&mut self, tid: i32, kin: Kin, born: u64) -> bool {
+        let is_descendant = self.processes.contains_key(&kin.parent) && kin.pid as u32 != std::process::id();
+        let is_new_process = !self.processes.contains_key(&kin.pid);
+        if self.threads.contains_key(&tid) || (is_new_process && !is_descendant && !self.census.is_root_or_orphan(kin))
+        {
+            return false;
+        }
+        let files = match TaskFiles::open(kin.pid, tid) {
+            Ok(files) => files,
+            Err(error) => {
+                if error.raw_os_error() == Some(nix::libc::EMFILE) {
+                    let text = "some threads aren't sampled, because descriptors ran out; raise `ulimit -Hn`";
+                    self.warn(text, || text.to_owned());
+                }
+                return false;
+            }
+        };
+        let Some(state) = files.state().filter(|state| state.activity != Activity::Ended) else { return false };
+        let stamp = Stamp { time: born, pid: kin.pid, tid, cpu: state.cpu };
+        if is_new_process {
+            self.add_process(stamp, kin, &state);
+        }
+        self.processes.entry(kin.pid).and_modify(|process| _ = process.threads.insert(tid));
+        self.outbox.push(stamp, Record::Name { name: state.name.clone(), exec: false });
+        // All that a newborn has run so far counts.
+        let is_newborn = born != 0 && (self.ticks > 0 || self.is_whole_run);
+        let usage = if is_newborn { Usage::default() } else { files.usage().unwrap_or_default() };
+        let (meter, name) = (Meter::default(), state.name);
+        self.threads
+            .insert(tid, Thread { stamp, meter, usage, last_wait: None, name, files, quiet: 0, timeline: None });
+        self.begin_timeline(tid, is_newborn.then_some(born));
+        true
+    }
+
+    fn add_process(&mut self, stamp: Stamp, kin: Kin, state: &State) {
+        let (leader, parent) = (Stamp { tid: kin.pid, ..stamp }, self.processes.get(&kin.parent));
+        let forked_from = parent.filter(|_| stamp.time != 0);
+        if forked_from.is_some() {
+            self.outbox.push(leader, Record::Fork { parent_pid: kin.parent, parent_tid: kin.parent });
+        }
+        let mut mappings = parent.map(|parent| parent.mappings.for_fork()).unwrap_or_default();
+        if !state.is_fork || forked_from.is_none() {
+            let name = proc::task_name(kin.pid, kin.pid).unwrap_or_else(|| state.name.clone());
+            self.outbox.push(leader, Record::Name { name, exec: true });
+        }
+        mappings.is_stale = true;
+        self.processes.insert(kin.pid, Process { program: state.program, mappings, threads: FxHashSet::default() });
+    }
+
+    fn remove(&mut self, tid: i32, now: u64) {
+        let Some(thread) = self.threads.remove(&tid) else { return };
+        let pid = thread.stamp.pid;
+        self.outbox.push(Stamp { time: now, ..thread.stamp }, Record::Exit);
+        let Some(process) = self.processes.get_mut(&pid) else { return };
+        process.threads.remove(&tid);
+        if process.threads.is_empty() {
+            // Its last thread may have started another since the census.
+            self.adopt_threads_of(pid, now);
+            if self.processes.get(&pid).is_some_and(|process| process.threads.is_empty()) {
+                self.processes.remove(&pid);
+            }
+        }
+    }
+
+    fn adopt_threads_of(&mut self, pid: i32, born: u64) {
+        for tid in proc::threads_of(pid) {
+            self.adopt(tid, Kin { pid, parent: 0 }, born);
+        }
+    }
+
+    /// Says whether the thread has run since the last time. `None` if it is gone.
+    pub fn update_usage(&mut self, tid: i32) -> Option<bool> {
+        let thread = self.threads.get_mut(&tid)?;
+        let usage = thread.files.usage()?;
+        let earlier = std::mem::replace(&mut thread.usage, usage);
+        if self.is_on {
+            let gain = usage.running.saturating_sub(earlier.running);
+            thread.meter.add(gain);
+            self.cpu_time += gain;
+        }
+        Some(usage != earlier)
+    }
+
+    /// Brings what is known of a thread up to date. One that was runnable is asked for its state in any
+    /// case: the sums of a thread that stays on its CPU only move at the kernel's ticks.
+    pub fn look(&mut self, tid: i32, now: u64) -> Look {
+        let (is_crowded, ticks) = (self.threads.len() > CROWD, self.ticks);
+        let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
+        if is_crowded && thread.quiet >= DORMANT_AFTER && ticks.wrapping_add(tid as u32) % DORMANT_TICKS != 0 {
+            return Look::Skipped;
+        }
+        let pid = thread.stamp.pid;
+        let has_run = self.update_usage(tid);
+        let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
+        thread.stamp.time = now;
+        if has_run == Some(false) && thread.quiet > 0 {
+            thread.quiet = thread.quiet.saturating_add(1);
+            thread.timeline.iter_mut().for_each(|timeline| timeline.stay(now));
+            self.read_mappings_if_due(tid, pid, now);
+            return Look::Other;
+        }
+        self.processes.entry(pid).and_modify(|process| process.mappings.is_stale = true);
+        self.read_mappings_if_due(tid, pid, now);
+        let activity = self.read_state(tid).unwrap_or(Activity::Ended);
+        let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
+        thread.quiet = u32::from(activity == Activity::Blocked);
+        match activity {
+            Activity::Runnable => return Look::Runnable,
+            Activity::Blocked => self.found_blocked(tid, pid),
+            Activity::Ended => {
+                self.update_usage(tid);
+                self.settle(tid, Some(false));
+                self.remove(tid, machine::monotonic_now());
+            }
+        }
+        Look::Other
+    }
+
+    /// Notices a new name, and a new program.
+    pub fn read_state(&mut self, tid: i32) -> Option<Activity> {
+        let thread = self.threads.get_mut(&tid)?;
+        let State { name, activity, cpu, program, .. } = thread.files.state()?;
+        thread.stamp.cpu = cpu;
+        let process = self.processes.get_mut(&thread.stamp.pid)?;
+        if program.is_some() && process.program != program && tid == thread.stamp.pid {
+            (process.program, thread.name) = (program, name);
+            self.note_exec(tid);
+        } else if name != thread.name && name.bytes() != markers::ANNOUNCEMENT {
+            thread.name = name.clone();
+            self.outbox
+                .push(Stamp { time: machine::monotonic_now(), ..thread.stamp }, Record::Name { name, exec: false });
+        }
+        Some(activity)
+    }
+
+    fn note_exec(&mut self, pid: i32) {
+        self.settle(pid, Some(false));
+        let (Some(process), Some(thread)) = (self.processes.get_mut(&pid), self.threads.get(&pid)) else { return };
+        let stamp = Stamp { time: machine::monotonic_now(), ..thread.stamp };
+        self.outbox.push(stamp, Record::Name { name: thread.name.clone(), exec: true });
+        process.mappings = Mappings::default();
+        process.mappings.is_stale = true;
+        // The exec has ended the old program's other threads, and the new one may have some already.
+        for other in process.threads.extract_if(|&tid| tid != pid) {
+            self.threads.remove(&other);
+        }
+        self.adopt_threads_of(pid, stamp.time);
+    }
+
+    fn read_mappings_if_due(&mut self, tid: i32, pid: i32, now: u64) {
+        if self.processes.get(&pid).is_some_and(|process| process.mappings.is_due(now)) {
+            self.read_mappings(tid);
+        }
+    }
+
+    /// An exec has to be told before the new program's code.
+    pub fn read_mappings(&mut self, tid: i32) {
+        let Some(pid) = self.threads.get(&tid).map(|thread| thread.stamp.pid) else { return };
+        self.read_state(pid);
+        let (Some(thread), Some(process)) = (self.threads.get(&tid), self.processes.get_mut(&pid)) else { return };
+        if process.mappings.read(thread.stamp, &mut self.outbox) {
+            // The program announces its markers by taking a name for a moment, which no tick would see.
+            let stamp = Stamp { time: machine::monotonic_now(), ..thread.stamp };
+            for name in [markers::ANNOUNCEMENT.into(), thread.name.clone()] {
+                self.outbox.push(stamp, Record::Name { name, exec: false });
+            }
+        }
+    }
+
+    fn found_blocked(&mut self, tid: i32, pid: i32) {
+        if cfg!(target_arch = "aarch64") && self.is_on {
+            self.threads.entry(tid).and_modify(|thread| thread.last_wait = proc::system_call(tid).or(thread.last_wait));
+        }
+        if !self.is_wall || !self.is_on {
+            return;
+        }
+        self.update_usage(tid);
+        self.settle(tid, Some(true));
+        let look = blocked::look(pid, tid, &mut self.buffer);
+        // A look only counts if the thread didn't run while it lasted.
+        let is_sound = self.update_usage(tid) == Some(false);
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        match look.filter(|_| is_sound) {
+            Some(look) => {
+                let stamp = Stamp { time: thread.timeline.as_ref().map_or(0, Timeline::settled_at), ..thread.stamp };
+                self.outbox.push(stamp, Record::Blocked(Box::new(look)));
+            }
+            None => thread.quiet = 0,
+        }
+    }
+
+    fn sight(&self, tid: i32, is_blocked: Option<bool>) -> Option<Sighting> {
+        let thread = self.threads.get(&tid)?;
+        let is_blocked = is_blocked.or_else(|| Some(thread.files.state()?.activity == Activity::Blocked))?;
+        let waits = proc::status_field(tid, "voluntary_ctxt_switches")?.parse().ok()?;
+        Some(Sighting { time: machine::monotonic_now(), usage: thread.usage, waits, is_blocked })
+    }
+
+    /// From a thread's birth, or else from now.
+    fn begin_timeline(&mut self, tid: i32, born: Option<u64>) {
+        let is_wanted = self.is_wall && self.is_on;
+        let first = is_wanted
+            .then(|| born.map(|time| Sighting { time, ..Sighting::default() }).or_else(|| self.sight(tid, None)));
+        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        let (stamp, outbox) = (thread.stamp, &mut self.outbox);
+        let mut emit = |time, record| outbox.push(Stamp { time, ..stamp }, record);
+        (thread.timeline, thread.quiet) = (first.flatten().map(|first| Timeline::begin(first, &mut emit)), 0);
+    }
+
+    /// Accounts for a thread's time up to now. `is_blocked` is asked if it isn't given.
+    fn settle(&mut self, tid: i32, is_blocked: Option<bool>) {
+        let has_timeline = self.threads.get(&tid).is_some_and(|thread| thread.timeline.is_some());
+        let Some(now) = has_timeline.then(|| self.sight(tid, is_blocked)).flatten() else { return };
+        let Some(Thread { stamp, timeline: Some(timeline), .. }) = self.threads.get_mut(&tid) else { return };
+        timeline.advance(now, &mut |time, record| self.outbox.push(Stamp { time, ..*stamp }, record));
+    }
+
+    /// We have stopped the thread.
+    pub fn found_stopped(&mut self, tid: i32) {
+        self.threads
+            .get_mut(&tid)
+            .and_then(|thread| thread.timeline.as_mut())
+            .into_iter()
+            .for_each(Timeline::discount_stop);
+        self.update_usage(tid);
+        self.settle(tid, Some(false));
+    }
+}

@@ -1,0 +1,69 @@
+//! Follows one process's code by reading its list of mappings again and again, as nothing reports them.
+
+use std::ops::Range;
+
+use super::outbox::Outbox;
+use crate::machine;
+use crate::records::{FileIdentity, Map, Record, Stamp};
+use crate::sampler::{markers, proc};
+
+/// The list is read at most this often, as a multiple of the time that reading it takes.
+const THRIFT: u64 = 100;
+/// A marked program waits for us a little longer than this.
+const LONGEST_PAUSE: u64 = 150_000_000;
+
+#[derive(Default)]
+pub struct Mappings {
+    /// Both are sorted.
+    code: Vec<Map>,
+    used: Vec<Range<u64>>,
+    /// The memories of markers that have been announced.
+    markers: Vec<FileIdentity>,
+    /// The process has run since the list was read.
+    pub is_stale: bool,
+    next_reading: u64,
+}
+
+impl Mappings {
+    pub fn for_fork(&self) -> Self {
+        Self { markers: self.markers.clone(), ..Self::default() }
+    }
+
+    pub fn is_due(&self, now: u64) -> bool {
+        self.is_stale && now >= self.next_reading
+    }
+
+    pub fn has_code_at(&self, address: u64) -> bool {
+        let after = self.code.partition_point(|map| map.start.0 <= address);
+        self.code[..after].last().is_some_and(|map| address - map.start.0 < map.length)
+    }
+
+    /// Where the mapping that held `address` ended.
+    pub fn end_above(&self, address: u64) -> Option<u64> {
+        let range = self.used.get(self.used.partition_point(|range| range.end <= address))?;
+        range.contains(&address).then_some(range.end)
+    }
+
+    /// Reports the new code. Says whether the process has started to write markers.
+    pub fn read(&mut self, thread: Stamp, outbox: &mut Outbox) -> bool {
+        let began = machine::monotonic_now();
+        let found = proc::mappings(thread.tid);
+        let now = machine::monotonic_now();
+        (self.is_stale, self.next_reading) = (false, now + (THRIFT * (now - began)).min(LONGEST_PAUSE));
+        if found.used.is_empty() {
+            return false;
+        }
+        for map in &found.code {
+            let known = self.code.binary_search_by_key(&map.start, |known| known.start);
+            if !known.is_ok_and(|index| self.code[index] == *map) {
+                outbox.push(Stamp { time: now, ..thread }, Record::Map(Box::new(map.clone())));
+            }
+        }
+        let of_markers = found.memfds.into_iter().filter(|map| map.path.bytes().starts_with(markers::NAME.as_bytes()));
+        let mut memories: Vec<_> = of_markers.map(|map| map.identity).collect();
+        memories.dedup();
+        let has_new_markers = memories.iter().any(|memory| !self.markers.contains(memory));
+        (self.code, self.used, self.markers) = (found.code, found.used, memories);
+        has_new_markers
+    }
+}
