@@ -123,7 +123,7 @@ fn jit_files(bytes: &[u8]) {
     let (pid, uid) = (-(std::process::id() as i32), nix::unistd::geteuid().as_raw());
     let path = format!("/tmp/perf-{pid}.map");
     std::fs::write(&path, bytes).unwrap();
-    let mut code = GeneratedCode::new(JitHome { tmp: None, pid, uid, started: 0 });
+    let mut code = GeneratedCode::new(JitHome { tmp: None, pid, uid: Some(uid), clock_offset: 0, started: 0 });
     code.refresh(1);
     std::fs::remove_file(path).unwrap();
     code.use_dump(file_of(bytes));

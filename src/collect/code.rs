@@ -77,6 +77,14 @@ impl Code for ProcessCode<'_> {
         self.modules.rule_from_sp(index, mapping.offset_of(address), rules)
     }
 
+    fn call_target(&mut self, return_address: RuntimeAddress) -> Option<RuntimeAddress> {
+        let (inside, _) = CodeAddress::Return(return_address).inside();
+        let mapping = self.space.find(inside)?;
+        let Backing::Module(index) = mapping.backing else { return None };
+        let distance = self.modules.call_distance(index, mapping.offset_of(inside))?;
+        Some(RuntimeAddress(return_address.0.wrapping_add(distance)))
+    }
+
     fn gap(&mut self) -> Option<FrameId> {
         Some(self.modules.placeholder_frame(Placeholder::SkippedCaller, self.output))
     }

@@ -1,6 +1,6 @@
 //! The frames in one process's generated code, which get their names when its runtime gets round to giving them.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
@@ -32,7 +32,7 @@ struct Sighting {
 pub struct Generated {
     code: GeneratedCode,
     root: std::path::PathBuf,
-    uid: u32,
+    uid: Option<u32>,
     fresh_until: u64,
     sites: FxHashMap<RuntimeAddress, Site>,
     module: Option<ModuleId>,
@@ -56,7 +56,8 @@ impl Generated {
         let inner_pid = number("NStgid", |pids| pids.split_whitespace().last()).map_or(pid, |pid| pid as i32);
         let uid =
             number("Uid", |uids| uids.split_whitespace().nth(3)).unwrap_or_else(|| nix::unistd::geteuid().as_raw());
-        Self::at(JitHome { tmp, pid: inner_pid, uid, started: started - locate::CLOCK_SLACK }, root)
+        let clock_offset = crate::machine::clock_offset(tid);
+        Self::at(JitHome { tmp, pid: inner_pid, uid: Some(uid), clock_offset, started: started - locate::CLOCK_SLACK }, root)
     }
 
     fn at(home: JitHome, root: std::path::PathBuf) -> Self {
@@ -88,7 +89,7 @@ impl Generated {
     pub fn use_dump(&mut self, map: &Map) {
         let path = untrusted::under(&self.root, map.path.as_path());
         let is_its_own =
-            |file: &File| file.metadata().as_ref().map(fs::Metadata::uid).is_ok_and(|owner| owner == self.uid);
+            |file: &File| file.metadata().is_ok_and(|found| self.uid.is_none_or(|uid| found.uid() == uid));
         if let Some(file) = untrusted::open_unlinked(&path).ok().filter(is_its_own) {
             self.code.use_dump(file);
         }

@@ -40,7 +40,9 @@ pub fn open_mapped(tid: i32, map: &Map, mapped_at: Option<i64>) -> Result<Binary
     for (index, candidate) in candidates.iter().enumerate() {
         match Image::open(candidate) {
             Ok(image) if is_same(&image, index == 0 && is_visible(tid)) => {
-                return Ok(Binary::new(Arc::new(image), path.as_path().to_owned(), root));
+                let binary = Binary::new(Arc::new(image), path.as_path().to_owned(), root.clone());
+                binary.meet_in(root);
+                return Ok(binary);
             }
             Ok(_) => reason.get_or_insert("the file was replaced before it could be read".to_owned()),
             Err(problem) => reason.get_or_insert(format!("the file couldn't be read: {problem}")),

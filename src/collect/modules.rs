@@ -9,9 +9,12 @@ use super::output::Output;
 use super::past::Past;
 use super::space::{Backing, Mapping};
 use crate::address::{FileOffset, LinkAddress, RuntimeAddress};
+use crate::arch::Arch;
+use crate::elf::instructions::{self, Flow};
 use crate::machine;
 use crate::profile::{FrameId, Module, ModuleId, ModuleKind, Overhead, Placeholder};
 use crate::records::{FileIdentity, Map, Stamp};
+use crate::sampler::root_of;
 use crate::symbolize::{Binary, kernel_module};
 use crate::text::Text;
 use crate::unwind::{KnownRows, Rule, Rules, Site};
@@ -129,6 +132,9 @@ impl Modules {
             |&index: &usize| self.loaded[index].binary.as_ref().is_ok_and(|binary| binary.image.is_intact());
         let earlier = self.known.get(&key).copied();
         if let Some(index) = earlier.filter(|index| self.past.is_some() || is_usable(index)) {
+            if let Some(binary) = self.loaded[index].binary.as_ref().ok().filter(|binary| binary.is_in_other_root()) {
+                binary.meet_in(root_of(tid));
+            }
             return Backing::Module(index);
         }
         let new = match self.past {
@@ -231,6 +237,15 @@ impl Modules {
         let Loaded { binary, rules_from_sp, .. } = &mut self.loaded[index];
         let image = &binary.as_ref().ok()?.image;
         *rules_from_sp.entry(offset).or_insert_with(|| rules.derive_from_sp(image, image.link_address(offset)?))
+    }
+
+    /// For the direct call whose last byte is at `offset`: from its return address to its target.
+    pub fn call_distance(&self, index: usize, offset: FileOffset) -> Option<u64> {
+        let image = &self.loaded[index].binary.as_ref().ok()?.image;
+        let (arch, after) = (image.arch()?, image.link_address(offset)?.plus(1));
+        let start = after.plus(if arch == Arch::Aarch64 { -4 } else { -5 });
+        let call = instructions::decode(arch, image.bytes_at(start)?, start).filter(|call| call.next() == after)?;
+        if let Flow::Call(Some(target)) = call.flow { Some(target.0.wrapping_sub(after.0)) } else { None }
     }
 
     /// The name of the variable at `address`, if it belongs to the module whose code is in `mapping`.

@@ -1,4 +1,5 @@
-//! Finds the code of a run that is over, and perhaps was on another machine. A file that may not match is never used.
+//! Finds the code of a run that is over, and perhaps was on another machine. A file that may not match is only used
+//! if the user points to it.
 
 use std::cell::LazyCell;
 use std::fs::File;
@@ -53,6 +54,14 @@ impl Past {
 
     /// `time` is that of the mapping's record. The error is the reason, worded for the user.
     pub fn open(&self, map: &Map, time: u64) -> Result<Binary, String> {
+        let module = Module { path: map.plain_path(), ..Module::special(ModuleKind::UnreadFile) };
+        self.open_verified(map, time).or_else(|reason| match map.identity {
+            FileIdentity::BuildId(_) => Err(reason),
+            _ => self.search.on_trust(&module, |image| image.has_mapping(map.offset, map.length)).unwrap_or(Err(reason)),
+        })
+    }
+
+    fn open_verified(&self, map: &Map, time: u64) -> Result<Binary, String> {
         let path = map.plain_path();
         let is_vdso = path.bytes() == b"[vdso]";
         match &map.identity {
@@ -72,7 +81,7 @@ impl Past {
                     .map_err(|error| format!("{path} can't be read: {error}"))?;
                 if !self.is_unchanged(&file, device, inode, generation, time) {
                     return Err(format!(
-                        "{path} is not the file that ran, or it can't be shown to be; record with --buildid-mmap"
+                        "{path} is not the file that ran, or it can't be shown to be; record with --buildid-mmap, or vouch for it with --symbols"
                     ));
                 }
                 Ok(Binary::new(
@@ -82,7 +91,7 @@ impl Past {
                 ))
             }
             FileIdentity::Unknown => {
-                Err("perf noted no build id, so no file can be shown to be the one that ran".to_owned())
+                Err("perf noted no build id, so no file can be shown to be the one that ran; --symbols vouches for one".to_owned())
             }
         }
     }
@@ -120,6 +129,8 @@ impl Past {
     /// A pid only leads to the right perf map on the same machine, before it has been started again.
     pub fn jit_home(&self, pid: i32) -> JitHome {
         let is_here = self.is_our_host() != Some(false) && self.is_since_boot();
-        JitHome { tmp: None, pid, uid: self.owner, started: if is_here { 0 } else { i64::MAX } }
+        // Root may have recorded anyone, and the file doesn't say whose a process was.
+        let uid = Some(self.owner).filter(|&owner| owner != 0);
+        JitHome { tmp: None, pid, uid, started: if is_here { 0 } else { i64::MAX }, clock_offset: 0 }
     }
 }

@@ -113,6 +113,19 @@ impl Image {
         Some(LinkAddress(segment.address.wrapping_add(offset.0).wrapping_sub(segment.file.start)))
     }
 
+    /// Whether loading it would make this mapping of code, with pages of any usual size.
+    pub fn has_mapping(&self, offset: FileOffset, length: u64) -> bool {
+        let mut segments = self.headers.segments.iter().filter(|segment| segment.is_executable);
+        segments.any(|segment| {
+            [4 << 10, 16 << 10, 64 << 10].into_iter().any(|page: u64| {
+                let pages = segment.file.start / page * page..segment.file.end.saturating_add(page - 1) / page * page;
+                // The first segment is mapped with room for all the others, which then take their places.
+                let end = offset.0.saturating_add(length);
+                pages.start == offset.0 && (pages.end == end || (offset.0 == 0 && pages.end < end))
+            })
+        })
+    }
+
     /// The loaded bytes before `address` and from it on, within its segment.
     pub fn bytes_around(&self, address: LinkAddress) -> Option<(&[u8], &[u8])> {
         self.headers.segments.iter().find_map(|segment| {

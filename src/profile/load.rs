@@ -6,6 +6,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result, bail};
 use rustc_hash::FxHashMap;
@@ -38,6 +39,8 @@ pub struct Profile {
     /// By stack id, less the roots: the root that each leads to.
     pub(super) roots: Vec<u8>,
     pub(super) joins: FxHashMap<StackId, StackId>,
+    /// By event, once that has been asked.
+    pub(super) usual_periods: OnceLock<Vec<u64>>,
     /// By frame: its part of `locations`.
     chains: Vec<Range<u32>>,
     locations: Vec<Location>,
@@ -91,6 +94,11 @@ impl Recording {
     pub fn is_whole(&self) -> bool {
         let Progress { finished, imported, .. } = &self.progress;
         *finished && self.damaged_at.is_none() && imported.as_ref().is_none_or(|imported| imported.is_whole)
+    }
+
+    /// The counter's total for one of the profile's events, if this recording has it.
+    pub fn count_of(&self, event: u16) -> Option<&Count> {
+        self.progress.counts.get(self.events.iter().position(|&index| index == event)?)
     }
 
     pub(super) fn stack(&self, stack: StackId) -> Option<StackId> {

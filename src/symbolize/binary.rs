@@ -4,7 +4,7 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Search;
 use super::demangle::demangle;
@@ -20,8 +20,10 @@ pub struct Binary {
     pub image: Arc<Image>,
     /// Where the file is, as its process saw it.
     pub path: PathBuf,
-    /// That process's root folder.
-    pub root: PathBuf,
+    /// The root folder of the latest process that has mapped it. If that isn't ours, it ends with the process.
+    root: Mutex<PathBuf>,
+    /// Nothing shows that it is the file that ran, but that the user pointed to it.
+    pub is_unverified: bool,
     debug: OnceLock<Lookup>,
 }
 
@@ -42,7 +44,29 @@ pub(super) fn build_id_path(folder: &Path, id: &[u8]) -> Option<PathBuf> {
 
 impl Binary {
     pub fn new(image: Arc<Image>, path: PathBuf, root: PathBuf) -> Self {
-        Self { image, path, root, debug: OnceLock::new() }
+        Self { image, path, root: root.into(), is_unverified: false, debug: OnceLock::new() }
+    }
+
+    pub fn root(&self) -> PathBuf {
+        self.root.lock().map_or_else(|_| "/".into(), |root| root.clone())
+    }
+
+    pub fn is_in_other_root(&self) -> bool {
+        self.root() != Path::new("/")
+    }
+
+    /// A process has mapped it. The debug file in a container is opened at once, while there is a way in.
+    pub fn meet_in(&self, root: PathBuf) {
+        if root == Path::new("/") {
+            return;
+        }
+        self.root.lock().into_iter().for_each(|mut known| known.clone_from(&root));
+        if self.debug.get().is_none()
+            && let lookup = self.look_for_debug_file()
+            && (lookup.found.is_some() || root.exists())
+        {
+            let _ = self.debug.set(lookup);
+        }
     }
 
     /// The vDSO at `range` in the memory of a task, named as under `/proc`.
@@ -62,6 +86,10 @@ impl Binary {
         Self { debug: Lookup { found: Some((file, how)), rejected: Vec::new() }.into(), ..self }
     }
 
+    pub(super) fn unverified(self) -> Self {
+        Self { is_unverified: true, ..self }
+    }
+
     /// `table_lock` or `server+0x40`, for an address in a variable.
     pub fn variable(&self, address: LinkAddress) -> Option<Text> {
         let (name, offset) = self.image.variable(address).or_else(|| self.debug_file()?.variable(address))?;
@@ -74,7 +102,10 @@ impl Binary {
     }
 
     pub(super) fn lookup(&self) -> &Lookup {
-        self.debug.get_or_init(|| {
+        self.debug.get_or_init(|| self.look_for_debug_file())
+    }
+
+    fn look_for_debug_file(&self) -> Lookup {
             let mut lookup = Lookup::default();
             let candidates = if self.image.has_section(".debug_info") { Vec::new() } else { self.candidates() };
             for (path, how) in candidates {
@@ -89,7 +120,6 @@ impl Binary {
                 }
             }
             lookup
-        })
     }
 
     /// Where GDB would look: in the process's own root, and then in ours.
@@ -100,8 +130,8 @@ impl Binary {
             let folders = [folder.to_owned(), folder.join(".debug"), under(system, folder)];
             places.extend(folders.map(|folder| (folder.join(name.as_path()), "debug link")));
         }
-        let inside =
-            places.iter().filter(|_| self.root != Path::new("/")).map(|(path, how)| (under(&self.root, path), *how));
+        let root = self.root();
+        let inside = places.iter().filter(|_| root != Path::new("/")).map(|(path, how)| (under(&root, path), *how));
         inside.chain(places.iter().cloned()).collect()
     }
 
@@ -128,7 +158,7 @@ impl Binary {
             return Ok(None);
         }
         let beside = of.path().and_then(|path| Some(path.canonicalize().ok()?.parent()?.join(name.as_path())));
-        let stated = [Some(under(&self.root, name.as_path())), build_id_path(Path::new(SYSTEM_DEBUG_FOLDER), id)];
+        let stated = [Some(under(&self.root(), name.as_path())), build_id_path(Path::new(SYSTEM_DEBUG_FOLDER), id)];
         let mut places = beside.into_iter().chain(stated.into_iter().flatten());
         let found = places.find_map(|path| Image::open(&path).ok().filter(|file| file.build_id() == id));
         found.or_else(|| search.by_build_id(id)).map(Some).ok_or_else(|| format!("the dwz file {name} is missing"))

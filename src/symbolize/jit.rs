@@ -27,7 +27,10 @@ pub struct JitHome {
     pub tmp: Option<File>,
     /// As the process knows it.
     pub pid: i32,
-    pub uid: u32,
+    /// `None` is anyone.
+    pub uid: Option<u32>,
+    /// How far its clock is ahead of the kernel's, in a time namespace.
+    pub clock_offset: i64,
     /// A map older than this, in nanoseconds since 1970, was left by an earlier holder of the pid.
     pub started: i64,
 }
@@ -115,14 +118,14 @@ impl Entries {
     }
 
     /// The layout is in perf's `jitdump-specification.txt`. Returns the size of the record at the start of `bytes`.
-    fn add_dump_record(&mut self, bytes: &[u8], time_override: Option<u64>) -> Option<u64> {
+    fn add_dump_record(&mut self, bytes: &[u8], our_time: impl Fn(u64) -> u64) -> Option<u64> {
         const LOAD: u32 = 0;
         const MOVE: u32 = 1;
         let mut fields = Cursor(bytes);
         let (kind, size, time) = (fields.u32()?, u64::from(fields.u32()?), fields.u64()?);
         // The code at the end of a large record need not be in this piece.
         let mut body = Cursor(fields.take(size.checked_sub(16)?.min(PIECE as u64 - 16))?);
-        let since = time_override.unwrap_or(time);
+        let since = our_time(time);
         match (kind, [(); 5].map(|()| body.u64())) {
             (LOAD, [_, _, Some(start), Some(length), Some(_)]) => self.add(start, length, body.c_string(), since),
             (MOVE, [_, _, Some(from), Some(to), Some(length)]) => {
@@ -181,7 +184,9 @@ impl GeneratedCode {
                     self.dump_is_timed = header.is_some_and(|(_, is_timed)| is_timed);
                     return header.map_or(0, |(size, _)| size);
                 }
-                let (mut understood, time) = (0, (!self.dump_is_timed).then_some(since));
+                let (is_timed, clock_offset) = (self.dump_is_timed, self.home.clock_offset);
+                let time = |theirs: u64| if is_timed { theirs.wrapping_add_signed(-clock_offset) } else { since };
+                let mut understood = 0;
                 while let Some(size) =
                     piece.get(understood as usize..).and_then(|rest| self.entries.add_dump_record(rest, time))
                 {
@@ -216,7 +221,7 @@ impl GeneratedCode {
             PathBuf::from(tmp.as_ref().map_or("/tmp".to_owned(), |tmp| format!("/proc/self/fd/{}", tmp.as_raw_fd())));
         let file = untrusted::open_unlinked(&folder.join(format!("perf-{pid}.map"))).ok()?;
         let found = file.metadata().ok()?;
-        (found.uid() == *uid && found.nlink() == 1 && machine::modified(&found) >= started).then_some(file)
+        (uid.is_none_or(|uid| found.uid() == uid) && found.nlink() == 1 && machine::modified(&found) >= started).then_some(file)
     }
 
     /// The code that was at `address` at `time`.
@@ -322,9 +327,9 @@ mod tests {
     #[test]
     fn reused_memory_is_named_as_of_the_sample() {
         let mut entries = Entries::default();
-        entries.add_dump_record(&dump_record(0, 10, &[0, 0, 0x1000, 0x40, 1], "old\0"), None).unwrap();
-        entries.add_dump_record(&dump_record(1, 20, &[0, 0, 0x1000, 0x5000, 0x40, 1], ""), None).unwrap();
-        entries.add_dump_record(&dump_record(0, 30, &[0, 0, 0x1010, 0x40, 2], "new\0"), None).unwrap();
+        entries.add_dump_record(&dump_record(0, 10, &[0, 0, 0x1000, 0x40, 1], "old\0"), |time| time).unwrap();
+        entries.add_dump_record(&dump_record(1, 20, &[0, 0, 0x1000, 0x5000, 0x40, 1], ""), |time| time).unwrap();
+        entries.add_dump_record(&dump_record(0, 30, &[0, 0, 0x1010, 0x40, 2], "new\0"), |time| time).unwrap();
         let names =
             [(0x1020, 15), (0x1020, 35), (0x5020, 25)].map(|(address, time)| name_at(&entries, address, time).unwrap());
         assert_eq!(names, ["old", "new", "old"]);

@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use super::search::misfit;
 use super::{Search, Symbolizer, kernel_module};
 use crate::address::FileOffset;
+use crate::elf::Image;
 use crate::profile::{FrameId, ModuleId, ModuleKind, Names, Profile};
 
 /// Something that the user should see while they wait.
@@ -34,6 +36,15 @@ pub fn fill_in(profile: &Profile, search: Search) -> Names {
         let (id, module) = (ModuleId::new(index), &profile.modules[index]);
         let known = profile.name_sources[index].as_ref();
         let binary = match module.kind {
+            ModuleKind::UnreadFile if module.build_id.is_empty() => {
+                let fits = |image: &Image| {
+                    // An import that had the file's mapping to go by may have refused it already.
+                    known.is_none_or(|known| !known.description.ends_with(&misfit(image)))
+                        && frames.iter().all(|&(_, at)| image.link_address(FileOffset(at)).is_some())
+                };
+                let binary = symbolizer.search().on_trust(module, fits);
+                binary.unwrap_or_else(|| Err("nothing identifies the file that ran".to_owned())).map(Arc::new)
+            }
             ModuleKind::File | ModuleKind::UnreadFile => symbolizer.search().best(module).map(Arc::new),
             ModuleKind::Kernel if *module != kernel_module() => {
                 Err("recorded before the last boot, or elsewhere".to_owned())
@@ -45,7 +56,7 @@ pub fn fill_in(profile: &Profile, search: Search) -> Names {
                 *address = binary.image.link_address(FileOffset(*address)).map_or(*address, |linked| linked.0);
             }
         }
-        let problems = if wants_more[index] { symbolizer.search().mismatches(module) } else { Vec::new() };
+        let problems = if wants_more[index] { symbolizer.search().mismatches(module, binary.is_ok()) } else { Vec::new() };
         symbolizer.add_module(id, module.clone(), binary);
         // A debug file without its binary can't name everything that the binary could, so keep what it can't better.
         symbolizer.name_frames(id, &frames, |frame| !profile.locations(frame).is_empty());

@@ -5,6 +5,7 @@ mod agreement;
 mod binary;
 mod debuginfod;
 mod demangle;
+mod download;
 mod dwarf;
 mod jit;
 mod kallsyms;

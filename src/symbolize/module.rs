@@ -143,11 +143,20 @@ impl Resolver {
             _ if has_symbol_table => ("symbol table", false),
             _ => ("exports only: stripped", false),
         };
-        let description = match &self.binary.lookup().found {
+        let mut description = match &self.binary.lookup().found {
             Some((file, how)) => format!("{what}, by {how}: {}", os_text(file.path().unwrap_or("".as_ref()))),
             None => what.to_owned(),
         };
-        let problems = self.problems.iter().cloned().chain(self.dwarf.iter().flat_map(Dwarf::problems)).collect();
+        let mut problems: Vec<_> =
+            self.problems.iter().cloned().chain(self.dwarf.iter().flat_map(Dwarf::problems)).collect();
+        if let Some(path) = self.binary.image.path().filter(|_| self.binary.is_unverified) {
+            description += ", unverified";
+            problems.push(format!(
+                "{} is unverified: the recording has no build id to check it by, and another build gives wrong names; \
+                 `perf record --buildid-mmap` notes one",
+                os_text(path)
+            ));
+        }
         NameSource { description, has_lines, problems }
     }
 }

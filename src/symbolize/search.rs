@@ -13,7 +13,7 @@ use super::debuginfod::{self, Artifact};
 use super::late::Announce;
 use crate::elf::Image;
 use crate::machine;
-use crate::profile::Module;
+use crate::profile::{Module, ModuleKind};
 use crate::text::os_text;
 use crate::untrusted::under;
 
@@ -25,6 +25,10 @@ pub(super) fn perf_cache(id: &[u8]) -> Option<PathBuf> {
     let home = || Some(Path::new(&std::env::var_os("HOME")?).join(".debug"));
     let cache = std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from).or_else(home)?;
     Some(build_id_path(&cache, id)?.with_extension(""))
+}
+
+pub(super) fn misfit(image: &Image) -> String {
+    format!("{} has its code in another place than the file that ran", os_text(image.path().unwrap_or("".as_ref())))
 }
 
 #[derive(Default)]
@@ -69,6 +73,18 @@ impl Search {
         Ok(Binary::new(Arc::new(image), path.to_owned(), "/".into()))
     }
 
+    /// For a module that nothing identifies: a file of its name in the user's folders, if that `fits` what is known.
+    /// `None` if they have no such file.
+    pub fn on_trust(&self, module: &Module, fits: impl Fn(&Image) -> bool) -> Option<Result<Binary, String>> {
+        let images = self.named_like(module).into_iter().filter_map(|path| Some((Image::open(&path).ok()?, path)));
+        let judge = |(image, path): (Image, PathBuf)| match fits(&image) {
+            // Its debug file is looked for beside it.
+            true => Ok(Binary::new(Arc::new(image), path, "/".into()).unverified()),
+            false => Err(misfit(&image)),
+        };
+        images.filter(|(image, _)| !image.code_ranges().is_empty()).map(judge).min_by_key(Result::is_err)
+    }
+
     /// Like [`Self::binary`], with the best debug file.
     pub fn code_and_names(&self, module: &Module) -> Result<Binary, String> {
         self.binary(module).and_then(|_| self.best(module))
@@ -100,12 +116,14 @@ impl Search {
     }
 
     /// Files in the user's folders that bear the module's name, but are not for the build that ran.
-    pub(super) fn mismatches(&self, module: &Module) -> Vec<String> {
-        let others = self
-            .named_like(module)
-            .into_iter()
-            .filter(|path| Image::open(path).is_ok_and(|image| image.build_id() != module.build_id));
-        others.map(|path| format!("{} is for another build", os_text(path))).collect()
+    pub(super) fn mismatches(&self, module: &Module, is_used: bool) -> Vec<String> {
+        let is_other = |image: Image| match module.kind {
+            ModuleKind::UnreadFile if module.build_id.is_empty() => !is_used,
+            _ => image.build_id() != module.build_id,
+        };
+        let mut others = self.named_like(module);
+        others.retain(|path| Image::open(path).is_ok_and(is_other));
+        others.iter().map(|path| format!("{} is for another build", os_text(path))).collect()
     }
 
     pub(super) fn by_build_id(&self, id: &[u8]) -> Option<Image> {
@@ -128,7 +146,9 @@ impl Search {
     fn named_like(&self, module: &Module) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         for folder in &self.folders {
-            for path in [folder.join(module.name().as_path()), under(folder, module.path.as_path())] {
+            let itself = Some(folder.clone()).filter(|file| file.file_name() == module.path.as_path().file_name());
+            let inside = [folder.join(module.name().as_path()), under(folder, module.path.as_path())];
+            for path in itself.into_iter().chain(inside) {
                 paths.extend([path.with_added_extension("debug"), path]);
             }
             paths.extend(build_id_path(folder, &module.build_id));

@@ -181,7 +181,7 @@ impl Entry {
     fn fingerprint(&self, path: &Text) -> Option<Fingerprint> {
         let Source::Binary(resolver) = &self.source else { return None };
         let (binary, path) = (resolver.binary(), Some(path.as_path()).filter(|path| path.is_absolute())?);
-        let file = untrusted::open_regular(&untrusted::under(&binary.root, path)).ok()?;
+        let file = untrusted::open_regular(&untrusted::under(&binary.root(), path)).ok()?;
         let (source, built) = (file.metadata().ok()?, binary.image.metadata()?);
         // A binary can name any path as its source. Tell nothing about a file that its owner couldn't read.
         let is_open_to_owner = source.mode() & 0o004 != 0 || source.uid() == built.uid();

@@ -3,16 +3,20 @@
 //! Such a chain silently skips the caller of each function that keeps no frame pointer. Where the binaries are at hand
 //! their tables tell which those are, and a gap is marked. Where they aren't, the stack can't be called complete.
 
-use super::walk::{Code, CodeAddress, Site, Step};
-use super::{Rule, Rules};
+use super::code::{Code, CodeAddress, Site, Step};
+use super::row::Rule;
+use super::rules::Rules;
+use super::skid;
 use crate::address::RuntimeAddress;
 use crate::profile::{Cut, Ending};
 use crate::records::Sample;
 
+fn step(Site { frame, function, .. }: Site) -> Step {
+    Step { frame, function, cfa: 0 }
+}
+
 pub fn walk(sample: &Sample<'_>, rules: &mut Rules, code: &mut impl Code, steps: &mut Vec<Step>) -> Ending {
-    let step = |Site { frame, function, .. }| Step { frame, function, cfa: 0 };
-    let mut chain = sample.user_chain().iter().map(RuntimeAddress);
-    let first = chain.next();
+    let first = sample.user_chain().iter().next().map(RuntimeAddress);
     let Some(leaf) =
         code.site(CodeAddress::Interrupted(first.filter(|_| sample.in_kernel).unwrap_or(sample.ip)), rules)
     else {
@@ -21,10 +25,32 @@ pub fn walk(sample: &Sample<'_>, rules: &mut Rules, code: &mut impl Code, steps:
     steps.push(step(leaf));
     let Some(first) = first else { return Ending::Cut(Cut::NotRecorded) };
     // A precise event has an address of its own, and the chain is from a little later.
-    let mut rule = match code.site(CodeAddress::Interrupted(first), rules) {
-        Some(site) if site.function == leaf.function || leaf.rule == Rule::Unknown => site.rule,
-        _ => return Ending::Cut(Cut::NoFramePointer),
-    };
+    match code.site(CodeAddress::Interrupted(first), rules) {
+        Some(site) if site.function == leaf.function || leaf.rule == Rule::Unknown => {
+            follow(sample, site.rule, rules, code, steps, |_| {})
+        }
+        Some(site) => {
+            let mut addresses = vec![Some(first)];
+            steps[0] = step(site);
+            let ending = follow(sample, site.rule, rules, code, steps, |address| addresses.push(address));
+            skid::graft(step(leaf), steps, &addresses, code, rules);
+            ending
+        }
+        None => Ending::Cut(Cut::NoFramePointer),
+    }
+}
+
+/// Adds the callers of the one step, whose rule is `rule`. `note` hears each one's return address, or `None` for a gap.
+fn follow(
+    sample: &Sample<'_>,
+    mut rule: Rule,
+    rules: &mut Rules,
+    code: &mut impl Code,
+    steps: &mut Vec<Step>,
+    mut note: impl FnMut(Option<RuntimeAddress>),
+) -> Ending {
+    let mask = code.address_mask();
+    let mut chain = sample.user_chain().iter().skip(1).map(|address| RuntimeAddress(address & mask));
     // After a gap the frame pointer may have held anything, until a function that keeps one shows that it didn't.
     let (mut trusted, mut ending) = (steps.len(), Ending::Complete);
     let reason = loop {
@@ -39,13 +65,15 @@ pub fn walk(sample: &Sample<'_>, rules: &mut Rules, code: &mut impl Code, steps:
             // The kernel stops after `perf_event_max_stack` entries, 127 by default.
             break if sample.chain.0.len() >= 127 { Cut::TooDeep } else { Cut::NoFramePointer };
         };
-        let site = code.site(CodeAddress::Return(RuntimeAddress(next.0 & code.address_mask())), rules);
+        let site = code.site(CodeAddress::Return(next), rules);
         let Some(site) = site.filter(|site| site.rule != Rule::NotAReturnAddress) else { break Cut::NoFramePointer };
         let is_sure = is_framed != Some(false) && trusted == steps.len();
-        if is_framed == Some(false) {
-            steps.extend(code.gap().map(|frame| Step { frame, function: frame.0, cfa: 0 }));
+        if let Some(frame) = (is_framed == Some(false)).then(|| code.gap()).flatten() {
+            steps.push(Step { frame, function: frame.0, cfa: 0 });
+            note(None);
         }
         steps.push(step(site));
+        note(Some(next));
         rule = site.rule;
         if is_sure || rules.is_framed(rule) != Some(false) {
             trusted = steps.len();

@@ -5,13 +5,16 @@
 mod builtin;
 mod cfi;
 mod chain;
+mod code;
 mod evaluate;
 mod machine;
 mod row;
 mod rules;
 mod scan;
+mod skid;
 mod walk;
 
 pub use row::Rule;
 pub use rules::{KnownRows, Rules};
-pub use walk::{Code, CodeAddress, Site, Step, Walk, Walker};
+pub use code::{Code, CodeAddress, Site, Step};
+pub use walk::{Walk, Walker};

@@ -3,13 +3,15 @@
 //! The usual step reads two words and tracks only the stack and frame pointers. It leaves a note of its row, so that the
 //! other registers can be brought up to date in the rare case that a later step needs them.
 
+use super::code::{Code, CodeAddress, Step};
 use super::evaluate::{Frame, Missing};
 use super::machine::{Memory, Registers};
 use super::row::{RowId, Rule, Simple, Source};
 use super::rules::Rules;
+use super::{chain, skid};
 use crate::address::RuntimeAddress;
 use crate::arch::Arch;
-use crate::profile::{Cut, Ending, FrameId, StackMode};
+use crate::profile::{Cut, Ending, StackMode};
 use crate::records::{Sample, Words};
 
 /// More frames than fit in a copy of the stack: only a loop of signal frames gets here.
@@ -20,59 +22,6 @@ const LARGEST_FRAME: u64 = 8 << 20;
 
 /// The bytes below the stack pointer that a leaf function may use.
 const RED_ZONE: u64 = 128;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum CodeAddress {
-    /// The instruction that was about to run.
-    Interrupted(RuntimeAddress),
-    /// The instruction after a call. The frame is at the call, one byte earlier.
-    Return(RuntimeAddress),
-}
-
-impl CodeAddress {
-    /// An address inside the instruction that the frame is at, and whether that is a call.
-    #[inline]
-    pub fn inside(self) -> (RuntimeAddress, bool) {
-        match self {
-            Self::Interrupted(address) => (address, false),
-            Self::Return(address) => (RuntimeAddress(address.0.wrapping_sub(1)), true),
-        }
-    }
-}
-
-/// What is known of one address, in the form that is cached.
-#[derive(Clone, Copy, Debug)]
-pub struct Site {
-    pub frame: FrameId,
-    /// The same number for every site of one function.
-    pub function: u32,
-    pub rule: Rule,
-}
-
-/// The code of the sampled process, as it was at the time of the sample.
-pub trait Code {
-    /// `None` if nothing executable is mapped there.
-    fn site(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Site>;
-    /// A rule for a frame that is normally found through the frame pointer, when that isn't known.
-    fn rule_from_sp(&mut self, _address: CodeAddress, _rules: &mut Rules) -> Option<Rule> {
-        None
-    }
-    /// The frame that stands for callers that a chain of frame pointers skipped.
-    fn gap(&mut self) -> Option<FrameId> {
-        None
-    }
-
-    /// The bits that a user address can have. The others may hold a signature.
-    fn address_mask(&self) -> u64;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Step {
-    pub frame: FrameId,
-    pub function: u32,
-    /// With `function`, identifies this activation of it. 0 is unknown.
-    pub cfa: u64,
-}
 
 pub struct Walk<'a> {
     /// Leaf first. Empty if the program counter is in no known code.
@@ -88,6 +37,8 @@ pub struct Walker {
     unapplied: Vec<(RowId, u64)>,
     /// The outermost frame of the last walk, if that ran out of stack bytes.
     stranded: Option<Position<'static>>,
+    /// Where the last walk's first step led.
+    first_return: Option<RuntimeAddress>,
 }
 
 /// Where a walk stands.
@@ -108,7 +59,7 @@ impl Walker {
     pub fn walk(&mut self, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Walk<'_> {
         self.steps.clear();
         self.unapplied.clear();
-        self.stranded = None;
+        (self.stranded, self.first_return) = (None, None);
         let arch = sample.arch;
         // Each step's read depends on the last. Touching the lines first lets their cache misses overlap.
         std::hint::black_box(sample.stack.iter().step_by(64).take(96).fold(0, |sum, byte| sum ^ byte));
@@ -118,9 +69,19 @@ impl Walker {
                 let memory = Memory { start: sp, bytes: sample.stack, word: arch.word() };
                 let (address, fp) =
                     (CodeAddress::Interrupted(RuntimeAddress(pc)), registers.get(arch.fp()).unwrap_or(0));
-                self.run(Position { arch, memory, address, sp, fp, registers, sp_is_rough: false }, sample, mode, code)
+                let start = Position { arch, memory, address, sp, fp, registers, sp_is_rough: false };
+                let ending = self.run(start, sample, mode, code);
+                match (sample.is_precise && !sample.in_kernel, mode) {
+                    (false, _) => ending,
+                    (true, StackMode::Dwarf) => skid::judge(&mut self.steps, self.first_return, ending, code, &mut self.rules),
+                    // The chain is all of one moment, which the registers aren't.
+                    (true, _) => {
+                        self.steps.clear();
+                        chain::walk(sample, &mut self.rules, code, &mut self.steps)
+                    }
+                }
             }
-            _ => super::chain::walk(sample, &mut self.rules, code, &mut self.steps),
+            _ => chain::walk(sample, &mut self.rules, code, &mut self.steps),
         };
         Walk { steps: &self.steps, ending }
     }
@@ -202,6 +163,9 @@ impl Walker {
             }
             if let CodeAddress::Return(address) = &mut at.address {
                 address.0 &= mask;
+                if self.steps.len() == 1 {
+                    self.first_return = Some(*address);
+                }
             }
         }
         Ending::Cut(Cut::TooDeep)

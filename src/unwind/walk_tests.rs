@@ -4,6 +4,8 @@ use proptest::prelude::*;
 
 use super::super::row::{Cfa, Row};
 use super::*;
+use crate::profile::FrameId;
+use crate::unwind::Site;
 
 const ARCH: Arch = Arch::HOST;
 const SP: u64 = 0x7000;

@@ -208,7 +208,7 @@ impl Ratio {
     /// `None` when there are too few samples to say.
     pub fn of(&self, costs: &[Cost]) -> Option<f64> {
         let (dividend, divisor) = (costs[self.dividend], costs[self.divisor]);
-        (dividend.samples.min(divisor.samples) >= ENOUGH_FOR_A_RATIO)
+        (dividend.whole_samples().min(divisor.whole_samples()) >= ENOUGH_FOR_A_RATIO)
             .then(|| self.between(dividend.weight, divisor.weight))?
     }
 

@@ -130,17 +130,17 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
     advice.extend(super::calls::problems(selection.profile));
     super::calls::advise(selection, &mut advice);
     advice.extend(super::marks::advise(selection.profile));
-    let (event, samples) = (selection.chosen(), selection.total().samples);
+    let (event, samples) = (selection.chosen(), selection.total().whole_samples());
     let name = printable(&event.name);
     if !selection.has_samples {
         let why = "the program used too little of it while sampling was on, or is setuid";
         advice.push(Advice::Warning(format!(
             "there are no samples of {name}: {why}; run it for longer, or sample more often with -F"
         )));
-    } else if (1..ENOUGH_SAMPLES).contains(&samples) && !matches!(event.rate, Rate::Period(1) | Rate::Measured) {
+    } else if selection.total().samples > 0 && samples < ENOUGH_SAMPLES && !matches!(event.rate, Rate::Period(1) | Rate::Measured) {
         let text = format!(
             "only {}, too few to trust the percentages; run for longer, or sample more often with -F",
-            counted(samples, "sample")
+            counted(samples, if selection.total().runts > 0 { "whole sample" } else { "sample" })
         );
         advice.push(Advice::Warning(text));
     }

@@ -16,6 +16,8 @@ const CHUNKS_A_THREAD: usize = 8;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cost {
     pub samples: u64,
+    /// How many of them are runts. See [`Profile::runt_limits`].
+    pub runts: u64,
     /// The sum of the samples' periods.
     pub weight: u64,
     /// How many waits there were, and the longest.
@@ -23,8 +25,16 @@ pub struct Cost {
     pub longest: u64,
 }
 
+impl Cost {
+    /// The samples that count as evidence.
+    pub fn whole_samples(self) -> u64 {
+        self.samples.saturating_sub(self.runts)
+    }
+}
+
 impl AddAssign for Cost {
     fn add_assign(&mut self, other: Self) {
+        self.runts = self.runts.saturating_add(other.runts);
         self.samples = self.samples.saturating_add(other.samples);
         self.weight = self.weight.saturating_add(other.weight);
         self.waits = self.waits.saturating_add(other.waits);
@@ -118,6 +128,7 @@ impl Tally {
         };
         let threads: Vec<_> = profile.threads.iter().enumerate().map(stand_in).collect();
         let mut sums = Sums { firsts: vec![0; profile.stack_count()], ..Sums::default() };
+        let runt_limits = profile.runt_limits();
         let (mut cpus, mut recent_cpus) = (BTreeSet::new(), [None; 256]);
         let (mut earliest, mut latest, mut sampled_events) = (u64::MAX, 0, vec![false; profile.events.len()]);
         profile.for_each_sample(first, step, |sample| {
@@ -135,7 +146,8 @@ impl Tally {
                     cause: sample.cause(),
                 };
                 let (waits, longest) = sample.wait.map_or((0, 0), |wait| (wait.count.into(), wait.longest));
-                *sums.of(key) += Cost { samples: 1, weight, waits, longest };
+                let runts = u64::from(sample.weight < runt_limits[usize::from(sample.event)]);
+                *sums.of(key) += Cost { samples: 1, runts, weight, waits, longest };
             }
         })?;
         Ok(Self { entries: sums.entries, cpus, span: earliest..latest, sampled_events })

@@ -109,7 +109,7 @@ impl<'a> Split<'a> {
             Text::from(part.as_ref().and_then(|part| part.to_slice().ok()).unwrap_or_default())
         };
         let name = text(&wanted.path);
-        let stated = under(&self.binary.root, &text(&wanted.comp_dir).as_path().join(name.as_path()));
+        let stated = under(&self.binary.root(), &text(&wanted.comp_dir).as_path().join(name.as_path()));
         let base_name = name.base_name();
         let mut places = [stated].into_iter().chain(self.elsewhere(base_name.as_path().to_owned(), search));
         let found = places.find_map(|path| {
@@ -123,7 +123,7 @@ impl<'a> Split<'a> {
 
     /// Beside the binary, beside its debug file, and in the user's folders.
     fn elsewhere(&self, name: PathBuf, search: &Search) -> Vec<PathBuf> {
-        let files = [Some(under(&self.binary.root, &self.binary.path)), self.skeletons.path().map(PathBuf::from)];
+        let files = [Some(under(&self.binary.root(), &self.binary.path)), self.skeletons.path().map(PathBuf::from)];
         files.into_iter().flatten().map(|file| file.with_file_name(&name)).chain(search.in_folders(&name)).collect()
     }
 

@@ -60,7 +60,7 @@ impl CallChange {
 /// The weight by which one sample can be off. Measured time is exact but for its stacks, which are as fine as the
 /// samples on a CPU and the looks at waits.
 pub fn resolution(run: &Selection<'_>) -> f64 {
-    let mean = |cost: Cost| cost.weight as f64 / cost.samples.max(1) as f64;
+    let mean = |cost: Cost| cost.weight as f64 / cost.whole_samples().max(1) as f64;
     match (run.chosen().rate, run.profile.events[0].unit) {
         (Rate::Measured, Unit::Nanoseconds) => mean(run.totals[0]).max(1e6),
         (Rate::Measured, Unit::Count) => 1e6,
@@ -69,7 +69,7 @@ pub fn resolution(run: &Selection<'_>) -> f64 {
 }
 
 fn observation(run: &Selection<'_>, cost: Cost) -> Observation {
-    let (weight, samples) = (cost.weight as f64, cost.samples as f64);
+    let (weight, samples) = (cost.weight as f64, cost.whole_samples().max(cost.samples.min(1)) as f64);
     // A long wait is one sample, but is known as well as this many would tell.
     let equal = || (weight / resolution(run)).powi(2) / samples.max(1.0);
     Observation { weight, samples: if run.chosen().rate == Rate::Measured { equal().max(samples) } else { samples } }

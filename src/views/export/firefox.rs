@@ -9,6 +9,7 @@ use indexmap::IndexSet;
 use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
+use super::cpu_time::CpuClock;
 use crate::profile::{FunctionId, Module, ModuleId, Rate, Sample, ThreadId, Unit};
 use crate::records::MarkKind;
 use crate::text::{Text, hex};
@@ -211,19 +212,26 @@ impl Tables {
         let stack = |sample: &Sample| {
             *known.entry((sample.stack, sample.cause())).or_insert_with(|| self.stack(selection, sample))
         };
+        // In periods, the counts of a hardware event are the numbers of samples that they are shown as.
+        let is_hardware = selection.chosen().precision.is_some();
+        let period = if is_hardware { selection.total().weight / selection.total().whole_samples().max(1) } else { 1 };
+        let period = period.max(1) as f64;
         let mut table = json!({
             "length": samples.len(),
             "stack": samples.iter().map(stack).collect::<Value>(),
             "time": samples.iter().map(|sample| milliseconds(sample.time)).collect::<Value>(),
             "weightType": "samples",
-            "weight": (!as_samples).then(|| samples.iter().map(|sample| sample.weight).collect::<Value>()),
+            "weight": (!as_samples).then(|| samples.iter().map(|sample| sample.weight as f64 / period).collect::<Value>()),
         });
-        if selection.chosen().unit == Unit::Nanoseconds {
-            let running = |sample: &Sample| if sample.wait.is_some() { 0 } else { sample.weight };
+        // The profiler knows no weights but samples, time and bytes.
+        let clock = CpuClock::of(selection, selection.event);
+        if selection.chosen().unit == Unit::Nanoseconds || clock.is_some() {
+            let time = |sample: &Sample| clock.map_or(sample.weight, |clock| clock.time(sample.weight));
+            let running = |sample: &Sample| if sample.wait.is_some() { 0 } else { time(sample) };
             table["threadCPUDelta"] = samples.iter().map(running).collect();
             if !as_samples {
                 table["weightType"] = "tracing-ms".into();
-                table["weight"] = samples.iter().map(|sample| milliseconds(sample.weight)).collect();
+                table["weight"] = samples.iter().map(|sample| milliseconds(time(sample))).collect();
             }
         }
         let (thread, process) = (&profile.threads[id.index()], profile.process_of(id));

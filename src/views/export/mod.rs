@@ -1,5 +1,6 @@
 //! Writes a profile in the formats of other tools.
 
+mod cpu_time;
 mod firefox;
 mod folded;
 mod pprof;

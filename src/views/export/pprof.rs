@@ -5,12 +5,15 @@ use std::io::{self, Write};
 use indexmap::IndexSet;
 use prost::Message;
 
+use super::cpu_time::CpuClock;
 use crate::profile::{self, Event, FileId, FunctionId, ModuleId, ModuleKind, Rate, Unit};
 use crate::text::{Text, hex};
 use crate::views::steps::Item;
 use crate::views::table::unit_name;
 use crate::views::tally::{Cost, Key};
 use crate::views::{Selection, quality};
+
+const CPU: &str = "cpu";
 
 #[derive(Message)]
 struct Profile {
@@ -139,11 +142,13 @@ fn id<T: std::hash::Hash + Eq>(set: &mut IndexSet<T>, item: T) -> u64 {
     set.insert_full(item).0 as u64 + 1
 }
 
-/// The first value of each sample is its number of samples of the chosen event, and the others are the events' weights.
+/// The first value of each sample is its number of whole samples of the chosen event. The events' weights follow, and
+/// then the CPU time, by whose name Pyroscope and Parca know a CPU profile.
 pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {
     let (profile, chosen) = (selection.profile, selection.chosen());
     let (mut strings, mut items) = (Strings([String::new()].into()), IndexSet::new());
-    let samples = samples(selection, &mut items, &mut strings);
+    let clock = CpuClock::best(selection).filter(|_| profile.events.iter().all(|event| event.name != CPU));
+    let samples = samples(selection, clock, &mut items, &mut strings);
     let (mut modules, mut functions) = (modules(selection), IndexSet::new());
     let location = |(&item, number): (&Item, u64)| {
         let frame = item.frame().map(|frame| profile.frames[frame.index()]);
@@ -174,12 +179,15 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
     let functions = functions.iter().zip(1..).map(function).collect();
     let types =
         [("samples", Unit::Count)].into_iter().chain(profile.events.iter().map(|event| (&*event.name, event.unit)));
-    let is_cpu_time = chosen.unit == Unit::Nanoseconds && chosen.rate != Rate::Measured;
+    let types = types.chain(clock.map(|_| (CPU, Unit::Nanoseconds)));
+    let (period_type, period) = match (clock.filter(|clock| clock.event == selection.event), period(chosen, selection)) {
+        (Some(clock), period) => (strings.value_type(CPU, Unit::Nanoseconds), clock.time(period)),
+        (None, period) => (strings.value_type(&chosen.name, chosen.unit), period),
+    };
     let message = Profile {
         sample_types: types.map(|(name, unit)| strings.value_type(name, unit)).collect(),
-        // Pyroscope and Parca know a CPU profile by this name.
-        period_type: Some(strings.value_type(if is_cpu_time { "cpu" } else { &chosen.name }, chosen.unit)),
-        period: period(chosen, selection),
+        period_type: Some(period_type),
+        period,
         comments: vec![strings.add(&profile.recordings[0].run.target), strings.add(quality::verdict(selection))],
         default_sample_type: strings.add(Text::from(if as_samples { "samples" } else { &chosen.name })),
         started: profile.started(),
@@ -196,18 +204,19 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
 fn period(event: &Event, selection: &Selection<'_>) -> u64 {
     match event.rate {
         Rate::Period(period) => period,
-        _ => selection.total().weight.checked_div(selection.total().samples).unwrap_or(1),
+        _ => selection.total().weight.checked_div(selection.total().whole_samples()).unwrap_or(1),
     }
 }
 
-fn samples(selection: &Selection<'_>, items: &mut IndexSet<Item>, strings: &mut Strings) -> Vec<Sample> {
+fn samples(selection: &Selection<'_>, clock: Option<CpuClock>, items: &mut IndexSet<Item>, strings: &mut Strings) -> Vec<Sample> {
     let profile = selection.profile;
     let sample = |same: &[(Key, Cost)]| {
         let (key, mut values) = (same[0].0, vec![0; 1 + profile.events.len()]);
         for (key, cost) in same {
-            values[0] += if key.event == selection.event { cost.samples } else { 0 };
+            values[0] += if key.event == selection.event { cost.whole_samples() } else { 0 };
             values[1 + usize::from(key.event)] = cost.weight.min(i64::MAX as u64);
         }
+        values.extend(clock.map(|clock| clock.time(values[1 + usize::from(clock.event)]).min(i64::MAX as u64)));
         let (thread, process) = (&profile.threads[key.thread.index()], profile.process_of(key.thread));
         // Only text can be matched by `-tagfocus` everywhere, and kept as a label by the continuous profilers.
         let mut labels = vec![

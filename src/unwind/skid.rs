@@ -1,0 +1,74 @@
+//! Joins a precise event's instruction to its stack.
+//!
+//! PEBS and IBS note the instruction at once, but the registers, the stack and the chain of frame pointers
+//! are those of the interrupt, some instructions later. The thread may have pushed, called or returned
+//! since. A caller is only believed if its call leads to the sampled function.
+
+use super::code::{Code, CodeAddress, Step};
+use super::rules::Rules;
+use crate::address::RuntimeAddress;
+use crate::profile::{Cut, Ending};
+
+/// How far the thread is taken to have got after a return, in bytes.
+const LONGEST_SKID: u64 = 96;
+/// How many calls it may have made.
+const DEEPEST_SKID: usize = 4;
+
+fn calls(return_address: RuntimeAddress, function: u32, code: &mut impl Code, rules: &mut Rules) -> bool {
+    let target = code.call_target(return_address);
+    target.and_then(|target| code.site(CodeAddress::Interrupted(target), rules)).is_some_and(|site| site.function == function)
+}
+
+/// For a walk with unwind tables, whose first step paired the old instruction with the new registers.
+pub fn judge(
+    steps: &mut Vec<Step>,
+    first_return: Option<RuntimeAddress>,
+    ending: Ending,
+    code: &mut impl Code,
+    rules: &mut Rules,
+) -> Ending {
+    let Some(leaf) = steps.first() else { return ending };
+    let has_failed = matches!(ending, Ending::Cut(Cut::BadReturnAddress | Cut::OtherStack));
+    if !has_failed && first_return.is_some_and(|address| calls(address, leaf.function, code, rules)) {
+        return ending;
+    }
+    // Callers that lead to a root are mostly right, and worth showing under the mark.
+    if let Ending::Cut(_) = ending {
+        steps.truncate(1);
+    }
+    // They are no evidence for recovering other stacks.
+    steps.iter_mut().for_each(|step| step.cfa = 0);
+    Ending::Cut(Cut::Skid)
+}
+
+/// Puts `leaf` on a chain that starts in another function. `addresses` has where each of `steps` is, and
+/// `None` for a gap.
+pub fn graft(
+    leaf: Step,
+    steps: &mut Vec<Step>,
+    addresses: &[Option<RuntimeAddress>],
+    code: &mut impl Code,
+    rules: &mut Rules,
+) {
+    // The thread has gone on into callees. The chain has the function itself, or at least its caller.
+    for index in 1..steps.len().min(2 * DEEPEST_SKID) {
+        let Some(address) = addresses[index] else { continue };
+        let is_itself = steps[index].function == leaf.function;
+        if is_itself || calls(address, leaf.function, code, rules) {
+            steps.splice(..index + usize::from(is_itself), [leaf]);
+            return;
+        }
+    }
+    // It has returned, and is a little past the call.
+    let now = addresses[0].unwrap_or_default();
+    let mut behind = (0..=LONGEST_SKID).map(|distance| RuntimeAddress(now.0.wrapping_sub(distance)));
+    let call = behind.find(|&address| calls(address, leaf.function, code, rules));
+    let site = call.and_then(|address| code.site(CodeAddress::Return(address), rules));
+    let between = match site.filter(|site| site.function == steps[0].function) {
+        Some(site) => Some(Step { frame: site.frame, ..steps[0] }),
+        // The first of the chain may be the caller, or another of its callees.
+        None if addresses.get(1) == Some(&None) => None,
+        None => code.gap().map(|frame| Step { frame, function: frame.0, cfa: 0 }),
+    };
+    steps.splice(..1, [leaf].into_iter().chain(between));
+}
