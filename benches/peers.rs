@@ -120,6 +120,13 @@ fn costs(folder: &Path, tools: &[Tool]) {
     compare("samples lost with every CPU busy", "", &in_turns(3, tools, lost));
 }
 
+fn median_and_error(mut percentages: Vec<f64>) -> String {
+    percentages.sort_by(f64::total_cmp);
+    // The order statistics that bound a median with 95% confidence.
+    let (middle, reach) = (percentages.len() / 2, (0.98 * (percentages.len() as f64).sqrt()).round() as usize);
+    format!("{:.1}% ± {:.1}", percentages[middle], (percentages[middle + reach] - percentages[middle - reach]) / 2.0)
+}
+
 /// At the default rate. perf without stacks is the floor.
 fn slowdown(folder: &Path, mut tools: Vec<Tool>) {
     tools.iter_mut().for_each(|tool| tool.record = tool.record.replace("--call-graph dwarf", ""));
@@ -135,14 +142,27 @@ fn slowdown(folder: &Path, mut tools: Vec<Tool>) {
             tools.iter().map(|tool| excess(figure(tool.record(folder, 997, command).unwrap()))).collect::<Vec<_>>()
         };
         let rounds: Vec<_> = (0..rounds).map(round).collect();
-        let cell = |tool: usize| {
-            let mut values: Vec<_> = rounds.iter().map(|round| round[tool]).collect();
-            values.sort_by(f64::total_cmp);
-            // The order statistics that bound a median with 95% confidence.
-            let (middle, reach) = (values.len() / 2, (0.98 * (values.len() as f64).sqrt()).round() as usize);
-            format!("{:.1}% ± {:.1}", values[middle], (values[middle + reach] - values[middle - reach]) / 2.0)
-        };
+        let cell = |tool: usize| median_and_error(rounds.iter().map(|round| round[tool]).collect());
         row(label, (0..tools.len()).map(cell));
+    }
+}
+
+/// At each engine's default rate, with a CPU to spare for the recorder and without.
+fn engines(folder: &Path) {
+    run(folder, &format!("cc -O2 {FIXTURES}/gaps.c -o gaps"));
+    row("time taken from a spinning program", ["perf engine", "timer engine"].map(str::to_owned));
+    for (label, confinement, command) in [
+        ("  as it is", "", "./gaps"),
+        ("  making system calls", "", "./gaps calls"),
+        ("  sharing one CPU with the recorder", "taskset -c 0", "./gaps"),
+    ] {
+        let figure = |recorder: &str| own_figure(&run(folder, &format!("{confinement} {recorder} {command}")));
+        let round = |_| {
+            let alone = figure("");
+            ["perf", "timer"].map(|engine| figure(&format!("{SAMPLER} record -q --engine {engine} --")) - alone)
+        };
+        let rounds: Vec<_> = (0..21).map(round).collect();
+        row(label, [0, 1].map(|engine| median_and_error(rounds.iter().map(|round| round[engine]).collect())));
     }
 }
 
@@ -206,6 +226,10 @@ fn large_dwarf(folder: &Path) {
 fn main() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
+    engines(folder);
+    if std::env::args().any(|word| word == "engines") {
+        return;
+    }
     let mut tools = vec![
         Tool {
             name: "sampler",

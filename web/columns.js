@@ -46,8 +46,10 @@ export function eventColumns({ profile, tally }) {
       : [],
   );
   const ratios = profile.ratios.map(({ name, dividend, divisor, isPercent, least }) => {
-    const value = (/** @type {EventRow} */ { weights, samples }) =>
-      Math.min(samples[dividend], samples[divisor]) >= least ? weights[dividend] / weights[divisor] : 0;
+    const value = (/** @type {EventRow} */ { weights, samples, runts }) =>
+      [dividend, divisor].every((event) => samples[event] - runts[event] >= least)
+        ? weights[dividend] / weights[divisor]
+        : 0;
     const show = (/** @type {EventRow} */ row) =>
       value(row) === 0 ? "" : isPercent ? showPercent(value(row), 1) : value(row).toFixed(2);
     return /** @type {Column<EventRow>} */ ({ name, style: "number", value, show });

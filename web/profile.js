@@ -30,6 +30,7 @@ import { unpackSpans } from "./spans.js";
  * @property {{ text: string, isWarning: boolean }[]} advice
  * @property {number} event the one to start with
  * @property {{ name: string, unit: import("./format.js").Unit }[]} events
+ * @property {number[]} runtLimits by event: a sample that weighs less is too small to count as evidence
  * @property {number | null} waitEvent
  * @property {number | null} wallEvent
  * @property {{ name: string, dividend: number, divisor: number, isPercent: boolean, least: number }[]} ratios

@@ -6,7 +6,7 @@ import { regroup } from "./tally.js";
 /**
  * @typedef {import("./tally.js").Scene} Scene
  * @typedef {{ key: number, own: number, total: number }} Row
- * @typedef {Row & { weights: number[], samples: number[] }} EventRow with its self cost in each event
+ * @typedef {Row & { weights: number[], samples: number[], runts: number[] }} EventRow with its self cost in each event
  */
 
 /**
@@ -19,12 +19,14 @@ import { regroup } from "./tally.js";
 function eventRows({ tally }, table, group, totals) {
   const weights = tally.events.map((sums) => sums && group(sums[table].weights));
   const samples = tally.events.map((sums) => sums && group(sums[table].samples));
+  const runts = tally.events.map((sums) => sums && group(sums[table].runts));
   const rows = [];
   for (let key = 0; key < (weights.find(Boolean)?.length ?? 0); key++) {
     if (!totals?.[key] && !samples.some((counts) => counts?.[key])) continue;
     const own = weights[tally.event]?.[key] ?? 0;
     const column = (/** @type {Float64Array | undefined} */ values) => values?.[key] ?? 0;
-    rows.push({ key, own, total: totals?.[key] ?? own, weights: weights.map(column), samples: samples.map(column) });
+    const byEvent = { weights: weights.map(column), samples: samples.map(column), runts: runts.map(column) };
+    rows.push({ key, own, total: totals?.[key] ?? own, ...byEvent });
   }
   return rows.sort((a, b) => b.own - a.own || b.total - a.total);
 }

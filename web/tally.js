@@ -4,7 +4,7 @@ import { totalsOf } from "./call-tree.js";
 import { keptSpans } from "./spans.js";
 
 /**
- * @typedef {{ weights: Float64Array, samples: Float64Array }} Sums
+ * @typedef {{ weights: Float64Array, samples: Float64Array, runts: Float64Array }} Sums
  * @typedef {{ stacks: Sums, threads: Sums, cpus: Sums }} EventSums
  * @typedef {ReturnType<typeof tallySamples>} Tally
  * @typedef {{ profile: import("./profile.js").Profile, state: import("./state.js").State, tally: Tally }} Scene
@@ -12,12 +12,13 @@ import { keptSpans } from "./spans.js";
 
 /** @param {number} length @returns {Sums} */
 export function noSums(length) {
-  return { weights: new Float64Array(length), samples: new Float64Array(length) };
+  return { weights: new Float64Array(length), samples: new Float64Array(length), runts: new Float64Array(length) };
 }
 
-/** @param {Sums} sums @param {number} at @param {number} weight */
-function charge(sums, at, weight) {
+/** @param {Sums} sums @param {number} at @param {number} weight @param {boolean} isRunt */
+function charge(sums, at, weight, isRunt) {
   sums.weights[at] += weight;
+  if (isRunt) sums.runts[at]++;
   sums.samples[at]++;
 }
 
@@ -49,7 +50,7 @@ export function keepsThread(profile, { process, thread }, index) {
 
 /** @param {Scene["profile"]} profile @param {Scene["state"]} state */
 export function tallySamples(profile, state) {
-  const { samples, stacks, calls, callOf, leafModule, waitEvent, wallEvent } = profile;
+  const { samples, stacks, calls, callOf, leafModule, waitEvent, wallEvent, runtLimits } = profile;
   const event = state.event ?? profile.event;
   const isKept = Uint8Array.from(profile.threads, (_, index) => Number(keepsThread(profile, state, index)));
   const spans = keptSpans(profile.spans, state);
@@ -72,10 +73,11 @@ export function tallySamples(profile, state) {
   /** Idle threads keep their rows in the tables of tasks. @param {number} kind @param {number} at @param {number} weight */
   const add = (kind, at, weight, isSetApart = false) => {
     const sums = (events[kind] ??= open());
-    charge(sums.threads, samples.thread[at], weight);
+    const isRunt = weight < runtLimits[kind];
+    charge(sums.threads, samples.thread[at], weight, isRunt);
     if (isSetApart) return;
-    charge(sums.stacks, samples.stack[at], weight);
-    charge(sums.cpus, samples.cpu[at], weight);
+    charge(sums.stacks, samples.stack[at], weight, isRunt);
+    charge(sums.cpus, samples.cpu[at], weight, isRunt);
   };
   for (let at = 0, wait = -1; at < samples.time.length && samples.time[at] < to; at++) {
     const kind = samples.event[at];

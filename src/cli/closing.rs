@@ -53,7 +53,9 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
     // Of a program that hardly ran, the waits say more.
     let waits = Filters { event: Some(Event::WAIT.to_owned()), ..Filters::default() };
     let (view, selection) = match selection.wait_event() {
-        Some(_) if selection.total().whole_samples() < 100 => (View::Waits, Selection::new(profile, &waits, Apart::Nothing)?),
+        Some(_) if selection.total().whole_samples() < 100 => {
+            (View::Waits, Selection::new(profile, &waits, Apart::Nothing)?)
+        }
         _ => (View::Hotspot, selection),
     };
     if selection.total().samples > 0 {

@@ -69,6 +69,7 @@ const RECORD_FAILED: u8 = 125;
 
 /// Returns the exit status.
 pub fn run() -> u8 {
+    env_logger::Builder::new().filter_level(log::LevelFilter::Off).parse_env("SAMPLER_LOG").init();
     let is_record = std::env::args_os().nth(1).is_some_and(|word| word == "record");
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,

@@ -64,7 +64,7 @@ pub struct Flags {
     /// What takes the samples
     #[arg(long, value_enum, ignore_case = true, default_value_t, help_heading = "Sampling")]
     engine: EngineChoice,
-    /// Samples a second [default: 997, or 499 with the timer]
+    /// Samples a second [default: 997, or 283 with the timer]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = parse_frequency, group = "rate", help_heading = "Sampling")]
     frequency: Option<u64>,
     /// Time between samples

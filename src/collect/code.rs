@@ -85,6 +85,11 @@ impl Code for ProcessCode<'_> {
         Some(RuntimeAddress(return_address.0.wrapping_add(distance)))
     }
 
+    fn is_reentered(&mut self, entry: RuntimeAddress) -> bool {
+        let Some(mapping) = self.space.find(entry) else { return false };
+        matches!(mapping.backing, Backing::Module(index) if self.modules.is_reentered(index, mapping.offset_of(entry)))
+    }
+
     fn gap(&mut self) -> Option<FrameId> {
         Some(self.modules.placeholder_frame(Placeholder::SkippedCaller, self.output))
     }

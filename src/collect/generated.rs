@@ -57,7 +57,10 @@ impl Generated {
         let uid =
             number("Uid", |uids| uids.split_whitespace().nth(3)).unwrap_or_else(|| nix::unistd::geteuid().as_raw());
         let clock_offset = crate::machine::clock_offset(tid);
-        Self::at(JitHome { tmp, pid: inner_pid, uid: Some(uid), clock_offset, started: started - locate::CLOCK_SLACK }, root)
+        Self::at(
+            JitHome { tmp, pid: inner_pid, uid: Some(uid), clock_offset, started: started - locate::CLOCK_SLACK },
+            root,
+        )
     }
 
     fn at(home: JitHome, root: std::path::PathBuf) -> Self {
@@ -88,8 +91,7 @@ impl Generated {
 
     pub fn use_dump(&mut self, map: &Map) {
         let path = untrusted::under(&self.root, map.path.as_path());
-        let is_its_own =
-            |file: &File| file.metadata().is_ok_and(|found| self.uid.is_none_or(|uid| found.uid() == uid));
+        let is_its_own = |file: &File| file.metadata().is_ok_and(|found| self.uid.is_none_or(|uid| found.uid() == uid));
         if let Some(file) = untrusted::open_unlinked(&path).ok().filter(is_its_own) {
             self.code.use_dump(file);
         }

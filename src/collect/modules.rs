@@ -32,12 +32,13 @@ struct Loaded {
     functions: FxHashMap<LinkAddress, u32>,
     rules_from_sp: FxHashMap<FileOffset, Option<Rule>>,
     variables: FxHashMap<LinkAddress, Text>,
+    reentered: FxHashMap<FileOffset, bool>,
 }
 
 impl Loaded {
     fn new(module: Module, binary: Result<Arc<Binary>, String>) -> Self {
-        let (sites, rows, functions, rules_from_sp, variables) = Default::default();
-        Self { module, binary, unopened: None, id: None, sites, rows, functions, rules_from_sp, variables }
+        let (sites, rows, functions, rules_from_sp, variables, reentered) = Default::default();
+        Self { module, binary, unopened: None, id: None, sites, rows, functions, rules_from_sp, variables, reentered }
     }
 
     fn of(map: &Map, binary: Result<Binary, String>) -> Self {
@@ -246,6 +247,13 @@ impl Modules {
         let start = after.plus(if arch == Arch::Aarch64 { -4 } else { -5 });
         let call = instructions::decode(arch, image.bytes_at(start)?, start).filter(|call| call.next() == after)?;
         if let Flow::Call(Some(target)) = call.flow { Some(target.0.wrapping_sub(after.0)) } else { None }
+    }
+
+    pub fn is_reentered(&mut self, index: usize, entry: FileOffset) -> bool {
+        let Loaded { binary: Ok(binary), reentered, .. } = &mut self.loaded[index] else { return false };
+        let image = &binary.image;
+        let is_reentered = |entry| image.stub(entry).is_some() || image.calls_itself(entry);
+        *reentered.entry(entry).or_insert_with(|| image.link_address(entry).is_some_and(is_reentered))
     }
 
     /// The name of the variable at `address`, if it belongs to the module whose code is in `mapping`.

@@ -57,7 +57,9 @@ impl Past {
         let module = Module { path: map.plain_path(), ..Module::special(ModuleKind::UnreadFile) };
         self.open_verified(map, time).or_else(|reason| match map.identity {
             FileIdentity::BuildId(_) => Err(reason),
-            _ => self.search.on_trust(&module, |image| image.has_mapping(map.offset, map.length)).unwrap_or(Err(reason)),
+            _ => {
+                self.search.on_trust(&module, |image| image.has_mapping(map.offset, map.length)).unwrap_or(Err(reason))
+            }
         })
     }
 
@@ -91,7 +93,8 @@ impl Past {
                 ))
             }
             FileIdentity::Unknown => {
-                Err("perf noted no build id, so no file can be shown to be the one that ran; --symbols vouches for one".to_owned())
+                Err("perf noted no build id, so no file can be shown to be the one that ran; --symbols vouches for one"
+                    .to_owned())
             }
         }
     }

@@ -50,6 +50,15 @@ impl Image {
             .any(|(tag, value)| tag == TEXTREL || (tag == FLAGS && value & 4 != 0))
     }
 
+    /// Whether the function that starts at `entry` has a direct call of itself.
+    pub fn calls_itself(&self, entry: LinkAddress) -> bool {
+        let end = self.unwind_entry(entry).map_or(entry, |function| function.range().end);
+        let Some((arch, code)) = self.arch().zip(self.bytes_at(entry)) else { return false };
+        let mut body =
+            instructions::decode_all(arch, code, entry).take_while(|(instruction, _)| instruction.address < end);
+        body.any(|(instruction, _)| instruction.flow == Flow::Call(Some(entry)))
+    }
+
     /// The functions that an indirect function's resolver chooses from: those whose address it takes.
     pub fn versions_of(&self, resolver: &CodeSymbol<'_>) -> Vec<LinkAddress> {
         let Some(((arch, code), end)) = self.arch().zip(self.bytes_at(resolver.start)).zip(resolver.end) else {

@@ -36,7 +36,8 @@ impl Profile {
         if self.events.iter().any(is_adjusted) {
             let step = self.sample_chunks().div_ceil(CHUNKS).max(1);
             // Damage is reported when the samples themselves are read.
-            let _ = self.for_each_sample(step / 2, step, |sample| periods[usize::from(sample.event)].push(sample.weight));
+            let _ =
+                self.for_each_sample(step / 2, step, |sample| periods[usize::from(sample.event)].push(sample.weight));
         }
         let weighted_median = |(event, mut periods): (&Event, Vec<u64>)| {
             periods.sort_unstable();

@@ -106,20 +106,20 @@ impl Binary {
     }
 
     fn look_for_debug_file(&self) -> Lookup {
-            let mut lookup = Lookup::default();
-            let candidates = if self.image.has_section(".debug_info") { Vec::new() } else { self.candidates() };
-            for (path, how) in candidates {
-                match Image::open(&path) {
-                    Ok(file) if file.bytes().len() == self.image.bytes().len() && !file.has_section(".debug_info") => {}
-                    Ok(file) if self.is_described_by(&file) => {
-                        return Lookup { found: Some((Arc::new(file), how)), rejected: Vec::new() };
-                    }
-                    Ok(_) => lookup.rejected.push(format!("{} is for another build", os_text(path))),
-                    Err(reason) if path.exists() => lookup.rejected.push(format!("{}: {reason}", os_text(path))),
-                    Err(_) => {}
+        let mut lookup = Lookup::default();
+        let candidates = if self.image.has_section(".debug_info") { Vec::new() } else { self.candidates() };
+        for (path, how) in candidates {
+            match Image::open(&path) {
+                Ok(file) if file.bytes().len() == self.image.bytes().len() && !file.has_section(".debug_info") => {}
+                Ok(file) if self.is_described_by(&file) => {
+                    return Lookup { found: Some((Arc::new(file), how)), rejected: Vec::new() };
                 }
+                Ok(_) => lookup.rejected.push(format!("{} is for another build", os_text(path))),
+                Err(reason) if path.exists() => lookup.rejected.push(format!("{}: {reason}", os_text(path))),
+                Err(_) => {}
             }
-            lookup
+        }
+        lookup
     }
 
     /// Where GDB would look: in the process's own root, and then in ours.

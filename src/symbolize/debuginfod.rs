@@ -77,7 +77,9 @@ fn headers(complaints: &mut Vec<String>) -> Vec<(String, String)> {
     let mut complain = |problem| complaints.push(format!("DEBUGINFOD_HEADERS_FILE {}: {problem}", os_text(&path)));
     let text = fs::read_to_string(&path).map_err(|error| complain(error.to_string())).unwrap_or_default();
     let mut headers = Vec::new();
-    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty()) {
+    for (line, number) in
+        text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty())
+    {
         match line.split_once(':').map(|(name, value)| (name.trim(), value.trim())) {
             Some((name, value)) if Request::is_header(name, value) => headers.push((name.to_owned(), value.to_owned())),
             _ => complain(format!("line {number} is left out; write it as `Name: value`")),

@@ -45,7 +45,9 @@ impl Request {
     fn check_size(&self, size: u64) -> Result<(), Failure> {
         match self.largest_size {
             Some(limit) if size > limit => Err(Failure::OverLimit("it is larger than DEBUGINFOD_MAXSIZE".to_owned())),
-            _ if size > LARGEST_DOWNLOAD => Err(Failure::OverLimit(format!("it is over {}", show_size(LARGEST_DOWNLOAD)))),
+            _ if size > LARGEST_DOWNLOAD => {
+                Err(Failure::OverLimit(format!("it is over {}", show_size(LARGEST_DOWNLOAD))))
+            }
             _ => Ok(()),
         }
     }
@@ -55,7 +57,9 @@ impl Request {
         let mut file = File::create(path).map_err(Failure::of_cache)?;
         // The client can only limit a whole transfer, and a large one takes long. A thread lets us limit each silence.
         let ((sender, pieces), request, url) = (mpsc::sync_channel(16), self.clone(), url.to_owned());
-        std::thread::spawn(move || request.read(&url, &sender).or_else(|failure| sender.send(Err(failure)).map_err(drop)));
+        std::thread::spawn(move || {
+            request.read(&url, &sender).or_else(|failure| sender.send(Err(failure)).map_err(drop))
+        });
         let (mut size, start) = (0, Instant::now());
         loop {
             progress(size);
@@ -66,7 +70,12 @@ impl Request {
                 _ if Some(patience) == left => {
                     return Err(Failure::OverLimit("it takes longer than DEBUGINFOD_MAXTIME".to_owned()));
                 }
-                _ => return Err(Failure::Lasting(format!("no answer in {} s (DEBUGINFOD_TIMEOUT sets that)", patience.as_secs()))),
+                _ => {
+                    return Err(Failure::Lasting(format!(
+                        "no answer in {} s (DEBUGINFOD_TIMEOUT sets that)",
+                        patience.as_secs()
+                    )));
+                }
             };
             if piece.is_empty() {
                 return Ok(());
@@ -109,7 +118,8 @@ impl Request {
         )]
         let _ = rustls::crypto::ring::default_provider().install_default();
         let tls = ureq::tls::TlsConfig::builder().root_certs(ureq::tls::RootCerts::PlatformVerifier).build();
-        let config = ureq::Agent::config_builder().tls_config(tls).user_agent(concat!("sampler/", env!("CARGO_PKG_VERSION")));
+        let config =
+            ureq::Agent::config_builder().tls_config(tls).user_agent(concat!("sampler/", env!("CARGO_PKG_VERSION")));
         let limit = self.largest_size.map(|size| ("X-DEBUGINFOD-MAXSIZE".to_owned(), size.to_string()));
         let get = config.build().new_agent().get(url);
         let get = self.headers.iter().chain(&limit).fold(get, |get, (name, value)| get.header(name, value));
@@ -117,7 +127,9 @@ impl Request {
             Ok(response) => response.into_body(),
             Err(ureq::Error::StatusCode(404)) => return Err(Failure::NotFound),
             // That is how a server refuses a file for the size in our header.
-            Err(ureq::Error::StatusCode(406)) if limit.is_some() => return self.check_size(u64::MAX).map(|()| Box::new(io::empty()) as _),
+            Err(ureq::Error::StatusCode(406)) if limit.is_some() => {
+                return self.check_size(u64::MAX).map(|()| Box::new(io::empty()) as _);
+            }
             Err(error @ ureq::Error::StatusCode(400..=407)) => return Err(Failure::Lasting(error.to_string())),
             Err(error) => return Err(Failure::Passing(error.to_string())),
         };

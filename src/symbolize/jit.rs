@@ -221,7 +221,8 @@ impl GeneratedCode {
             PathBuf::from(tmp.as_ref().map_or("/tmp".to_owned(), |tmp| format!("/proc/self/fd/{}", tmp.as_raw_fd())));
         let file = untrusted::open_unlinked(&folder.join(format!("perf-{pid}.map"))).ok()?;
         let found = file.metadata().ok()?;
-        (uid.is_none_or(|uid| found.uid() == uid) && found.nlink() == 1 && machine::modified(&found) >= started).then_some(file)
+        (uid.is_none_or(|uid| found.uid() == uid) && found.nlink() == 1 && machine::modified(&found) >= started)
+            .then_some(file)
     }
 
     /// The code that was at `address` at `time`.

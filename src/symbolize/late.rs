@@ -56,7 +56,8 @@ pub fn fill_in(profile: &Profile, search: Search) -> Names {
                 *address = binary.image.link_address(FileOffset(*address)).map_or(*address, |linked| linked.0);
             }
         }
-        let problems = if wants_more[index] { symbolizer.search().mismatches(module, binary.is_ok()) } else { Vec::new() };
+        let problems =
+            if wants_more[index] { symbolizer.search().mismatches(module, binary.is_ok()) } else { Vec::new() };
         symbolizer.add_module(id, module.clone(), binary);
         // A debug file without its binary can't name everything that the binary could, so keep what it can't better.
         symbolizer.name_frames(id, &frames, |frame| !profile.locations(frame).is_empty());

@@ -51,6 +51,12 @@ pub trait Code {
         None
     }
 
+    /// Whether the function at `entry` can run twice in quick succession under different callers: it calls
+    /// itself, or it is a stub that the function behind it calls too.
+    fn is_reentered(&mut self, _entry: RuntimeAddress) -> bool {
+        false
+    }
+
     /// The bits that a user address can have. The others may hold a signature.
     fn address_mask(&self) -> u64;
 }
@@ -62,4 +68,3 @@ pub struct Step {
     /// With `function`, identifies this activation of it. 0 is unknown.
     pub cfa: u64,
 }
-

@@ -14,7 +14,7 @@ mod scan;
 mod skid;
 mod walk;
 
+pub use code::{Code, CodeAddress, Site, Step};
 pub use row::Rule;
 pub use rules::{KnownRows, Rules};
-pub use code::{Code, CodeAddress, Site, Step};
 pub use walk::{Walk, Walker};

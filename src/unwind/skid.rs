@@ -16,20 +16,37 @@ const DEEPEST_SKID: usize = 4;
 
 fn calls(return_address: RuntimeAddress, function: u32, code: &mut impl Code, rules: &mut Rules) -> bool {
     let target = code.call_target(return_address);
-    target.and_then(|target| code.site(CodeAddress::Interrupted(target), rules)).is_some_and(|site| site.function == function)
+    target
+        .and_then(|target| code.site(CodeAddress::Interrupted(target), rules))
+        .is_some_and(|site| site.function == function)
+}
+
+/// A return address that an earlier call left on the stack fits too, but the one above it seldom does.
+fn fits(steps: &[Step], [first, second]: [Option<RuntimeAddress>; 2], code: &mut impl Code, rules: &mut Rules) -> bool {
+    let is_direct = first.is_some_and(|address| calls(address, steps[0].function, code, rules));
+    let is_contradicted = second.zip(steps.get(1)).is_some_and(|(address, caller)| {
+        code.call_target(address).is_some_and(|target| !code.is_reentered(target))
+            && !calls(address, caller.function, code, rules)
+    });
+    is_direct
+        && !is_contradicted
+        && !first.and_then(|address| code.call_target(address)).is_some_and(|entry| code.is_reentered(entry))
 }
 
 /// For a walk with unwind tables, whose first step paired the old instruction with the new registers.
+/// `returns` are its first return addresses.
 pub fn judge(
     steps: &mut Vec<Step>,
-    first_return: Option<RuntimeAddress>,
+    returns: [Option<RuntimeAddress>; 2],
     ending: Ending,
     code: &mut impl Code,
     rules: &mut Rules,
 ) -> Ending {
-    let Some(leaf) = steps.first() else { return ending };
+    if steps.is_empty() {
+        return ending;
+    }
     let has_failed = matches!(ending, Ending::Cut(Cut::BadReturnAddress | Cut::OtherStack));
-    if !has_failed && first_return.is_some_and(|address| calls(address, leaf.function, code, rules)) {
+    if !has_failed && fits(steps, returns, code, rules) {
         return ending;
     }
     // Callers that lead to a root are mostly right, and worth showing under the mark.

@@ -37,8 +37,8 @@ pub struct Walker {
     unapplied: Vec<(RowId, u64)>,
     /// The outermost frame of the last walk, if that ran out of stack bytes.
     stranded: Option<Position<'static>>,
-    /// Where the last walk's first step led.
-    first_return: Option<RuntimeAddress>,
+    /// Where the last walk's first two steps led.
+    returns: [Option<RuntimeAddress>; 2],
 }
 
 /// Where a walk stands.
@@ -59,7 +59,7 @@ impl Walker {
     pub fn walk(&mut self, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Walk<'_> {
         self.steps.clear();
         self.unapplied.clear();
-        (self.stranded, self.first_return) = (None, None);
+        (self.stranded, self.returns) = (None, [None; 2]);
         let arch = sample.arch;
         // Each step's read depends on the last. Touching the lines first lets their cache misses overlap.
         std::hint::black_box(sample.stack.iter().step_by(64).take(96).fold(0, |sum, byte| sum ^ byte));
@@ -73,7 +73,9 @@ impl Walker {
                 let ending = self.run(start, sample, mode, code);
                 match (sample.is_precise && !sample.in_kernel, mode) {
                     (false, _) => ending,
-                    (true, StackMode::Dwarf) => skid::judge(&mut self.steps, self.first_return, ending, code, &mut self.rules),
+                    (true, StackMode::Dwarf) => {
+                        skid::judge(&mut self.steps, self.returns, ending, code, &mut self.rules)
+                    }
                     // The chain is all of one moment, which the registers aren't.
                     (true, _) => {
                         self.steps.clear();
@@ -163,8 +165,8 @@ impl Walker {
             }
             if let CodeAddress::Return(address) = &mut at.address {
                 address.0 &= mask;
-                if self.steps.len() == 1 {
-                    self.first_return = Some(*address);
+                if let Some(slot) = self.returns.get_mut(self.steps.len() - 1) {
+                    *slot = Some(*address);
                 }
             }
         }

@@ -137,7 +137,10 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
         advice.push(Advice::Warning(format!(
             "there are no samples of {name}: {why}; run it for longer, or sample more often with -F"
         )));
-    } else if selection.total().samples > 0 && samples < ENOUGH_SAMPLES && !matches!(event.rate, Rate::Period(1) | Rate::Measured) {
+    } else if selection.total().samples > 0
+        && samples < ENOUGH_SAMPLES
+        && !matches!(event.rate, Rate::Period(1) | Rate::Measured)
+    {
         let text = format!(
             "only {}, too few to trust the percentages; run for longer, or sample more often with -F",
             counted(samples, if selection.total().runts > 0 { "whole sample" } else { "sample" })

@@ -9,7 +9,13 @@ const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev
 echo 'nobody:x:65534:65534::/out:/bin/sh' > /etc/passwd; chmod 777 /out; cd /out
-su nobody -c 'sampler record -o refused -- /steps' 2> paranoid.txt
+su nobody -c 'sampler record -e cycles -o refused -- /steps' 2> paranoid.txt
+su nobody -c 'sampler record -F 2000 -o timer.data -- /steps' 2> timer.txt
+for mode in waits transfers signals; do su nobody -c "sampler record -F 2000 -o $mode.data -- /touchy $mode 250"; done > touchy.txt 2> touchy.log
+su nobody -c 'sampler record -q -F 2000 --wall -o marked.data -- /marked'
+echo 1 > /proc/sys/kernel/yama/ptrace_scope
+su nobody -c 'sleep 5 & sampler record -o refused --pid $!' 2> yama.txt
+su nobody -c 'sampler record -q -F 2000 -o daemon.data -- sh -c "( (/chain; touch done) &); until [ -e done ]; do sleep 0.1; done"'
 sampler record -e cache-misses -o refused -- /steps 2> cache-misses.txt
 sampler events --format json > events.json
 sampler record -q -o default.data -- /steps
@@ -28,12 +34,31 @@ const BOOT: &str = r#"
 mkdir -p root/{bin,dev,etc,lib,out,proc,sys,tmp}; mv init root; chmod +x root/init
 cp "$SAMPLER_GUEST"/{busybox,sampler} root/bin
 cp -L /usr/aarch64-linux-gnu/lib/{ld-linux-aarch64.so.1,libc.so.6,libm.so.6,libgcc_s.so.1} root/lib
-for program in steps chain tricky; do CC=aarch64-linux-gnu-gcc build $program.c -mbranch-protection=standard; mv $program root; done
+for program in steps chain tricky touchy marked; do CC=aarch64-linux-gnu-gcc build $program.c -mbranch-protection=standard; mv $program root; done
 chmod -R a+rX root; (cd root; find . | cpio --quiet -o -H newc) > initrd
 timeout 600 qemu-system-aarch64 -M virt -cpu max,pauth-impdef=on,sve=off -icount shift=0 -m 1024 -nographic -nic none \
     -no-reboot -kernel "$SAMPLER_GUEST/vmlinuz" -initrd initrd -append 'console=ttyAMA0 quiet panic=-1' | tr -d '\r' | tee console >&2
 sed '1,/BEGIN$/d; /^END$/,$d' console | base64 -d | tar xz
 "#;
+
+/// The guest starts at paranoid level 3, and has Yama.
+fn check_timer(scratch: &Scratch) {
+    let text = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
+    assert!(
+        text("timer.txt").contains("perf_event_paranoid is 3") && scratch.report("-i timer.data")["engine"] == "timer"
+    );
+    scratch.shares("-i timer.data").expect(&SPLIT, 3.0);
+    scratch.stacks("-i timer.data").expect(&[";_start;", ";main;"]);
+    assert_eq!(text("touchy.txt"), "fine\n".repeat(3), "{}", text("touchy.log"));
+    scratch.column("-i marked.data --view spans", "span", "count").expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
+    scratch.column("-i marked.data --view waits", "kind", "weight").expect(&[("sleep", 160e6)], 15e6);
+    assert!(
+        text("yama.txt").contains("ptrace_scope=1") && text("yama.txt").contains("sampler record -- COMMAND"),
+        "{}",
+        text("yama.txt")
+    );
+    scratch.stacks("-i daemon.data --process chain").expect(&[CHAIN]);
+}
 
 #[test]
 #[ignore = "needs the emulated machine that .ci/guest prepares"]
@@ -43,6 +68,7 @@ fn hardware_events_on_aarch64() {
     scratch.ok(BOOT);
     let text = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
     assert!(text("paranoid.txt").contains("is 3") && text("paranoid.txt").contains("kernel.perf_event_paranoid=2"));
+    check_timer(&scratch);
     assert!(text("cache-misses.txt").contains("cache-misses is not supported") && !scratch.path("refused").exists());
     assert!(text("events.json").contains(r#"{"event":"instructions","supported":true"#));
     assert!(

@@ -2,7 +2,9 @@
 
 mod annotate;
 mod calls;
+mod containers;
 mod control;
+mod counters;
 mod debuginfod;
 mod diff;
 mod events;
@@ -19,4 +21,5 @@ mod scratch;
 mod stacks;
 mod targets;
 mod terminal;
+mod timer;
 mod waits;

@@ -55,3 +55,34 @@ fn a_caller_that_frame_pointers_skip_is_marked_and_groups_give_each_event() {
     scratch.shares("-i perf.data --event task-clock").expect(&SPLIT, 5.0);
     assert_eq!(scratch.report("-i bare")["quality"]["stacks"]["complete"].as_u64().map(|count| count < 10), Some(true));
 }
+
+#[test]
+#[ignore = "needs perf"]
+fn a_binary_that_the_user_points_to_is_used_without_a_build_id_unless_it_cannot_be_the_one() {
+    let scratch = Scratch::after(&format!(
+        "{PERF}; build split.c; record -z -B -N -e cpu-clock --call-graph dwarf -o perf.data ./split 400
+         mkdir right wrong; cp split right; build split.c -static; mv split wrong; sampler import perf.data -o imported"
+    ));
+    for flags in ["-i perf.data --symbols right", "-i perf.data --symbols right/split", "-i imported --symbols right"] {
+        scratch.shares(flags).expect(&SPLIT, 7.0);
+        let said = scratch.ok(&format!("sampler report {flags}")).stderr;
+        assert!(said.contains("is unverified") && !said.contains("another build\n"), "{said}");
+    }
+    scratch.stacks("-i perf.data --symbols right").expect(&[";main;"]);
+    for flags in ["-i perf.data", "-i perf.data --symbols wrong"] {
+        assert_eq!(scratch.shares(flags).of("half"), 0.0, "{flags}");
+    }
+    assert!(scratch.ok("sampler report -i perf.data --symbols wrong").stderr.contains("another build"));
+}
+
+#[test]
+#[ignore = "needs perf and root"]
+fn roots_recording_gets_the_jit_map_of_a_users_process() {
+    let scratch = Scratch::shared();
+    scratch.ok(&format!(
+        "{PERF}; build generated.c; record -e cpu-clock -g -o perf.data setpriv --reuid=65534 ./generated map > pid
+         trap 'rm /tmp/perf-$(cat pid).map' EXIT; sampler import perf.data"
+    ));
+    let shares = scratch.shares("");
+    assert!(shares.of("first") + shares.of("second") > 80.0, "{:?}", shares.0);
+}

@@ -3,7 +3,7 @@
 use crate::scratch::Scratch;
 
 /// The program times its own functions. Each must get that much wall time, and its waits the right kind and object.
-fn expect_waits(scratch: &Scratch, script: &str) {
+pub fn expect_waits(scratch: &Scratch, script: &str) {
     let truth = scratch.json(script);
     let wall = scratch.column("--view hotspot --event wall", "function", "total_weight");
     for (function, milliseconds) in truth.as_object().unwrap() {

@@ -24,7 +24,27 @@ test("go tool pprof gets every event, lines, inlined frames and labels", () => {
       new RegExp(`accounting for ${weight}(ns)?,`),
     );
   }
+  assert.match(top("-sample_index=cpu -unit=ns"), new RegExp(`of ${report("").weight}ns total`));
   assert.match(sh("go tool pprof -tags profile.pb.gz"), /thread: Total.*chain/s);
+});
+
+test("cycles reach pprof and the Firefox Profiler as CPU time", (t) => {
+  // The stand-in's cycles last a nanosecond each.
+  sh(`build fake_pmu.c -shared -fPIC; LD_PRELOAD=$PWD/fake_pmu sampler record -q -o cycles.data -- ./split 400
+      sampler export -i cycles.data --format pprof -o cycles.pb.gz; sampler export -i cycles.data --format firefox -o cycles.json`);
+  const { event, weight } = report("-i cycles.data");
+  const top = sh("go tool pprof -top -sample_index=cpu -unit=ns cycles.pb.gz");
+  assert.equal(event, "cycles");
+  assert.ok(Math.abs(/of (\d+)ns total/.exec(top)[1] / weight - 1) < 0.02, top);
+  assert.match(sh("go tool pprof -raw cycles.pb.gz"), /PeriodType: cpu nanoseconds/);
+
+  const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
+  cli("load cycles.json");
+  t.after(() => cli("stop"));
+  const half = JSON.parse(cli("thread functions --json")).functions.find(({ name }) => name === "half");
+  assert.ok(Math.abs(half.totalSamples - 200) < 30, JSON.stringify(half));
+  const { samples } = JSON.parse(sh("cat cycles.json")).threads[0];
+  assert.ok(samples.weightType === "tracing-ms" && samples.threadCPUDelta.every((time) => time > 0));
 });
 
 test("the Firefox Profiler gets threads, times, lines and inlined frames", (t) => {

@@ -6,6 +6,7 @@ use super::census::{self, Census, Kin};
 use super::mappings::Mappings;
 use super::meter::Meter;
 use super::outbox::Outbox;
+use super::snapshot::Snapshot;
 use super::task::{Activity, Program, State, TaskFiles, Usage};
 use super::timeline::{Sighting, Timeline};
 use crate::machine;
@@ -22,8 +23,11 @@ const CROWD: usize = 64;
 const DORMANT_AFTER: u32 = 200;
 const DORMANT_TICKS: u32 = 16;
 
+/// In looks.
+const LATELY: u32 = 16;
+
 pub struct Thread {
-    /// Its time is when the thread was last looked at.
+    /// With the CPU that it was last found on.
     pub stamp: Stamp,
     pub meter: Meter,
     pub usage: Usage,
@@ -31,6 +35,7 @@ pub struct Thread {
     pub last_wait: Option<SystemCall>,
     name: Text,
     files: TaskFiles,
+    faults: u64,
     /// For how many looks it hasn't run.
     quiet: u32,
     /// Only with `--wall`, while sampling is on.
@@ -44,6 +49,7 @@ pub struct Process {
 }
 
 /// What a look at a thread found.
+#[derive(Debug)]
 pub enum Look {
     Skipped,
     /// It has run since the last look, and may be on a CPU.
@@ -96,6 +102,10 @@ impl Family {
     pub fn has_thread_alive(&self, tid: i32) -> bool {
         let state = self.threads.get(&tid).and_then(|thread| thread.files.state());
         state.is_some_and(|state| state.activity != Activity::Ended)
+    }
+
+    pub fn was_lately_on(&self, tid: i32, cpu: u32) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.stamp.cpu == cpu && thread.quiet < LATELY)
     }
 
     pub fn tids(&self) -> Vec<i32> {
@@ -187,8 +197,10 @@ impl Family {
         let is_newborn = born != 0 && (self.ticks > 0 || self.is_whole_run);
         let usage = if is_newborn { Usage::default() } else { files.usage().unwrap_or_default() };
         let (meter, name) = (Meter::default(), state.name);
-        self.threads
-            .insert(tid, Thread { stamp, meter, usage, last_wait: None, name, files, quiet: 0, timeline: None });
+        self.threads.insert(
+            tid,
+            Thread { stamp, meter, usage, last_wait: None, name, files, faults: 0, quiet: 0, timeline: None },
+        );
         self.begin_timeline(tid, is_newborn.then_some(born));
         true
     }
@@ -244,24 +256,20 @@ impl Family {
 
     /// Brings what is known of a thread up to date. One that was runnable is asked for its state in any
     /// case: the sums of a thread that stays on its CPU only move at the kernel's ticks.
-    pub fn look(&mut self, tid: i32, now: u64) -> Look {
+    pub fn look(&mut self, tid: i32) -> Look {
         let (is_crowded, ticks) = (self.threads.len() > CROWD, self.ticks);
         let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
         if is_crowded && thread.quiet >= DORMANT_AFTER && ticks.wrapping_add(tid as u32) % DORMANT_TICKS != 0 {
             return Look::Skipped;
         }
-        let pid = thread.stamp.pid;
+        let (pid, now) = (thread.stamp.pid, machine::monotonic_now());
         let has_run = self.update_usage(tid);
         let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
-        thread.stamp.time = now;
         if has_run == Some(false) && thread.quiet > 0 {
             thread.quiet = thread.quiet.saturating_add(1);
             thread.timeline.iter_mut().for_each(|timeline| timeline.stay(now));
-            self.read_mappings_if_due(tid, pid, now);
             return Look::Other;
         }
-        self.processes.entry(pid).and_modify(|process| process.mappings.is_stale = true);
-        self.read_mappings_if_due(tid, pid, now);
         let activity = self.read_state(tid).unwrap_or(Activity::Ended);
         let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
         thread.quiet = u32::from(activity == Activity::Blocked);
@@ -280,9 +288,10 @@ impl Family {
     /// Notices a new name, and a new program.
     pub fn read_state(&mut self, tid: i32) -> Option<Activity> {
         let thread = self.threads.get_mut(&tid)?;
-        let State { name, activity, cpu, program, .. } = thread.files.state()?;
+        let State { name, activity, cpu, faults, program, .. } = thread.files.state()?;
         thread.stamp.cpu = cpu;
         let process = self.processes.get_mut(&thread.stamp.pid)?;
+        process.mappings.is_stale |= std::mem::replace(&mut thread.faults, faults) != faults;
         if program.is_some() && process.program != program && tid == thread.stamp.pid {
             (process.program, thread.name) = (program, name);
             self.note_exec(tid);
@@ -308,16 +317,25 @@ impl Family {
         self.adopt_threads_of(pid, stamp.time);
     }
 
-    fn read_mappings_if_due(&mut self, tid: i32, pid: i32, now: u64) {
-        if self.processes.get(&pid).is_some_and(|process| process.mappings.is_due(now)) {
-            self.read_mappings(tid);
+    fn program_of(&self, pid: i32) -> Option<Program> {
+        self.processes.get(&pid)?.program
+    }
+
+    pub fn read_due_mappings(&mut self, now: u64) {
+        let due = self.processes.values().filter(|process| process.mappings.is_due(now));
+        for tid in due.filter_map(|process| process.threads.iter().next().copied()).collect::<Vec<_>>() {
+            self.read_mappings(tid, true);
         }
     }
 
-    /// An exec has to be told before the new program's code.
-    pub fn read_mappings(&mut self, tid: i32) {
+    /// An exec has to be told before the new program's code, but not before a sample from the old one.
+    pub fn read_mappings(&mut self, tid: i32, may_have_execed: bool) {
         let Some(pid) = self.threads.get(&tid).map(|thread| thread.stamp.pid) else { return };
-        self.read_state(pid);
+        if may_have_execed {
+            self.read_state(pid);
+        } else if self.threads.get(&tid).and_then(|thread| thread.files.state()?.program) != self.program_of(pid) {
+            return;
+        }
         let (Some(thread), Some(process)) = (self.threads.get(&tid), self.processes.get_mut(&pid)) else { return };
         if process.mappings.read(thread.stamp, &mut self.outbox) {
             // The program announces its markers by taking a name for a moment, which no tick would see.
@@ -325,6 +343,18 @@ impl Family {
             for name in [markers::ANNOUNCEMENT.into(), thread.name.clone()] {
                 self.outbox.push(stamp, Record::Name { name, exec: false });
             }
+        }
+    }
+
+    /// Reads the mappings again if a sample shows that they are out of date. That is worth keeping the
+    /// thread stopped for only in a process that changes them.
+    pub fn check_mappings(&mut self, tid: i32, snapshot: &Snapshot, is_stopped: bool) {
+        let process = self.threads.get(&tid).and_then(|thread| self.processes.get(&thread.stamp.pid));
+        let mappings = process
+            .map(|process| &process.mappings)
+            .filter(|mappings| mappings.is_stale && mappings.is_changeable == is_stopped);
+        if mappings.is_some_and(|mappings| !mappings.are_current(tid, snapshot.words())) {
+            self.read_mappings(tid, is_stopped);
         }
     }
 

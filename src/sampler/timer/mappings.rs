@@ -8,7 +8,7 @@ use crate::records::{FileIdentity, Map, Record, Stamp};
 use crate::sampler::{markers, proc};
 
 /// The list is read at most this often, as a multiple of the time that reading it takes.
-const THRIFT: u64 = 100;
+const THRIFT: u64 = 200;
 /// A marked program waits for us a little longer than this.
 const LONGEST_PAUSE: u64 = 150_000_000;
 
@@ -19,8 +19,10 @@ pub struct Mappings {
     used: Vec<Range<u64>>,
     /// The memories of markers that have been announced.
     markers: Vec<FileIdentity>,
-    /// The process has run since the list was read.
+    /// The process has had page faults since the list was read. Without one, no new code can have run.
     pub is_stale: bool,
+    /// It has been seen to unload a file.
+    pub is_changeable: bool,
     next_reading: u64,
 }
 
@@ -33,9 +35,28 @@ impl Mappings {
         self.is_stale && now >= self.next_reading
     }
 
+    fn code_at(&self, address: u64) -> Option<usize> {
+        let index = self.code.partition_point(|map| map.start.0 <= address).checked_sub(1)?;
+        (address - self.code[index].start.0 < self.code[index].length).then_some(index)
+    }
+
     pub fn has_code_at(&self, address: u64) -> bool {
-        let after = self.code.partition_point(|map| map.start.0 <= address);
-        self.code[..after].last().is_some_and(|map| address - map.start.0 < map.length)
+        self.code_at(address).is_some()
+    }
+
+    /// Whether the files that `words` point into are still where they were. A library that is loaded
+    /// after another was unloaded mostly gets its place, and would get its names.
+    pub fn are_current(&self, tid: i32, words: impl Iterator<Item = u64>) -> bool {
+        let lowest = self.code.first().map_or(0, |map| map.start.0);
+        let mut hit: Vec<_> = words.filter(|&word| word >= lowest).filter_map(|word| self.code_at(word)).collect();
+        hit.sort_unstable();
+        hit.dedup();
+        let mut files = hit.into_iter().map(|index| &self.code[index]);
+        files.all(|map| {
+            let is_file = matches!(map.identity, FileIdentity::Inode { inode: 1.., .. });
+            let link = || format!("/proc/{tid}/map_files/{:x}-{:x}", map.start.0, map.start.0 + map.length);
+            !is_file || std::fs::read_link(link()).is_ok_and(|path| path == map.path.as_path())
+        })
     }
 
     /// Where the mapping that held `address` ended.
@@ -59,6 +80,8 @@ impl Mappings {
                 outbox.push(Stamp { time: now, ..thread }, Record::Map(Box::new(map.clone())));
             }
         }
+        let is_kept = |old: &Map| found.code.iter().any(|map| map.identity == old.identity);
+        self.is_changeable |= self.code != found.code && !self.code.iter().all(is_kept);
         let of_markers = found.memfds.into_iter().filter(|map| map.path.bytes().starts_with(markers::NAME.as_bytes()));
         let mut memories: Vec<_> = of_markers.map(|map| map.identity).collect();
         memories.dedup();

@@ -7,11 +7,15 @@
 mod alarm;
 mod census;
 mod family;
+mod holders;
 mod mappings;
 mod meter;
 mod outbox;
 mod registers;
+mod request;
 mod resume;
+mod schedule;
+mod shared;
 mod signals;
 mod snapshot;
 mod task;
@@ -31,8 +35,9 @@ use nix::sys::time::TimeValLike;
 
 use self::census::Census;
 use self::family::Family;
+use self::shared::{Phase, Shared};
 use self::task::TaskFiles;
-use self::tracer::{Phase, Shared, Tracer};
+use self::tracer::Tracer;
 use super::event::{EventSpec, Precision};
 use super::options::{Options, Target};
 use super::refusal::{self, Facts};
@@ -43,12 +48,12 @@ use crate::profile::{Count, Engine, Event, Rate, Unit};
 use crate::records::Stamp;
 use crate::units::show_count;
 
-/// A sample stops its thread for some tens of microseconds, so this costs it about 1%.
-const DEFAULT_RATE: Rate = Rate::Hertz(499);
+/// A sample costs its thread several times what the kernel's does.
+const DEFAULT_RATE: Rate = Rate::Hertz(283);
 const HIGHEST_HERTZ: u64 = 2000;
 
 /// How often the inputs are fetched.
-const DRAINING: Duration = Duration::from_millis(20);
+const DRAINING: Duration = Duration::from_millis(50);
 
 pub fn has_event(event: &EventSpec) -> bool {
     event.unit() == Unit::Nanoseconds
@@ -151,8 +156,9 @@ impl Timer {
 
         let is_whole_run = matches!(target, Target::Launched(_)) && options.from_exec;
         let shared = Arc::new(Shared::new(Family::new(census, options.wall, is_whole_run))?);
-        let tracer = Tracer::new(shared.clone(), period, options.stacks);
-        let tracing = std::thread::Builder::new().name("timer".into()).spawn(move || tracer.run());
+        let (theirs, stacks) = (shared.clone(), options.stacks);
+        let tracing =
+            std::thread::Builder::new().name("timer".into()).spawn(move || Tracer::run(theirs, period, stacks));
         let tracing = tracing.map_err(|error| anyhow!("can't start a thread: {error}\nhint: raise `ulimit -u`"))?;
         let children_time_before = is_whole_run.then(children_time);
         Ok((Self { shared, tracing: Some(tracing), counts_kernel, children_time_before, has_paused: false }, setup))

@@ -75,6 +75,15 @@ impl Snapshot {
         }
     }
 
+    /// All that may be the address of a frame's code.
+    pub fn words(&self) -> impl Iterator<Item = u64> {
+        let wide = [&self.registers[..], &self.chain, self.stack.as_chunks().0]
+            .into_iter()
+            .flat_map(|part| Words(part).iter());
+        let narrow = if self.arch.word() == 4 { self.stack.as_chunks().0 } else { &[] };
+        wide.chain(narrow.iter().map(|word| u32::from_le_bytes(*word).into())).chain([self.pc])
+    }
+
     pub fn size(&self) -> usize {
         self.stack.capacity() + size_of::<Self>()
     }

@@ -40,6 +40,7 @@ pub struct State {
     pub name: Text,
     pub activity: Activity,
     pub cpu: u32,
+    pub faults: u64,
     /// `None` while the kernel is loading one, or taking it down.
     pub program: Option<Program>,
     /// It still runs its parent's program.
@@ -83,6 +84,7 @@ impl TaskFiles {
                 _ => Activity::Blocked,
             },
             cpu: found.processor.unwrap_or(0) as u32,
+            faults: found.minflt.wrapping_add(found.majflt),
             program: (found.startcode != 0 && found.endcode != 0).then_some(program),
             is_fork: found.flags & StatFlags::PF_FORKNOEXEC.bits() != 0,
         })

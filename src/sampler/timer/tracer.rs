@@ -1,19 +1,20 @@
 //! The thread that ticks: it stops the threads that are on a CPU, samples them and lets them go.
 
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use nix::errno::Errno;
-use nix::sys::eventfd::{EfdFlags, EventFd};
 use rustc_hash::FxHashMap;
 
 use super::alarm::Alarm;
 use super::family::{Family, Look};
+use super::holders::{Holders, Miss};
 use super::registers::{Position, Registers};
+use super::request::Request;
 use super::resume::{self, Errand, Outcome};
+use super::schedule::Schedule;
+use super::shared::{Phase, Shared};
 use super::snapshot::Snapshot;
-use super::task::Usage;
 use super::tracee::{self, Stop, Tracee};
 use crate::machine::monotonic_now;
 use crate::profile::StackMode;
@@ -26,89 +27,24 @@ use crate::sampler::{proc, syscalls};
 const LOOKS: u64 = 10_000_000;
 const WALL_LOOKS: u64 = 1_000_000;
 /// A thread on another CPU stops within about this long. Sleeping meanwhile would keep it waiting for us.
-const SPIN: u64 = 40_000;
-/// From the timer's interrupt to our first instruction.
-const WAKING: u64 = 40_000;
+const SPIN: u64 = 60_000;
 /// At the end: how long a transfer may go on, and how long anything else is waited for.
 const LAST_TRANSFERS: u64 = 1_000_000_000;
 const LAST_STOPS: u64 = 1_300_000_000;
 
 /// Another tracer may have a thread for a moment, as that of `--calls` does.
 const TOLERATED_REFUSALS: u32 = 3;
+const TOLERATED_MISSES: u32 = 6;
 /// After this many restarts of one call in a row, the thread is left alone for longer and longer.
 const TOLERATED_RESTARTS: u32 = 3;
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Phase {
-    Waiting,
-    Ticking,
-    Over,
-}
-
-pub struct Shared {
-    family: Mutex<Family>,
-    phase: AtomicU8,
-    /// It rings when the inputs want fetching.
-    pub bell: EventFd,
-}
-
-impl Shared {
-    pub fn new(family: Family) -> nix::Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
-        Ok(Self { family: Mutex::new(family), phase: AtomicU8::new(Phase::Waiting as u8), bell })
-    }
-
-    pub fn family(&self) -> MutexGuard<'_, Family> {
-        self.family.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn phase(&self) -> Phase {
-        [Phase::Waiting, Phase::Ticking, Phase::Over][usize::from(self.phase.load(Relaxed))]
-    }
-
-    /// Says whether that is a change.
-    pub fn advance(&self, phase: Phase) -> bool {
-        self.phase.fetch_max(phase as u8, Relaxed) < phase as u8
-    }
-}
-
-/// When we woke to take samples, and where.
-#[derive(Clone, Copy)]
-struct Tick {
-    /// It counts periods.
-    number: u64,
-    woke: u64,
+/// A CPU that one of our threads has, and when it took that: no earlier, and no later.
+struct Taken {
     cpu: u32,
+    time: std::ops::Range<u64>,
 }
 
-/// A thread that has been asked to stop.
-struct Request {
-    tick: Tick,
-    time: u64,
-    usage: Usage,
-    /// Its CPU is ours, so we may have taken that from it.
-    is_local: bool,
-    /// How many ticks its sample stands for.
-    ticks: u64,
-}
-
-impl Request {
-    /// Whether the thread was running at the tick. Otherwise it was waiting for a CPU, mostly at the end
-    /// of a system call that took none of its time.
-    fn was_running(&self, stopped: Usage, now: u64) -> bool {
-        let queued = stopped.queued.saturating_sub(self.usage.queued);
-        let since_we_woke = self.time - self.tick.woke..=now - self.tick.woke + WAKING;
-        stopped.turns == self.usage.turns || (self.is_local && since_we_woke.contains(&queued))
-    }
-
-    /// How many more ticks the thread has run through, in a system call that nothing interrupts.
-    fn later_ticks(&self, usage: Usage, now: u64, tick: u64) -> u64 {
-        let share = usage.running.saturating_sub(self.usage.running) as f64 / (now - self.time).max(1) as f64;
-        (tick.saturating_sub(self.tick.number) as f64 * share.min(1.0)).round() as u64
-    }
-}
-
-enum Hold {
+enum Held {
     Asked(Request),
     /// It has been sampled, and is finishing what our stop cut short.
     Busy(Errand, Request, Option<Arc<Snapshot>>),
@@ -119,6 +55,8 @@ enum Hold {
 struct History {
     last_tick: Option<u64>,
     refusals: u32,
+    /// How often it had been preempted by the end of its last stop, while samples land in system calls.
+    preemptions: Option<u64>,
     /// Where its last call was restarted, and how often in a row.
     restarts: ((u64, u64), u32),
     resting_until: u64,
@@ -128,7 +66,10 @@ pub struct Tracer {
     shared: Arc<Shared>,
     period: u64,
     stacks: StackMode,
-    held: FxHashMap<i32, Hold>,
+    holders: Holders,
+    /// How often in a row a holder has failed to take its CPU from a thread.
+    unheld: u32,
+    held: FxHashMap<i32, Held>,
     histories: FxHashMap<i32, History>,
     tick: u64,
     /// The recording is over, and transfers have had their time.
@@ -136,23 +77,11 @@ pub struct Tracer {
 }
 
 impl Tracer {
-    pub fn new(shared: Arc<Shared>, period: u64, stacks: StackMode) -> Self {
-        Self {
-            shared,
-            period,
-            stacks,
-            held: FxHashMap::default(),
-            histories: FxHashMap::default(),
-            tick: 0,
-            is_late: false,
-        }
-    }
-
-    pub fn run(mut self) {
+    /// Ticks until the recording is over.
+    pub fn run(shared: Arc<Shared>, period: u64, stacks: StackMode) {
         syscalls::wake_promptly();
         // With slack, our timer would fire along with the program's, and find it just awake.
         let _ = nix::sys::prctl::set_timerslack(1);
-        let shared = self.shared.clone();
         let alarm = match Alarm::new() {
             Ok(alarm) => alarm,
             Err(errno) => {
@@ -162,111 +91,170 @@ impl Tracer {
         while shared.phase() == Phase::Waiting {
             std::thread::park();
         }
-        let looks = if shared.family().is_wall { WALL_LOOKS } else { LOOKS };
-        // One tick falls somewhere in each period, so that they can't keep in step with the program.
-        let (origin, period) = (monotonic_now(), self.period);
-        let mut random = fastrand::Rng::with_seed(origin);
-        let mut next_sample = origin + random.u64(..period);
-        while shared.phase() == Phase::Ticking {
-            let woke = monotonic_now();
-            let is_sampling = woke >= next_sample;
-            if is_sampling {
-                self.tick = (woke - origin) / period;
-                next_sample = origin + (self.tick + 1) * period + random.u64(..=period / 4 * 3);
-            }
-            self.look_around(woke, is_sampling);
-            // With very many threads, we take at most half of a CPU.
-            let now = monotonic_now();
-            self.serve_until(next_sample.min(woke + looks).max(now + (now - woke)), &alarm);
-        }
-        self.let_all_go(&alarm);
+        let (schedule, (held, histories)) = (Schedule { origin: monotonic_now(), period }, Default::default());
+        let mut tracer = Self {
+            shared,
+            period,
+            stacks,
+            holders: Holders::new(schedule),
+            unheld: 0,
+            held,
+            histories,
+            tick: 0,
+            is_late: false,
+        };
+        tracer.keep_ticking(schedule, &alarm);
+        tracer.let_all_go(&alarm);
     }
 
-    fn look_around(&mut self, woke: u64, is_sampling: bool) {
+    fn keep_ticking(&mut self, schedule: Schedule, alarm: &Alarm) {
         let shared = self.shared.clone();
-        let family = &mut *shared.family();
-        let tick = Tick { number: self.tick, woke, cpu: nix::sched::sched_getcpu().unwrap_or(0) as u32 };
+        let looks = if shared.family().is_wall { WALL_LOOKS } else { LOOKS };
+        let mut next_tick = 0;
+        while shared.phase() == Phase::Ticking {
+            let woke = monotonic_now();
+            let is_tick = woke >= schedule.time_of(next_tick);
+            if is_tick {
+                next_tick = schedule.next_after(woke);
+                self.tick = next_tick - 1;
+            }
+            self.look_around(&mut shared.family(), woke, schedule.time_of(self.tick), is_tick);
+            if is_tick {
+                self.holders.engage(next_tick);
+            }
+            let (now, due) = (monotonic_now(), schedule.time_of(next_tick));
+            // A mere look mustn't make the tick late. With very many threads, we take at most half of a CPU.
+            let next = if woke + looks + looks / 4 < due { woke + looks } else { due };
+            self.serve_until(next.max(now + (now - woke)), alarm);
+        }
+    }
+
+    fn look_around(&mut self, family: &mut Family, woke: u64, due: u64, is_tick: bool) {
+        let ours = Taken { cpu: current_cpu(), time: due..woke };
         family.take_census(woke);
+        let expected = if is_tick { self.holders.expected(ours.cpu) } else { Vec::new() };
+        let mut deferred = Vec::new();
         for tid in family.tids() {
-            if matches!(self.held.get(&tid), Some(Hold::Asked(_))) && family.has_thread_alive(tid) {
-                continue;
-            }
-            let look = family.look(tid, woke);
-            if !is_sampling || matches!(look, Look::Skipped) {
-                continue;
-            }
-            let history = self.histories.entry(tid).or_default();
-            if tick.number < history.resting_until || self.held.contains_key(&tid) {
-                continue;
-            }
-            let ticks = history.last_tick.replace(tick.number).map_or(1, |last| tick.number.saturating_sub(last));
-            if matches!(look, Look::Runnable) && family.is_on {
-                self.ask(family, tid, tick, ticks);
+            let look = self.look(family, tid);
+            match expected.iter().find(|&&cpu| family.was_lately_on(tid, cpu)) {
+                Some(&cpu) => deferred.push((cpu, tid)),
+                None if is_tick && self.ask(family, tid, look, &ours, None) => _ = self.serve_ready(family),
+                None => {}
             }
         }
+        if is_tick {
+            self.holders.note_ready(self.tick);
+        }
+        for cpu in expected {
+            let hold = self.holders.hold(cpu, self.tick);
+            let held = hold.as_ref().ok().map(|hold| Taken { cpu, time: hold.taken.clone() });
+            for &(_, tid) in deferred.iter().filter(|(its_cpu, _)| *its_cpu == cpu) {
+                let look = self.look(family, tid);
+                match (&hold, &look) {
+                    (Ok(_), Look::Runnable) => self.unheld = 0,
+                    (Err(Miss::Holder), Look::Runnable) => self.unheld += 1,
+                    _ => {}
+                }
+                // A sample less is better than one that leans, unless holding doesn't work here at all.
+                if hold.is_ok() || self.unheld > TOLERATED_MISSES {
+                    self.ask(family, tid, look, &ours, held.as_ref());
+                } else {
+                    log::trace!("CPU {cpu} wasn't held at tick {}: {look:?}", self.tick);
+                }
+            }
+            drop(hold);
+            self.serve_ready(family);
+        }
+        while self.is_worth_spinning() && self.serve_ready(family) {}
+        family.read_due_mappings(woke);
         if self.histories.len() > 2 * family.threads.len() {
             self.histories.retain(|tid, _| family.threads.contains_key(tid));
         }
         if family.outbox.is_urgent() {
-            let _ = shared.bell.write(1);
+            let _ = self.shared.bell.write(1);
         }
     }
 
-    fn ask(&mut self, family: &mut Family, tid: i32, tick: Tick, ticks: u64) {
-        let Some(thread) = family.threads.get_mut(&tid) else { return };
+    fn look(&self, family: &mut Family, tid: i32) -> Look {
+        let is_asked = matches!(self.held.get(&tid), Some(Held::Asked(_)));
+        if is_asked && family.has_thread_alive(tid) { Look::Skipped } else { family.look(tid) }
+    }
+
+    /// Asks a thread to stop if it may be running, and says whether it did.
+    fn ask(&mut self, family: &mut Family, tid: i32, look: Look, ours: &Taken, held: Option<&Taken>) -> bool {
         let history = self.histories.entry(tid).or_default();
+        if matches!(look, Look::Skipped) || self.tick < history.resting_until || self.held.contains_key(&tid) {
+            return false;
+        }
+        let ticks = history.last_tick.replace(self.tick).map_or(1, |last| self.tick.saturating_sub(last));
+        let is_wanted = matches!(look, Look::Runnable) && family.is_on;
+        let Some(thread) = family.threads.get_mut(&tid).filter(|_| is_wanted) else { return false };
         let Ok(tracee) = Tracee::seize(tid) else {
             history.refusals += 1;
             if history.refusals > TOLERATED_REFUSALS {
-                let (stamp, period) = (thread.stamp, thread.meter.weigh(self.period, ticks));
+                let (stamp, period) =
+                    (Stamp { time: monotonic_now(), ..thread.stamp }, thread.meter.weigh(self.period, ticks));
                 family.outbox.push(stamp, Record::Stackless { event: 0, period, reason: Stackless::Forbidden });
                 family.warn("refused", || refused(stamp));
             }
-            return;
+            return false;
         };
         tracee.interrupt();
         history.refusals = 0;
-        let is_local = thread.stamp.cpu == tick.cpu;
-        self.held
-            .insert(tid, Hold::Asked(Request { tick, time: monotonic_now(), usage: thread.usage, is_local, ticks }));
-        // A thread that has stopped shouldn't wait for the rest of the tick.
-        while let Ok(Some((tracee, stop))) = tracee::next_stop(false) {
-            if !self.serve(family, tracee, stop) {
-                break;
+        let request = Request {
+            tick: self.tick,
+            ticks,
+            time: monotonic_now(),
+            usage: thread.usage,
+            displaced: held
+                .into_iter()
+                .chain([ours])
+                .find(|taken| taken.cpu == thread.stamp.cpu)
+                .map(|taken| taken.time.clone()),
+            shares_our_cpu: ours.cpu == thread.stamp.cpu,
+        };
+        self.held.insert(tid, Held::Asked(request));
+        true
+    }
+
+    /// A thread that has stopped shouldn't wait for the rest of the tick. False if there is no use in asking again.
+    fn serve_ready(&mut self, family: &mut Family) -> bool {
+        loop {
+            match tracee::next_stop(false) {
+                Ok(Some((tracee, stop))) if self.serve(family, tracee, stop) => {}
+                outcome => return outcome == Ok(None),
             }
         }
     }
 
-    fn is_worth_spinning(&self, now: u64) -> bool {
-        let mut fresh = self.held.values().filter_map(|hold| match hold {
-            Hold::Asked(request) if now < request.time + SPIN => Some(request),
+    fn is_worth_spinning(&self) -> bool {
+        let now = monotonic_now();
+        let mut fresh = self.held.values().filter_map(|held| match held {
+            Held::Asked(request) if now < request.time + SPIN => Some(request.shares_our_cpu),
             _ => None,
         });
-        fresh.next().is_some_and(|first| !first.is_local && fresh.all(|request| !request.is_local))
+        fresh.next() == Some(false) && fresh.all(|shares_our_cpu| !shares_our_cpu)
     }
 
     fn serve_until(&mut self, deadline: u64, alarm: &Alarm) {
         let shared = self.shared.clone();
-        loop {
-            let now = monotonic_now();
-            let left = Duration::from_nanos(deadline.saturating_sub(now));
-            let stop = match tracee::next_stop(false) {
-                Ok(None) if self.is_worth_spinning(now) => continue,
-                Ok(None) if !left.is_zero() => alarm.within(left, || tracee::next_stop(true)),
-                other => other,
-            };
-            match stop {
-                Ok(Some((tracee, stop))) if self.serve(&mut shared.family(), tracee, stop) => continue,
-                _ if left.is_zero() => return,
-                // The command has ended, and hides the other stops until its status has been taken.
-                Ok(Some(_)) => std::thread::sleep(Duration::from_micros(100)),
-                Err(Errno::ECHILD) => {
-                    self.held.clear();
-                    return std::thread::sleep(left);
+        let left = || Duration::from_nanos(deadline.saturating_sub(monotonic_now()));
+        self.holders.note_tracer_cpu(current_cpu());
+        if !self.held.is_empty() {
+            alarm.within(left(), || {
+                while !self.held.is_empty() && !left().is_zero() {
+                    match tracee::next_stop(true) {
+                        Ok(Some((tracee, stop))) if self.serve(&mut shared.family(), tracee, stop) => {}
+                        // The command has ended, and hides the other stops until its status has been taken.
+                        Ok(Some(_)) => std::thread::sleep(Duration::from_micros(100)),
+                        Err(Errno::ECHILD) => self.held.clear(),
+                        Ok(None) | Err(_) => {}
+                    }
                 }
-                Ok(None) | Err(_) => {}
-            }
+            });
+            self.holders.note_tracer_cpu(current_cpu());
         }
+        std::thread::sleep(left());
     }
 
     /// False for the one stop that isn't ours to end.
@@ -276,20 +264,20 @@ impl Tracer {
             self.held.remove(&tracee.former_id());
         }
         match (self.held.remove(&tid), stop) {
-            (hold, Stop::Ended) => {
-                if let Some(Hold::Asked(request)) = hold {
+            (held, Stop::Ended) => {
+                if let Some(Held::Asked(request)) = held {
                     self.sample_ending(family, tid, &request);
                 }
                 return !family.census.is_command(tid) && syscalls::reap(tid);
             }
-            (Some(Hold::Busy(errand, request, snapshot)), _) => match errand.advance(tracee, stop, self.is_late) {
-                Some(errand) => _ = self.held.insert(tid, Hold::Busy(errand, request, snapshot)),
+            (Some(Held::Busy(errand, request, snapshot)), _) => match errand.advance(tracee, stop, self.is_late) {
+                Some(errand) => _ = self.held.insert(tid, Held::Busy(errand, request, snapshot)),
                 None => {
                     family.update_usage(tid);
                     snapshot.iter().for_each(|snapshot| self.repeat(family, tid, &request, snapshot));
                 }
             },
-            (Some(Hold::Asked(request)), _) => self.sample(family, tracee, stop, request),
+            (Some(Held::Asked(request)), _) => self.sample(family, tracee, stop, request),
             (None, _) => tracee.detach(stop.signal()),
         }
         true
@@ -303,14 +291,25 @@ impl Tracer {
         let position = registers.position(tracee);
         family.found_stopped(tid);
         let usage = family.threads.get(&tid).map(|thread| thread.usage).filter(|_| family.is_on);
-        let was_running = usage.is_some_and(|usage| request.was_running(usage, stopped_by));
-        let is_wanted = was_running || usage.is_some_and(|usage| request.later_ticks(usage, stopped_by, self.tick) > 0);
+        let may_have_run = usage.is_some_and(|usage| request.was_running(usage, stopped_by, || true));
+        let is_wanted =
+            may_have_run || usage.is_some_and(|usage| request.later_ticks(usage, stopped_by, self.tick) > 0);
         let snapshot = is_wanted.then(|| self.copy(family, tid, &registers, position, stop)).flatten();
 
         let last_wait = family.threads.get(&tid).and_then(|thread| thread.last_wait);
         let outcome = resume::release(tracee, stop, &registers, position, last_wait);
+        // Our timer's interrupt also ends the sleeps that are about due, so a thread that has queued since
+        // we took its CPU may just have woken.
+        let is_counting = position != Position::InProgram || self.holders.are_wanted(self.tick);
+        let count = is_counting.then(|| proc::status_field(tid, "nonvoluntary_ctxt_switches")?.parse().ok()).flatten();
+        let earlier = std::mem::replace(&mut self.histories.entry(tid).or_default().preemptions, count);
+        let was_preempted = || position == Position::InProgram || (count > earlier && request.was_on_time());
+        let was_running = usage.is_some_and(|usage| request.was_running(usage, stopped_by, was_preempted));
+        log::trace!("thread {tid} stopped {position:?}, was running: {was_running}, {usage:?} after {request:?}");
+        snapshot.iter().for_each(|snapshot| family.check_mappings(tid, snapshot, false));
         if let (Some(snapshot), Some(thread)) = (&snapshot, family.threads.get_mut(&tid)) {
             if was_running {
+                self.holders.note_sample(self.tick, thread.stamp.cpu, snapshot.is_in_call);
                 let weight = thread.meter.weigh(self.period, request.ticks);
                 family.outbox.push_sample(Stamp { time: monotonic_now(), ..thread.stamp }, snapshot, weight);
             }
@@ -319,9 +318,9 @@ impl Tracer {
         self.note_restart(tid, &registers, was_running && matches!(outcome, Outcome::Restarted));
         match outcome {
             Outcome::Busy(errand) => {
-                (request.tick.number, request.time) = (self.tick, monotonic_now());
+                (request.tick, request.time) = (self.tick, monotonic_now());
                 request.usage = usage.unwrap_or(request.usage);
-                self.held.insert(tid, Hold::Busy(errand, request, snapshot));
+                self.held.insert(tid, Held::Busy(errand, request, snapshot));
             }
             Outcome::Disturbed => family.warn("disturbed", || resume::DISTURBED.to_owned()),
             Outcome::Restarted | Outcome::Untouched => {}
@@ -338,13 +337,15 @@ impl Tracer {
     ) -> Option<Arc<Snapshot>> {
         let (pid, sp) = (family.threads.get(&tid)?.stamp.pid, registers.sp());
         if stop == Stop::Exec || !family.processes.get(&pid)?.mappings.has_code_at(registers.pc()) {
-            family.read_mappings(tid);
+            family.read_mappings(tid, true);
         }
         let process = family.processes.get(&pid)?;
         // Above a main thread's frames lie its arguments and its environment.
         let first_sp = process.program.map(|program| program.first_sp + 16).filter(|&end| tid == pid && end > sp);
         let end = first_sp.into_iter().chain(process.mappings.end_above(sp)).min();
-        Some(Arc::new(Snapshot::take(tid, registers, position != Position::InProgram, self.stacks, end)))
+        let snapshot = Snapshot::take(tid, registers, position != Position::InProgram, self.stacks, end);
+        family.check_mappings(tid, &snapshot, true);
+        Some(Arc::new(snapshot))
     }
 
     /// Gives the ticks that fell into one long system call a sample each.
@@ -396,6 +397,10 @@ impl Tracer {
             self.serve_until(monotonic_now() + WALL_LOOKS, alarm);
         }
     }
+}
+
+fn current_cpu() -> u32 {
+    nix::sched::sched_getcpu().unwrap_or(0) as u32
 }
 
 fn refused(Stamp { pid, tid, .. }: Stamp) -> String {

@@ -26,9 +26,13 @@ impl CpuClock {
             (Unit::Count, rate) => {
                 // A counter of one mode stands still in the other, and a CPU's while that is idle.
                 let is_steady = !event.name.contains(':')
-                    && profile.recordings.iter().all(|recording| recording.run.follows_tasks && !recording.run.kernel_refused);
+                    && profile
+                        .recordings
+                        .iter()
+                        .all(|recording| recording.run.follows_tasks && !recording.run.kernel_refused);
                 let counts = profile.recordings.iter().filter_map(|recording| recording.count_of(index));
-                let (time, cycles) = counts.fold((0.0, 0.0), |sum, count| (sum.0 + count.running as f64, sum.1 + count.value as f64));
+                let (time, cycles) =
+                    counts.fold((0.0, 0.0), |sum, count| (sum.0 + count.running as f64, sum.1 + count.value as f64));
                 let counted = (cycles > 0.0).then(|| time / cycles);
                 // The kernel sets the period to what the event counts in that much running time.
                 let by_frequency = match (rate, profile.usual_period(index)) {
@@ -43,7 +47,10 @@ impl CpuClock {
 
     /// The chosen event if it will do, and otherwise the first that will.
     pub fn best(selection: &Selection<'_>) -> Option<Self> {
-        [selection.event].into_iter().chain(0..selection.profile.events.len() as u16).find_map(|index| Self::of(selection, index))
+        [selection.event]
+            .into_iter()
+            .chain(0..selection.profile.events.len() as u16)
+            .find_map(|index| Self::of(selection, index))
     }
 
     pub fn time(self, weight: u64) -> u64 {

@@ -180,7 +180,8 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
     let types =
         [("samples", Unit::Count)].into_iter().chain(profile.events.iter().map(|event| (&*event.name, event.unit)));
     let types = types.chain(clock.map(|_| (CPU, Unit::Nanoseconds)));
-    let (period_type, period) = match (clock.filter(|clock| clock.event == selection.event), period(chosen, selection)) {
+    let (period_type, period) = match (clock.filter(|clock| clock.event == selection.event), period(chosen, selection))
+    {
         (Some(clock), period) => (strings.value_type(CPU, Unit::Nanoseconds), clock.time(period)),
         (None, period) => (strings.value_type(&chosen.name, chosen.unit), period),
     };
@@ -208,7 +209,12 @@ fn period(event: &Event, selection: &Selection<'_>) -> u64 {
     }
 }
 
-fn samples(selection: &Selection<'_>, clock: Option<CpuClock>, items: &mut IndexSet<Item>, strings: &mut Strings) -> Vec<Sample> {
+fn samples(
+    selection: &Selection<'_>,
+    clock: Option<CpuClock>,
+    items: &mut IndexSet<Item>,
+    strings: &mut Strings,
+) -> Vec<Sample> {
     let profile = selection.profile;
     let sample = |same: &[(Key, Cost)]| {
         let (key, mut values) = (same[0].0, vec![0; 1 + profile.events.len()]);

@@ -90,6 +90,7 @@ pub fn describe(
         "advice": advice.iter().map(|it| json!({ "text": it.text(), "isWarning": matches!(it, Advice::Warning(_)) })).collect::<Value>(),
         "event": selection.event,
         "events": profile.events.iter().map(|it| json!({ "name": crate::text::printable(&it.name), "unit": unit_name(it.unit) })).collect::<Value>(),
+        "runtLimits": profile.runt_limits(),
         "waitEvent": selection.wait_event(),
         "wallEvent": Event::find_measured(&profile.events, Event::WALL),
         "ratios": ratios(&profile.events).into_iter().map(ratio).collect::<Value>(),
