@@ -113,6 +113,11 @@ impl Draft {
         self
     }
 
+    /// Gives the last `count` samples another weight.
+    pub fn reweigh(&mut self, count: usize, weight: u64) {
+        self.samples.0.iter_mut().rev().take(count).for_each(|sample| sample.weight = weight);
+    }
+
     /// `more` can append to the file before it is read.
     pub fn open_with(self, more: impl FnOnce(&mut Writer<&std::fs::File>)) -> anyhow::Result<Profile> {
         let file = tempfile::tempfile().unwrap();

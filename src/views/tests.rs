@@ -198,3 +198,16 @@ fn the_call_graph_counts_recursion_once() {
     ];
     insta::assert_snapshot!(tables.join("\n"));
 }
+
+#[test]
+fn the_first_tiny_periods_of_a_counter_are_no_whole_samples() {
+    let whole_samples = |event| {
+        let mut draft = Draft::new(&[event]);
+        draft.add("main", 0, None, &["main"], 20).add("main", 0, None, &["_start"], 500).reweigh(500, 40);
+        let profile = draft.open();
+        let total = Selection::new(&profile, &Filters::default(), Apart::Nothing).unwrap().total();
+        assert_eq!((total.samples, total.weight), (520, 20_020_000));
+        total.whole_samples()
+    };
+    assert_eq!((whole_samples("cycles"), whole_samples("cpu-clock")), (20, 520));
+}

@@ -156,6 +156,6 @@ fn a_chain_of_frame_pointers_is_not_cut_where_skid_crossed_a_call() {
     };
     assert_eq!(stacks.iter().find(|stack| !is_possible(stack)), None);
     let cut = stacks.iter().filter(|stack| stack.starts_with("[cut")).count();
-    let cut_anyway = in_time_order(&scratch, "truth.data").iter().filter(|stack| stack.starts_with("[cut")).count();
-    assert!(cut <= cut_anyway + 20, "{cut} are cut, and {cut_anyway} without skid");
+    // An interrupt in the first or last instructions of one of main's callees cuts a chain, with skid or without.
+    assert!(cut < 80, "{cut} of {} are cut", stacks.len());
 }

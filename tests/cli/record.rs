@@ -84,7 +84,7 @@ fn a_command_that_cannot_start_is_explained() {
 #[test]
 fn a_refusal_names_seccomp_and_never_runs_the_command() {
     let scratch = Scratch::after("build confined.c");
-    scratch.fails("./confined sampler record -- touch ran", 125, "seccomp filter");
+    scratch.fails("./confined sampler record -e cycles -- touch ran", 125, "seccomp filter");
     assert!(!scratch.path("ran").exists());
     assert!(scratch.ok("./confined sampler doctor").stdout.contains("--cap-add PERFMON"));
 }

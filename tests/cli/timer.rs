@@ -189,8 +189,8 @@ fn an_older_profile_of_dockers_still_gives_stacks() {
 fn a_setuid_program_keeps_its_privileges() {
     let scratch = Scratch::shared();
     // Many arguments make the start of the exec long, during which a tracer costs it them.
-    let ids = scratch.ok("cp \"$(command -v id)\" id; chmod u+s id; build confined.c; export $(seq -f 'V%g=1' 3000)
-         nobody ./confined sampler record -F 2000 -- sh -c 'for i in $(seq 300); do ./id -u; done'");
+    let ids = scratch.ok("cp \"$(command -v id)\" id; chmod u+s id; export $(seq -f 'V%g=1' 3000)
+         nobody sampler record --engine timer -F 2000 -- sh -c 'for i in $(seq 300); do ./id -u; done'");
     assert_eq!(ids.stdout, "0\n".repeat(300));
 }
 

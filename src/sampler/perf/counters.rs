@@ -110,6 +110,27 @@ impl Abilities {
         cpus: &[u32],
         probe: Probe<'_>,
     ) -> Result<Vec<Prepared>, Errno> {
+        // Before Linux 6.6, Arm finds a generic event's PMU from its CPU, and refuses to be told.
+        let without_pmu = |encoding: &Encoding| {
+            let is_generic = matches!(encoding.kind, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE);
+            let mut plain = encoding.clone();
+            plain.config[0] &= if is_generic { 0xffff_ffff } else { u64::MAX };
+            plain
+        };
+        self.prepare_as_encoded(event, rate, stacks, cpus, probe).or_else(|_| {
+            let event = EventSpec { encodings: event.encodings.iter().map(without_pmu).collect(), ..event.clone() };
+            self.prepare_as_encoded(&event, rate, stacks, cpus, probe)
+        })
+    }
+
+    fn prepare_as_encoded(
+        &self,
+        event: &EventSpec,
+        rate: Rate,
+        stacks: StackMode,
+        cpus: &[u32],
+        probe: Probe<'_>,
+    ) -> Result<Vec<Prepared>, Errno> {
         let (mut prepared, mut refusal) = (Vec::new(), Errno::ENODEV);
         for encoding in &event.encodings {
             let cpus: Vec<_> =
@@ -175,20 +196,14 @@ fn variants(wanted: perf_event_attr, event: &EventSpec) -> Vec<perf_event_attr> 
         Precision::Level(chosen) => chosen..=chosen,
         Precision::Highest => 0..=if event.is_hardware() { 3 } else { 0 },
     };
-    // Before Linux 6.6, Arm finds a generic event's PMU from its CPU, and refuses to be told.
-    let names_pmu =
-        matches!(wanted.type_, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE) && wanted.config >> 32 != 0;
-    let configs = [Some(wanted.config), names_pmu.then_some(wanted.config & 0xffff_ffff)].into_iter().flatten();
     let mut forms = Vec::new();
-    for config in configs {
-        for precision in precisions.clone().rev() {
-            // Apple's PMU insists on leaving guests out, and some others can't.
-            for excludes_guests in [false, true] {
-                let mut attributes = perf_event_attr { config, ..wanted };
-                attributes.set_precise_ip(precision.into());
-                attributes.set_exclude_guest(excludes_guests.into());
-                forms.push(attributes);
-            }
+    for precision in precisions.rev() {
+        // Apple's PMU insists on leaving guests out, and some others can't.
+        for excludes_guests in [false, true] {
+            let mut attributes = wanted;
+            attributes.set_precise_ip(precision.into());
+            attributes.set_exclude_guest(excludes_guests.into());
+            forms.push(attributes);
         }
     }
     forms
@@ -253,5 +268,24 @@ mod tests {
         assert_eq!(found(Precision::Highest), Ok(vec![(0, vec![0, 1]), (2, vec![2])]));
         assert_eq!(found(Precision::Level(1)), Ok(vec![(1, vec![2])]), "only one type of core has it");
         assert_eq!(found(Precision::Level(3)), Err(Errno::EOPNOTSUPP));
+    }
+
+    #[test]
+    fn the_type_of_core_is_only_left_unsaid_where_the_kernel_refuses_every_one() {
+        let abilities = Abilities { kernel: true, build_ids: true, lost_count: true };
+        let core = |(pmu, cpu): (u64, u32)| Encoding {
+            config: [pmu << 32, 0, 0, 0],
+            cpus: Some(vec![cpu]),
+            ..Encoding::default()
+        };
+        let event = cycles(Precision::Level(0), [(8, 0), (9, 1)].map(core).to_vec());
+        let pmus_with = |known: &[u64]| {
+            let probe = |attributes: perf_event_attr, _| {
+                if known.contains(&(attributes.config >> 32)) { Ok(()) } else { Err(Errno::ENOENT) }
+            };
+            let parts = abilities.prepare(&event, Rate::Hertz(997), StackMode::None, &[0, 1], &probe).unwrap();
+            Vec::from_iter(parts.iter().map(|part| part.attributes.config >> 32))
+        };
+        assert_eq!((pmus_with(&[0, 8, 9]), pmus_with(&[0, 8]), pmus_with(&[0])), (vec![8, 9], vec![8], vec![0, 0]));
     }
 }

@@ -353,7 +353,7 @@ impl Family {
         let mappings = process
             .map(|process| &process.mappings)
             .filter(|mappings| mappings.is_stale && mappings.is_changeable == is_stopped);
-        if mappings.is_some_and(|mappings| !mappings.are_current(tid, snapshot.words())) {
+        if mappings.is_some_and(|mappings| mappings.has_grown(tid) || !mappings.are_current(tid, snapshot.words())) {
             self.read_mappings(tid, is_stopped);
         }
     }

@@ -9,6 +9,8 @@ use crate::sampler::{markers, proc};
 
 /// The list is read at most this often, as a multiple of the time that reading it takes.
 const THRIFT: u64 = 200;
+/// The same, once the amount of code is known to have changed.
+const THRIFT_WITH_CAUSE: u64 = 10;
 /// A marked program waits for us a little longer than this.
 const LONGEST_PAUSE: u64 = 150_000_000;
 
@@ -23,7 +25,14 @@ pub struct Mappings {
     pub is_stale: bool,
     /// It has been seen to unload a file.
     pub is_changeable: bool,
-    next_reading: u64,
+    /// When the list was last read, and how long that took.
+    last_reading: Range<u64>,
+    code_size: Option<String>,
+}
+
+/// It is much cheaper to ask for than the list.
+fn code_size(tid: i32) -> Option<String> {
+    proc::status_field(tid, "VmLib")
 }
 
 impl Mappings {
@@ -32,7 +41,17 @@ impl Mappings {
     }
 
     pub fn is_due(&self, now: u64) -> bool {
-        self.is_stale && now >= self.next_reading
+        self.is_stale && self.has_paused(THRIFT, now)
+    }
+
+    fn has_paused(&self, thrift: u64, now: u64) -> bool {
+        let Range { start, end } = self.last_reading;
+        now >= end + (thrift * (end - start)).min(LONGEST_PAUSE)
+    }
+
+    /// A new library may only be among the callers, where no instruction pointer gives it away.
+    pub fn has_grown(&self, tid: i32) -> bool {
+        self.has_paused(THRIFT_WITH_CAUSE, machine::monotonic_now()) && code_size(tid) != self.code_size
     }
 
     fn code_at(&self, address: u64) -> Option<usize> {
@@ -68,9 +87,10 @@ impl Mappings {
     /// Reports the new code. Says whether the process has started to write markers.
     pub fn read(&mut self, thread: Stamp, outbox: &mut Outbox) -> bool {
         let began = machine::monotonic_now();
+        self.code_size = code_size(thread.tid);
         let found = proc::mappings(thread.tid);
         let now = machine::monotonic_now();
-        (self.is_stale, self.next_reading) = (false, now + (THRIFT * (now - began)).min(LONGEST_PAUSE));
+        (self.is_stale, self.last_reading) = (false, began..now);
         if found.used.is_empty() {
             return false;
         }
