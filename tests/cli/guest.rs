@@ -8,7 +8,7 @@ use crate::scratch::{CHAIN, SPLIT, Scratch, line_of};
 const INIT: &str = r#"#!/bin/busybox sh
 /bin/busybox --install -s /bin
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev
-echo 'nobody:x:65534:65534::/out:/bin/sh' > /etc/passwd; chmod 777 /out; cd /out
+echo 'nobody:x:65534:65534::/out:/bin/sh' > /etc/passwd; chmod 777 /out /tmp; cd /out
 su nobody -c 'sampler record -e cycles -o refused -- /steps' 2> paranoid.txt
 su nobody -c 'sampler record -F 2000 -o timer.data -- /steps' 2> timer.txt
 for mode in waits transfers signals; do su nobody -c "sampler record -F 2000 -o $mode.data -- /touchy $mode 250"; done > touchy.txt 2> touchy.log

@@ -13,6 +13,7 @@ use std::thread::Thread;
 use std::time::Duration;
 
 use nix::sched::{CpuSet, sched_setaffinity};
+use nix::sys::timerfd::{ClockId, Expiration, TimerFd, TimerFlags, TimerSetTimeFlags};
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
@@ -51,11 +52,21 @@ struct Post {
     released: AtomicU64,
 }
 
+impl Post {
+    /// `alarm` is what the holder sleeps on.
+    fn come_at(&self, due: u64, alarm: &TimerFd) -> nix::Result<()> {
+        self.due.store(due, Relaxed);
+        let left = Duration::from_nanos(due.saturating_sub(monotonic_now()).max(1));
+        alarm.set(Expiration::OneShot(left.into()), TimerSetTimeFlags::empty())
+    }
+}
+
 /// Ends a holder, in place of a tick.
 const DISMISSED: u64 = u64::MAX;
 
 struct Holder {
     post: Arc<Post>,
+    alarm: Arc<TimerFd>,
     thread: Thread,
 }
 
@@ -109,7 +120,7 @@ impl Holders {
         self.engaged.truncate(most as usize);
         for (index, &cpu) in (0..).zip(&self.engaged) {
             let start = || start(cpu, self.schedule, self.tracer_cpu.clone());
-            let Some(Holder { post, thread }) = self.holders.entry(cpu).or_insert_with(start) else { continue };
+            let Some(Holder { post, thread, .. }) = self.holders.entry(cpu).or_insert_with(start) else { continue };
             post.delay.store(self.lead + index * STAGGER, Relaxed);
             // It goes to sleep for the next tick before we get here.
             post.until.store(tick + 1, Release);
@@ -117,9 +128,14 @@ impl Holders {
         }
     }
 
-    /// The CPUs that are to be held at this tick.
-    pub fn expected(&self, our_cpu: u32) -> Vec<u32> {
+    /// The other CPUs that are to be held at `tick`.
+    pub fn expected(&self, our_cpu: u32, tick: u64) -> Vec<u32> {
         self.note_tracer_cpu(our_cpu);
+        // If this CPU's holder woke only to leave, it would preempt the program for nothing. That count of
+        // preemptions is also what tells a thread that we have displaced from one that has just woken.
+        if let Some(Some(Holder { post, alarm, .. })) = self.holders.get(&our_cpu) {
+            let _ = post.come_at(self.schedule.time_of(tick + 1) + post.delay.load(Relaxed), alarm);
+        }
         self.engaged.iter().copied().filter(|&cpu| cpu != our_cpu).collect()
     }
 
@@ -166,7 +182,7 @@ impl Drop for Hold {
 
 impl Drop for Holders {
     fn drop(&mut self) {
-        for Holder { post, thread } in self.holders.values().flatten() {
+        for Holder { post, thread, .. } in self.holders.values().flatten() {
             post.until.store(DISMISSED, Release);
             thread.unpark();
         }
@@ -175,18 +191,18 @@ impl Drop for Holders {
 
 fn start(cpu: u32, schedule: Schedule, tracer_cpu: Arc<AtomicU32>) -> Option<Holder> {
     let post = Arc::new(Post::default());
-    let theirs = post.clone();
+    let alarm = Arc::new(TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC).ok()?);
+    let theirs = (post.clone(), alarm.clone());
     let thread = std::thread::Builder::new()
         .name("hold".into())
-        .spawn(move || keep_holding(cpu, schedule, &theirs, &tracer_cpu));
-    Some(Holder { post, thread: thread.ok()?.thread().clone() })
+        .spawn(move || keep_holding(cpu, schedule, &theirs.0, &theirs.1, &tracer_cpu));
+    Some(Holder { post, alarm, thread: thread.ok()?.thread().clone() })
 }
 
-fn keep_holding(cpu: u32, schedule: Schedule, post: &Post, tracer_cpu: &AtomicU32) -> nix::Result<()> {
+fn keep_holding(cpu: u32, schedule: Schedule, post: &Post, alarm: &TimerFd, tracer_cpu: &AtomicU32) -> nix::Result<()> {
     let mut only = CpuSet::new();
     only.set(cpu as usize).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))?;
     syscalls::wake_promptly();
-    nix::sys::prctl::set_timerslack(1)?;
     loop {
         let tick = schedule.next_after(monotonic_now());
         match post.until.load(Acquire) {
@@ -198,20 +214,21 @@ fn keep_holding(cpu: u32, schedule: Schedule, post: &Post, tracer_cpu: &AtomicU3
             }
             _ => {}
         }
-        let (start, end) = (schedule.time_of(tick), schedule.time_of(tick + 1));
-        let is_wanted = || (tick + 1..DISMISSED).contains(&post.until.load(Acquire));
-        let is_wanted = || is_wanted() && tracer_cpu.load(Relaxed) != cpu;
-        let is_awaited = || post.ready.load(Acquire) >= start;
-        // On a crowded host, the tracer's idle CPU can take a millisecond to wake.
-        let mut due = start + post.delay.load(Relaxed);
+        let mut due = schedule.time_of(tick) + post.delay.load(Relaxed);
         let has_come = loop {
-            post.due.store(due, Relaxed);
-            std::thread::sleep(Duration::from_nanos(due.saturating_sub(monotonic_now())));
+            post.come_at(due, alarm).and_then(|()| alarm.wait())?;
+            // The tracer may have put us off to a later tick.
+            due = post.due.load(Relaxed);
+            let next = schedule.next_after(due);
+            let (start, end) = (schedule.time_of(next.saturating_sub(1)), schedule.time_of(next));
+            let is_wanted = (next..DISMISSED).contains(&post.until.load(Acquire)) && tracer_cpu.load(Relaxed) != cpu;
+            let is_awaited = post.ready.load(Acquire) >= start;
+            // On a crowded host, the tracer's idle CPU can take a millisecond to wake.
             let later = 2 * monotonic_now() - start + STAGGER;
-            match is_wanted() {
-                true if !is_awaited() && later < end => due = later,
-                is_wanted => break is_wanted && is_awaited(),
+            if !is_wanted || is_awaited || later >= end {
+                break is_wanted && is_awaited;
             }
+            due = later;
         };
         if !has_come {
             continue;

@@ -132,7 +132,7 @@ impl Tracer {
     fn look_around(&mut self, family: &mut Family, woke: u64, due: u64, is_tick: bool) {
         let ours = Taken { cpu: current_cpu(), time: due..woke };
         family.take_census(woke);
-        let expected = if is_tick { self.holders.expected(ours.cpu) } else { Vec::new() };
+        let expected = if is_tick { self.holders.expected(ours.cpu, self.tick) } else { Vec::new() };
         let mut deferred = Vec::new();
         for tid in family.tids() {
             let look = self.look(family, tid);
@@ -291,20 +291,19 @@ impl Tracer {
         let position = registers.position(tracee);
         family.found_stopped(tid);
         let usage = family.threads.get(&tid).map(|thread| thread.usage).filter(|_| family.is_on);
-        let may_have_run = usage.is_some_and(|usage| request.was_running(usage, stopped_by, || true));
-        let is_wanted =
-            may_have_run || usage.is_some_and(|usage| request.later_ticks(usage, stopped_by, self.tick) > 0);
+        let preemptions = || proc::status_field(tid, "nonvoluntary_ctxt_switches")?.parse().ok();
+        // Our timer's interrupt also ends the sleeps that are about due, so a thread that has queued since
+        // we took its CPU may just have woken. This has to be asked before we can preempt it again.
+        let earlier = self.histories.get(&tid).and_then(|history| history.preemptions);
+        let was_preempted = || position == Position::InProgram || (request.was_on_time() && preemptions() > earlier);
+        let was_running = usage.is_some_and(|usage| request.was_running(usage, stopped_by, was_preempted));
+        let is_wanted = was_running || usage.is_some_and(|usage| request.later_ticks(usage, stopped_by, self.tick) > 0);
         let snapshot = is_wanted.then(|| self.copy(family, tid, &registers, position, stop)).flatten();
 
         let last_wait = family.threads.get(&tid).and_then(|thread| thread.last_wait);
         let outcome = resume::release(tracee, stop, &registers, position, last_wait);
-        // Our timer's interrupt also ends the sleeps that are about due, so a thread that has queued since
-        // we took its CPU may just have woken.
         let is_counting = position != Position::InProgram || self.holders.are_wanted(self.tick);
-        let count = is_counting.then(|| proc::status_field(tid, "nonvoluntary_ctxt_switches")?.parse().ok()).flatten();
-        let earlier = std::mem::replace(&mut self.histories.entry(tid).or_default().preemptions, count);
-        let was_preempted = || position == Position::InProgram || (count > earlier && request.was_on_time());
-        let was_running = usage.is_some_and(|usage| request.was_running(usage, stopped_by, was_preempted));
+        self.histories.entry(tid).or_default().preemptions = is_counting.then(preemptions).flatten();
         log::trace!("thread {tid} stopped {position:?}, was running: {was_running}, {usage:?} after {request:?}");
         snapshot.iter().for_each(|snapshot| family.check_mappings(tid, snapshot, false));
         if let (Some(snapshot), Some(thread)) = (&snapshot, family.threads.get_mut(&tid)) {
