@@ -62,9 +62,9 @@ fn serve_in_turn(answers: Vec<Vec<u8>>) -> (u16, mpsc::Receiver<String>) {
 
 #[test]
 fn the_settings_mean_what_they_do_to_elfutils() {
-    let scratch = Scratch::after(&format!(
-        "build chain.c -static -Wl,--build-id; mkdir served; cp chain served; strip chain; sampler record -e cpu-clock:u -- ./chain"
-    ));
+    let scratch = Scratch::after(
+        "build chain.c -static -Wl,--build-id; mkdir served; cp chain served; strip chain; sampler record -e cpu-clock:u -- ./chain",
+    );
     let file = std::fs::read(scratch.path("served/chain")).unwrap();
     let whole = [format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", file.len()).as_bytes(), &file].concat();
     let busy = b"HTTP/1.1 503 Service Unavailable\r\nContent-Length: 0\r\n\r\n".to_vec();

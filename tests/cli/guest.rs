@@ -11,10 +11,11 @@ mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev
 echo 'nobody:x:65534:65534::/out:/bin/sh' > /etc/passwd; chmod 777 /out /tmp; cd /out
 su nobody -c 'sampler record -e cycles -o refused -- /steps' 2> paranoid.txt
 su nobody -c 'sampler record -F 2000 -o timer.data -- /steps' 2> timer.txt
-for mode in waits transfers signals; do su nobody -c "sampler record -F 2000 -o $mode.data -- /touchy $mode 250"; done > touchy.txt 2> touchy.log
+for mode in waits transfers signals; do su nobody -c "sampler record -F 2000 -o $mode.data -- /touchy $mode 250" > $mode.txt 2> $mode.log; done
+su nobody -c 'sampler record -q -F 2000 -o dd.data -- dd if=/dev/zero of=/dev/null bs=4M count=100' 2> dd.txt
 su nobody -c 'sampler record -q -F 2000 --wall -o marked.data -- /marked'
 echo 1 > /proc/sys/kernel/yama/ptrace_scope
-su nobody -c 'sleep 5 & sampler record -o refused --pid $!' 2> yama.txt
+su nobody -c 'sleep 5 & (sampler record -o refused --pid $!); kill $!' 2> yama.txt
 su nobody -c 'sampler record -q -F 2000 -o daemon.data -- sh -c "( (/chain; touch done) &); until [ -e done ]; do sleep 0.1; done"'
 sampler record -e cache-misses -o refused -- /steps 2> cache-misses.txt
 sampler events --format json > events.json
@@ -49,7 +50,11 @@ fn check_timer(scratch: &Scratch) {
     );
     scratch.shares("-i timer.data").expect(&SPLIT, 3.0);
     scratch.stacks("-i timer.data").expect(&[";_start;", ";main;"]);
-    assert_eq!(text("touchy.txt"), "fine\n".repeat(3), "{}", text("touchy.log"));
+    assert_eq!([text("waits.txt"), text("signals.txt")], ["fine\n"; 2]);
+    assert!(text("dd.txt").contains("100+0 records in"), "{}", text("dd.txt"));
+    assert!(scratch.report("-i dd.data")["samples"].as_u64() > Some(20));
+    // Only some kernels tell which buffer or which of several descriptors a call had.
+    assert_ne!(text("transfers.txt") == "fine\n", text("transfers.log").contains("couldn't be resumed"));
     scratch.column("-i marked.data --view spans", "span", "count").expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
     scratch.column("-i marked.data --view waits", "kind", "weight").expect(&[("sleep", 160e6)], 15e6);
     assert!(

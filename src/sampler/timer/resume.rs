@@ -22,7 +22,7 @@ use crate::text::Text;
 use crate::untrusted::under;
 
 pub const DISTURBED: &str = "a sample interrupted a system call that couldn't be resumed, because this kernel hides \
-    its descriptor: the program saw EINTR or a short write; `sampler doctor` says how to allow perf events";
+    its first argument: the program saw EINTR, or a short read or write; `sampler doctor` says how to allow perf events";
 
 /// What a thread has to do before it is let go.
 pub enum Errand {

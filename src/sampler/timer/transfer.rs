@@ -21,6 +21,8 @@ use crate::text::os_text;
 /// No call moves more bytes, or takes more buffers.
 const LARGEST_TRANSFER: u64 = 0x7fff_f000;
 const MOST_BUFFERS: u64 = 1024;
+/// A device that makes up its bytes looks for signals after each page.
+const PAGE: u64 = 4096;
 
 /// What a call is known to do in full, unless a signal comes.
 #[derive(Clone, Copy, PartialEq)]
@@ -89,13 +91,26 @@ fn describe(tid: i32, Call { number, arguments, .. }: Call) -> Option<(Kind, Vec
 }
 
 impl Kind {
-    fn subject(self) -> Subject {
+    /// Of a call that moved only `bytes`.
+    fn subject(self, bytes: u64) -> Subject {
         match self {
+            Self::Read if bytes.is_multiple_of(PAGE) => Subject::ReadableInPages,
             Self::Random => Subject::Unknown,
             Self::Read | Self::CopyFile => Subject::Readable,
             Self::Write => Subject::WritableStream,
             Self::SendFile => Subject::Writable,
             Self::Send { .. } | Self::Receive { .. } => Subject::Socket,
+        }
+    }
+
+    /// Whether a short result was probably our doing, if the call was on one of `suspects`.
+    fn was_cut(self, tid: i32, bytes: u64, suspects: &[u64]) -> bool {
+        let is_whole = |&descriptor: &u64| self.is_whole_on(tid, descriptor);
+        match self {
+            Self::Read => bytes.is_multiple_of(PAGE) && suspects.iter().any(is_whole),
+            // The end of a file makes these short too.
+            Self::SendFile | Self::CopyFile => false,
+            Self::Random | Self::Write | Self::Send { .. } | Self::Receive { .. } => suspects.iter().all(is_whole),
         }
     }
 
@@ -132,12 +147,9 @@ impl Transfer {
         if call.result as u64 >= wanted.min(LARGEST_TRANSFER) {
             return Ok(None);
         }
-        let first = match registers.first_argument(tracee, call, kind.subject(), None) {
+        let first = match registers.first_argument(tracee, call, kind.subject(call.result as u64), None) {
             Ok(Some(first)) if kind.is_whole_on(tracee.0, first) => first,
-            // Nearly all other short results are ordinary ones.
-            Err(hidden) if kind == Kind::Write && hidden.suspects.iter().all(|&it| kind.is_whole_on(tracee.0, it)) => {
-                return Err(hidden);
-            }
+            Err(hidden) if kind.was_cut(tracee.0, call.result as u64, &hidden.suspects) => return Err(hidden),
             _ => return Ok(None),
         };
         if Coming::for_thread(tracee.0, stop.signal()) == Coming::Real {

@@ -25,6 +25,9 @@ pub fn fits(tid: i32, descriptor: u64, subject: Subject) -> bool {
         Subject::IoRing => is_named("anon_inode:[io_uring]"),
         Subject::Socket => is_named("socket:"),
         Subject::Readable => is_not(libc::O_WRONLY),
+        Subject::ReadableInPages => {
+            is_not(libc::O_WRONLY) && !["/dev/pts/", "/dev/tty", "/dev/console"].into_iter().any(is_named)
+        }
         Subject::Writable => is_not(libc::O_RDONLY),
         Subject::WritableStream => {
             is_not(libc::O_RDONLY) && is_stream() && !is_named("anon_inode:") && !is_named("/dev/null")

@@ -46,6 +46,8 @@ pub enum Subject {
     IoRing,
     Socket,
     Readable,
+    /// Readable, and no terminal.
+    ReadableInPages,
     Writable,
     /// Writable, and no regular file.
     WritableStream,
