@@ -90,6 +90,12 @@ impl Holders {
         Self { schedule, holders, used, wanted_until: 0, lead: LONGEST_LEAD / 2, engaged, tracer_cpu }
     }
 
+    /// Each holder keeps to the schedule that it was started with.
+    pub fn reschedule(&mut self, schedule: Schedule) {
+        self.schedule = schedule;
+        self.holders.clear();
+    }
+
     pub fn note_sample(&mut self, tick: u64, cpu: u32, is_in_call: bool) {
         self.used.insert(cpu, tick);
         if is_in_call {
@@ -180,12 +186,10 @@ impl Drop for Hold {
     }
 }
 
-impl Drop for Holders {
+impl Drop for Holder {
     fn drop(&mut self) {
-        for Holder { post, thread, .. } in self.holders.values().flatten() {
-            post.until.store(DISMISSED, Release);
-            thread.unpark();
-        }
+        self.post.until.store(DISMISSED, Release);
+        self.thread.unpark();
     }
 }
 

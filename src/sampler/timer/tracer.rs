@@ -12,7 +12,7 @@ use super::holders::{Holders, Miss};
 use super::registers::{Position, Registers};
 use super::request::Request;
 use super::resume::{self, Errand, Outcome};
-use super::schedule::Schedule;
+use super::schedule::{Pace, Schedule};
 use super::shared::{Phase, Shared};
 use super::snapshot::Snapshot;
 use super::tracee::{self, Stop, Tracee};
@@ -72,6 +72,8 @@ pub struct Tracer {
     held: FxHashMap<i32, Held>,
     histories: FxHashMap<i32, History>,
     tick: u64,
+    /// Since the last tick.
+    samples: u64,
     /// The recording is over, and transfers have had their time.
     is_late: bool,
 }
@@ -91,7 +93,8 @@ impl Tracer {
         while shared.phase() == Phase::Waiting {
             std::thread::park();
         }
-        let (schedule, (held, histories)) = (Schedule { origin: monotonic_now(), period }, Default::default());
+        let (schedule, (held, histories)) =
+            (Schedule { origin: monotonic_now(), first: 0, period }, Default::default());
         let mut tracer = Self {
             shared,
             period,
@@ -101,16 +104,17 @@ impl Tracer {
             held,
             histories,
             tick: 0,
+            samples: 0,
             is_late: false,
         };
         tracer.keep_ticking(schedule, &alarm);
         tracer.let_all_go(&alarm);
     }
 
-    fn keep_ticking(&mut self, schedule: Schedule, alarm: &Alarm) {
+    fn keep_ticking(&mut self, mut schedule: Schedule, alarm: &Alarm) {
         let shared = self.shared.clone();
         let looks = if shared.family().is_wall { WALL_LOOKS } else { LOOKS };
-        let mut next_tick = 0;
+        let (mut next_tick, mut pace) = (0, Pace::new(self.period));
         while shared.phase() == Phase::Ticking {
             let woke = monotonic_now();
             let is_tick = woke >= schedule.time_of(next_tick);
@@ -120,6 +124,12 @@ impl Tracer {
             }
             self.look_around(&mut shared.family(), woke, schedule.time_of(self.tick), is_tick);
             if is_tick {
+                self.period = pace.period_after(shared.family().cpu_time, std::mem::take(&mut self.samples));
+                if self.period != schedule.period {
+                    schedule =
+                        Schedule { origin: monotonic_now() + self.period / 4, first: next_tick, period: self.period };
+                    self.holders.reschedule(schedule);
+                }
                 self.holders.engage(next_tick);
             }
             let (now, due) = (monotonic_now(), schedule.time_of(next_tick));
@@ -308,6 +318,7 @@ impl Tracer {
         snapshot.iter().for_each(|snapshot| family.check_mappings(tid, snapshot, false));
         if let (Some(snapshot), Some(thread)) = (&snapshot, family.threads.get_mut(&tid)) {
             if was_running {
+                self.samples += 1;
                 self.holders.note_sample(self.tick, thread.stamp.cpu, snapshot.is_in_call);
                 let weight = thread.meter.weigh(self.period, request.ticks);
                 family.outbox.push_sample(Stamp { time: monotonic_now(), ..thread.stamp }, snapshot, weight);
@@ -352,6 +363,7 @@ impl Tracer {
         let Some(thread) = family.threads.get_mut(&tid).filter(|_| family.is_on) else { return };
         let now = monotonic_now();
         for _ in 0..request.later_ticks(thread.usage, now, self.tick) {
+            self.samples += 1;
             let weight = thread.meter.weigh(self.period, 1);
             family.outbox.push_sample(Stamp { time: now, ..thread.stamp }, snapshot, weight);
         }
