@@ -34,13 +34,17 @@ pub fn expected_rate(event: &Event) -> u64 {
     .max(1)
 }
 
+fn allowed(scope: Scope) -> Result<(), Errno> {
+    Abilities::find(&counters::probe_in(scope), cpus::online().map_err(|_| Errno::ENODEV)?[0]).map(drop)
+}
+
 /// Whether this user may have perf events at all.
 pub fn own_tasks_allowed() -> Result<(), Errno> {
-    Chooser::for_own_tasks().map(drop)
+    allowed(Scope::Task(0))
 }
 
 pub fn machine_allowed() -> Result<(), Errno> {
-    Chooser::new(Scope::Everyone, cpus::online().map_err(|_| Errno::ENODEV)?).map(drop)
+    allowed(Scope::Everyone)
 }
 
 /// Why an event can't be sampled.

@@ -117,9 +117,9 @@ impl Abilities {
             plain.config[0] &= if is_generic { 0xffff_ffff } else { u64::MAX };
             plain
         };
-        self.prepare_as_encoded(event, rate, stacks, cpus, probe).or_else(|_| {
-            let event = EventSpec { encodings: event.encodings.iter().map(without_pmu).collect(), ..event.clone() };
-            self.prepare_as_encoded(&event, rate, stacks, cpus, probe)
+        self.prepare_as_encoded(event, rate, stacks, cpus, probe).or_else(|refusal| {
+            let plain = EventSpec { encodings: event.encodings.iter().map(without_pmu).collect(), ..event.clone() };
+            if plain == *event { Err(refusal) } else { self.prepare_as_encoded(&plain, rate, stacks, cpus, probe) }
         })
     }
 
