@@ -212,7 +212,8 @@ impl Family {
             self.outbox.push(leader, Record::Fork { parent_pid: kin.parent, parent_tid: kin.parent });
         }
         let mut mappings = parent.map(|parent| parent.mappings.for_fork()).unwrap_or_default();
-        if !state.is_fork || forked_from.is_none() {
+        // The parent may have made an exec since we last looked at it.
+        if !state.is_fork || forked_from.is_none_or(|parent| parent.program != state.program) {
             let name = proc::task_name(kin.pid, kin.pid).unwrap_or_else(|| state.name.clone());
             self.outbox.push(leader, Record::Name { name, exec: true });
         }
