@@ -3,18 +3,20 @@
 mod measure;
 
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use ::sampler::collect::collector::Collector;
-use ::sampler::collect::output::Output;
-use ::sampler::collect::{Gauges, Pipeline, Settings};
+use ::sampler::analyses::{self, samples::SampleRow};
+use ::sampler::collect::{Collector, Output, Pipeline, Settings, Status};
+use ::sampler::format::{Content, Encoder};
 use ::sampler::machine;
-use ::sampler::profile::{Chunk, Profile, Rate, Run, Samples, Writer};
+use ::sampler::profile::{Rate, Run, Sample};
 use ::sampler::records::{Batch, Input, Record, Stamp};
-use ::sampler::sampler::{self, Child, Command, Limits, Options, Session, Signals, Sink, Target};
+use ::sampler::sampler::{self, Child, Command, Consumer, Controls, Limits, Options, Session, Signals, Target};
+use ::sampler::store::{self, FileSink};
 use measure::{SAMPLER, interpreter, median, run};
 
 const CPUS: u32 = 128;
@@ -27,7 +29,7 @@ struct Capture {
     run: Run,
 }
 
-impl Sink for Capture {
+impl Consumer for Capture {
     fn accept(&mut self, input: Input<'_>) {
         match input.record {
             Record::Sample(_) => self.samples.push(input),
@@ -59,23 +61,23 @@ fn capture() -> Capture {
     let mut capture =
         Capture { run: Run { events: session.setup.events.clone(), ..Run::default() }, ..Capture::default() };
     child.release().unwrap();
-    sampler::run(session, Some(&mut child), &Limits::default(), &signals, None, &mut capture).unwrap();
+    let controls = Controls { limits: &Limits::default(), signals: &signals, server: None, counter: None };
+    sampler::run(session, Some(&mut child), controls, &mut capture).unwrap();
     signals.unblock();
     capture
 }
 
-fn settings() -> Settings {
-    Settings {
-        buffer_size: 1 << 20,
-        origin: (machine::monotonic_now(), machine::calendar_now()),
-        ..Settings::default()
-    }
+fn output(capture: &Capture, file: impl Write + Send + 'static, status: Arc<Status>) -> (Settings, Output) {
+    let run = Run { started: machine::calendar_now(), ..capture.run.clone() };
+    let settings = Settings { run, origin: machine::monotonic_now(), ..Settings::default() };
+    let output = Output::start(Box::new(FileSink::new(file).unwrap()), &settings, status).unwrap();
+    (settings, output)
 }
 
 fn unwinder(capture: &Capture) {
-    let (output, _) = Output::start(Writer::new(std::io::sink()).unwrap(), &settings(), Arc::default()).unwrap();
-    let mut collector = Collector::new(settings(), output);
-    capture.tasks.iter().for_each(|input| collector.accept(input));
+    let (settings, output) = output(capture, std::io::sink(), Arc::default());
+    let mut collector = Collector::new(settings, output, analyses::start);
+    capture.tasks.iter().for_each(|input| collector.accept(&input));
     let (mut frames, count, mut batch) = (0, capture.samples.iter().count(), Batch::default());
     // As in the recorder, each sample has just been copied into a batch.
     let pass = |_| {
@@ -86,7 +88,7 @@ fn unwinder(capture: &Capture) {
             let start = Instant::now();
             batch.drain(|input| {
                 if let Record::Sample(sample) = input.record {
-                    frames += collector.unwind(input.stamp, &sample);
+                    frames += collector.count_frames(input.stamp, &sample);
                 }
             });
             spent += start.elapsed();
@@ -107,10 +109,9 @@ fn resident_mib() -> f64 {
 
 /// Feeds the whole pipeline as fast as it takes them, and copies the file at each number of samples.
 fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
-    let mut writer = Writer::new(File::create(folder.join("growing")).unwrap()).unwrap();
-    writer.write(&Chunk::Run(capture.run.clone())).unwrap();
-    let (gauges, origin, memory) = (Arc::new(Gauges::default()), machine::monotonic_now(), resident_mib());
-    let mut pipeline = Pipeline::start(writer, settings(), gauges.clone()).unwrap();
+    let (status, memory) = (Arc::new(Status::default()), resident_mib());
+    let (settings, output) = output(capture, File::create(folder.join("growing")).unwrap(), status.clone());
+    let (origin, mut pipeline) = (settings.origin, Pipeline::start(settings, output, analyses::start).unwrap());
     capture.tasks.iter().for_each(|input| pipeline.accept(input));
     let (mut samples, mut sent) = (std::iter::repeat_with(|| capture.samples.iter().enumerate()).flatten(), 0);
     for size in sizes {
@@ -126,12 +127,12 @@ fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
             };
             pipeline.accept(Input { stamp, record });
             sent += 1;
-            while sent % 256 == 0 && sent - gauges.samples.load(Relaxed) > 1024 {
+            while sent % 256 == 0 && sent - status.samples.load(Relaxed) > 1024 {
                 std::thread::sleep(Duration::from_micros(200));
             }
         }
         let (rate, each) = (count / start.elapsed().as_secs_f64(), (process_cpu() - cpu).as_secs_f64() * 1e6 / count);
-        let (busy, used, lost) = (rate / 997.0, resident_mib() - memory, gauges.lost.load(Relaxed));
+        let (busy, used, lost) = (rate / 997.0, resident_mib() - memory, status.lost.load(Relaxed));
         println!(
             "recorder, up to {size} samples: {each:.2} µs of CPU each, enough for {busy:.0} busy CPUs, {used:.0} MiB, {lost} lost"
         );
@@ -141,12 +142,23 @@ fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
 }
 
 fn file(path: &Path) {
-    let (profile, mut samples) =
-        (Profile::from_file(path, File::open(path).unwrap()).unwrap(), Vec::with_capacity(2_000_000));
+    let (profile, mut samples) = (store::read(path, File::open(path).unwrap()).unwrap(), Vec::with_capacity(2_000_000));
+    let row = |&Sample { time, weight, thread, stack, cpu, event, .. }: &Sample| SampleRow {
+        time,
+        weight,
+        thread,
+        stack,
+        cpu,
+        event,
+    };
     let start = Instant::now();
-    profile.for_each_sample(0, 1, |sample| samples.push(*sample)).unwrap();
-    let (reading, mut writer, start) = (start.elapsed(), Writer::new(std::io::sink()).unwrap(), Instant::now());
-    samples.chunks(32_768).for_each(|chunk| writer.write(&Chunk::Samples(Samples(chunk.to_vec()))).unwrap());
+    profile.for_each_sample(0, 1, |sample| samples.push(row(sample))).unwrap();
+    let (reading, mut encoder, start) = (start.elapsed(), Encoder::new().unwrap(), Instant::now());
+    for rows in samples.chunks(32_768) {
+        let mut content = Content::default();
+        content.extend(rows.iter().copied());
+        encoder.continue_segment(content).unwrap();
+    }
     let each = |time: Duration| time.as_nanos() as f64 / samples.len() as f64;
     println!("file: {:.0} ns to write a sample and {:.0} ns to read one", each(start.elapsed()), each(reading));
 }

@@ -4,11 +4,14 @@
 #![doc(hidden)]
 
 pub mod address;
+pub mod analyses;
 pub mod arch;
+pub mod choice;
 pub mod cli;
 pub mod collect;
 pub mod cursor;
 pub mod elf;
+pub mod format;
 #[cfg(any(test, fuzzing))]
 pub mod fuzz;
 pub mod instrument;
@@ -16,8 +19,11 @@ pub mod machine;
 pub mod pattern;
 pub mod perf_data;
 pub mod profile;
+pub mod query;
 pub mod records;
 pub mod sampler;
+pub mod shorten;
+pub mod store;
 pub mod symbolize;
 pub mod text;
 pub mod units;

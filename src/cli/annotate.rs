@@ -4,10 +4,11 @@ use std::io;
 
 use anyhow::Result;
 
-use super::{console, reading, sink};
+use super::{console, output, reading};
 use crate::pattern::Pattern;
+use crate::query::{Apart, Selection};
 use crate::views::annotate::{self, Request};
-use crate::views::{self, Apart, Selection};
+use crate::views::{self};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -46,7 +47,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let wants_code = flags.asm || flags.format == Format::Json;
     let request = Request { function: &flags.function, nth: flags.nth, sources: &flags.reading.source, wants_code };
     let annotation = annotate::annotate(&selection, &request, &flags.reading.search()?)?;
-    sink::to_stdout(|output| match flags.format {
+    output::to_stdout(|output| match flags.format {
         Format::Table => annotate::write_text(&annotation, &selection, console::screen_of(&io::stdout()), output),
         Format::Json => annotate::write_json(&annotation, &selection, output),
     })?;

@@ -8,26 +8,29 @@ use anyhow::{Result, anyhow};
 
 use super::console;
 use super::reading::DEFAULT_RECORDING;
-use crate::profile::{Chunk, Engine, Event, Profile, Writer};
+use crate::analyses::marks::MarkFacts;
+use crate::profile::{Engine, Profile};
+use crate::query::{Apart, Filters, Selection};
+use crate::store;
 use crate::symbolize::{self, Search};
 use crate::text::{Text, os_text, printable};
 use crate::units::{counted, show_nanoseconds, show_size};
 use crate::views::render::{self, Screen};
-use crate::views::{self, Advice, Apart, Filters, Selection, Shape, View};
+use crate::views::{self, Advice, Query, Shape, View};
 
 /// Adds the names that only `search` has, now that waiting for them costs no samples. Gives the profile and its size,
 /// unless it went to a device or a pipe.
-pub fn complete(mut writer: Writer<File>, file: &File, name: &Text, search: Search) -> Result<Option<(Profile, u64)>> {
+pub fn complete(file: &File, name: &Text, search: Search) -> Result<Option<(Profile, u64)>> {
     if !file.metadata()?.is_file() {
         return Ok(None);
     }
-    let mut profile = Profile::from_file(name.as_path(), file.try_clone()?)?;
+    let mut profile = store::read(name.as_path(), file.try_clone()?)?;
     let names = symbolize::fill_in(&profile, search);
     if !names.is_empty() {
-        writer.write(&Chunk::Names(names.clone())).map_err(|error| cannot_write(name, &error, true))?;
+        store::append_names(file, &profile, names.clone()).map_err(|error| cannot_write(name, &error, true))?;
         profile.add_names(names);
     }
-    Ok(Some((profile, writer.written())))
+    Ok(Some((profile, file.metadata()?.len())))
 }
 
 /// Only what is wrong with the recording as a whole.
@@ -51,16 +54,15 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
     );
     console::say(&format!("\n{}", screen.paint(Screen::BOLD, &title)));
     // Of a program that hardly ran, the waits say more.
-    let waits = Filters { event: Some(Event::WAIT.to_owned()), ..Filters::default() };
-    let (view, selection) = match selection.wait_event() {
-        Some(_) if selection.total().whole_samples() < 100 => {
-            (View::Waits, Selection::new(profile, &waits, Apart::Nothing)?)
-        }
-        _ => (View::Hotspot, selection),
+    let hardly_ran = selection.wait_event().is_some() && selection.total().whole_samples() < 100;
+    let query = Query {
+        view: View::called(if hardly_ran { "waits" } else { "hotspot" }),
+        filters: Filters::default(),
+        shape: Shape { for_people: true, self_only: true, limit: Some(5), ..Shape::default() },
     };
+    let selection = if hardly_ran { query.select(profile)? } else { selection };
     if selection.total().samples > 0 {
-        let shape = Shape { for_people: true, self_only: true, limit: Some(5), ..Shape::default() };
-        let report = view.build(&selection, &shape)?;
+        let report = query.view.build(&selection, &query.shape)?;
         let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
         console::say(&views::verdict(&selection));
     }
@@ -69,10 +71,10 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
     advice.retain(|item| !item.text().contains(Engine::TIMER_LACKS));
     console::advise(&advice);
     let next = match () {
-        () if selection.edges().is_some_and(|edges| !edges.is_empty()) => {
+        () if selection.calls.edges().is_some_and(|edges| !edges.is_empty()) => {
             ["report --view calls", "report --view call-site"]
         }
-        () if profile.marks.count > 0 => ["report --view spans", "report --view requests"],
+        () if MarkFacts::of(profile).count > 0 => ["report --view spans", "report --view requests"],
         () if selection.wait_event().is_some() => ["report --view waits", "flamegraph --event wall"],
         () if samples > 0 => ["report --view hotspot", "flamegraph"],
         () => return Ok(()),

@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::choose::choose;
+use super::output;
 use super::reading::DEFAULT_RECORDING;
-use super::sink;
 use crate::sampler::{self, Request};
 
 /// Pause, resume or stop a running recorder
@@ -15,7 +16,7 @@ use crate::sampler::{self, Request};
 )]
 pub struct Flags {
     /// What to ask of it
-    #[arg(value_enum, ignore_case = true)]
+    #[arg(value_parser = choose::<Request>(), ignore_case = true)]
     action: Request,
     /// The file that the recorder is writing
     #[arg(short, long, value_name = "FILE", default_value = DEFAULT_RECORDING)]
@@ -24,5 +25,5 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<()> {
     let answer = sampler::send(&flags.input, flags.action)?;
-    sink::to_stdout(|output| writeln!(output, "{answer}"))
+    output::to_stdout(|output| writeln!(output, "{answer}"))
 }

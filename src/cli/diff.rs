@@ -5,13 +5,15 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
+use super::choose::choose;
 use super::reading::DEFAULT_RECORDING;
 use super::report::{SCREENFUL, parse_percent};
-use super::{WrongCall, console, reading, sink};
+use super::{WrongCall, console, output, reading};
 use crate::pattern::Pattern;
 use crate::profile::Profile;
+use crate::query::{Apart, Filters, Selection};
 use crate::views::render::{self, Format};
-use crate::views::{self, Advice, Apart, Filters, Selection, Shape, diff};
+use crate::views::{self, Advice, Shape, diff};
 
 const REGRESSED: u8 = 3;
 
@@ -41,7 +43,7 @@ pub struct Flags {
     #[arg(long, value_name = "FILE")]
     flamegraph: Option<PathBuf>,
     /// How to write the result
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    #[arg(long, value_parser = choose::<Format>(), ignore_case = true, default_value = "table")]
     format: Format,
     /// Show at most N functions; 0 shows all [default: 25 in a terminal, otherwise all]
     #[arg(short = 'n', long, value_name = "N")]
@@ -82,9 +84,9 @@ pub fn run(flags: Flags) -> Result<u8> {
     let (screen, for_people) = (console::screen_of(&io::stdout()), flags.format == Format::Table);
     let limit = flags.limit.or((for_people && screen.width.is_some()).then_some(SCREENFUL)).filter(|&limit| limit > 0);
     let report = comparison.report(sides, &Shape { for_people, limit, ..Shape::default() });
-    sink::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
+    output::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
     if let Some(path) = &flags.flamegraph {
-        sink::to_path(path, |output| views::differential(sides, output))?;
+        output::to_path(path, |output| views::differential(sides, output))?;
     }
     // One run of each side speaks for the others.
     let mut advice = views::advise(&old[0], false);

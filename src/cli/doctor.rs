@@ -5,7 +5,8 @@ use std::io::{self, Write};
 use anstyle::AnsiColor;
 use anyhow::Result;
 
-use super::{console, sink};
+use super::choose::choose;
+use super::{console, output};
 use crate::sampler::{self, Finding};
 use crate::views::render::{self, Builder, Format, Screen};
 use crate::views::{Report, Shape};
@@ -15,14 +16,14 @@ use crate::views::{Report, Shape};
 #[command(after_help = "Example:\n  sampler doctor --format json")]
 pub struct Flags {
     /// How to write the result
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    #[arg(long, value_parser = choose::<Format>(), ignore_case = true, default_value = "table")]
     format: Format,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
     let (findings, screen) = (sampler::examine(), console::screen_of(&io::stdout()));
     if flags.format == Format::Table {
-        return sink::to_stdout(|output| findings.iter().try_for_each(|finding| write(finding, screen, output)));
+        return output::to_stdout(|output| findings.iter().try_for_each(|finding| write(finding, screen, output)));
     }
     let table = Builder::new("", &findings, &Shape::default())
         .field("check", |finding| finding.check)
@@ -30,7 +31,7 @@ pub fn run(flags: Flags) -> Result<()> {
         .field("detail", |finding| finding.detail.as_str())
         .field("fix", |finding| finding.fix.as_deref())
         .finish();
-    sink::to_stdout(|output| render::write(&Report::plain("doctor", table), flags.format, screen, output))
+    output::to_stdout(|output| render::write(&Report::plain("doctor", table), flags.format, screen, output))
 }
 
 /// A fix is a command to copy, so it is never shortened.

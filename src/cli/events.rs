@@ -4,7 +4,8 @@ use std::io;
 
 use anyhow::Result;
 
-use super::{console, sink};
+use super::choose::choose;
+use super::{console, output};
 use crate::sampler::{Catalog, Support};
 use crate::views::render::{self, Builder, Format, Style};
 use crate::views::{Report, Shape};
@@ -14,7 +15,7 @@ use crate::views::{Report, Shape};
 #[command(after_help = "Example:\n  sampler events | grep cache")]
 pub struct Flags {
     /// How to write the result
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    #[arg(long, value_parser = choose::<Format>(), ignore_case = true, default_value = "table")]
     format: Format,
 }
 
@@ -30,7 +31,7 @@ pub fn run(flags: Flags) -> Result<()> {
         .both("supported", "Supported", Style::Plain, |(is_supported, ..)| *is_supported)
         .both("kind", "Kind", Style::Aside, |(.., kind)| *kind)
         .finish();
-    sink::to_stdout(|output| {
+    output::to_stdout(|output| {
         render::write(&Report::plain("events", table), flags.format, console::screen_of(&io::stdout()), output)
     })?;
     if !rows.iter().any(|(is_supported, ..)| *is_supported) {

@@ -5,9 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::{console, reading, sink};
+use super::{console, output, reading};
+use crate::query::{Apart, Selection};
 use crate::text::os_text;
-use crate::views::{self, Apart, Selection, export};
+use crate::views::{self, export};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -59,7 +60,7 @@ pub fn run(flags: Flags) -> Result<()> {
         Format::Firefox => export::firefox(&selection, flags.samples, output),
         Format::Speedscope => export::speedscope(&selection, flags.samples, output),
     };
-    sink::to_path(path, |output| {
+    output::to_path(path, |output| {
         if flags.format != Format::Pprof && path.extension().is_none_or(|extension| extension != "gz") {
             return write(output);
         }

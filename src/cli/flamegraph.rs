@@ -6,9 +6,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::recorder::Plan;
-use super::{console, reading, sink};
+use super::{console, output, reading};
+use crate::query::{Apart, Selection};
 use crate::text::os_text;
-use crate::views::{self, Apart, Selection};
+use crate::views::{self};
 
 /// Draw a flame graph, as an SVG that a browser can search and zoom
 #[derive(clap::Args)]
@@ -35,7 +36,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let profile = if flags.command.is_empty() {
         flags.reading.open()?
     } else {
-        sink::check(&flags.output)?;
+        output::check(&flags.output)?;
         let outcome = Plan::of_command(flags.command, filters.event.as_slice())?.record()?;
         if outcome.status != 0 {
             console::warn(&format!("the command ended with status {}", outcome.status));
@@ -43,7 +44,7 @@ pub fn run(flags: Flags) -> Result<()> {
         flags.reading.complete(outcome.profile.context("the recording can't be read back")?)?
     };
     let selection = Selection::new(&profile, &filters, Apart::Nothing)?;
-    sink::to_path(&flags.output, |output| views::flamegraph(&selection, flags.reverse, output))?;
+    output::to_path(&flags.output, |output| views::flamegraph(&selection, flags.reverse, output))?;
     console::advise(&views::advise(&selection, false));
     if flags.output != Path::new("-") {
         console::say(&format!(

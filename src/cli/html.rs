@@ -5,11 +5,12 @@ use std::process::{Command, Stdio};
 
 use anyhow::Result;
 
-use super::{WrongCall, console, reading, sink};
+use super::{WrongCall, console, output, reading};
+use crate::query::{Apart, Filters, Selection};
 use crate::text::os_text;
 use crate::units::counted;
 use crate::views::page::{Page, Wanted};
-use crate::views::{self, Apart, Filters, Selection};
+use crate::views::{self};
 
 /// Write a page to explore the profile in a browser: one file, which works offline
 #[derive(clap::Args)]
@@ -39,7 +40,7 @@ pub fn run(flags: Flags) -> Result<()> {
     if flags.open && is_piped {
         return Err(WrongCall("--open needs a file\nhint: give -o a path instead of -".to_owned()).into());
     }
-    sink::check(&flags.output)?;
+    output::check(&flags.output)?;
     let (profile, filters) = (flags.reading.open()?, flags.reading.filters());
     let wanted = Wanted {
         sources: (!flags.no_source).then_some(&flags.reading.source),
@@ -49,7 +50,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let selection = Selection::new(&profile, &Filters { with_idle: true, ..filters }, Apart::Nothing)?;
     let advice = views::advise(&selection, false);
     let page = Page::new(&selection, &advice, &wanted, &flags.reading.search()?)?;
-    sink::to_path(&flags.output, |output| page.write(output))?;
+    output::to_path(&flags.output, |output| page.write(output))?;
     console::advise(&advice);
     if page.with_source > 0 {
         let functions = counted(page.with_source as u64, "sampled function");

@@ -7,7 +7,7 @@ use anyhow::{Result, bail};
 use super::input::{self, Input};
 use super::reading::{self, DEFAULT_RECORDING};
 use super::{WrongCall, closing};
-use crate::profile::Destination;
+use crate::store::Destination;
 use crate::text::os_text;
 
 /// Turn a perf.data file into a small recording, with stacks unwound and names resolved
@@ -43,10 +43,10 @@ pub fn run(flags: Flags) -> Result<()> {
         );
     };
     let mut destination = if is_piped { Destination::scratch() } else { Destination::claim(&flags.output) }?;
-    let writer = input::convert(&flags.input, *import, destination.file())?;
+    input::convert(&flags.input, *import, destination.file())?;
     destination.commit()?;
     let (name, search) = (os_text(&flags.output), reading::search(&flags.symbols)?);
-    if let Some((profile, size)) = closing::complete(writer, destination.file(), &name, search)? {
+    if let Some((profile, size)) = closing::complete(destination.file(), &name, search)? {
         match flags.quiet || is_piped {
             true => closing::warn(&profile)?,
             false => closing::summarize("Imported", &profile, Some(&flags.output), size)?,
@@ -54,7 +54,7 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     if is_piped {
         std::io::Seek::rewind(&mut destination.file())?;
-        super::sink::to_stdout(|output| std::io::copy(&mut destination.file(), output).map(drop))?;
+        super::output::to_stdout(|output| std::io::copy(&mut destination.file(), output).map(drop))?;
     }
     Ok(())
 }

@@ -13,12 +13,13 @@ use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use super::console;
 use crate::collect::{self, Import};
 use crate::perf_data::{Source, is_perf_data, is_pipe_mode};
-use crate::profile::{Destination, Writer};
+use crate::profile::StoredFile;
+use crate::store::{self, Destination, FileSink};
 use crate::symbolize::{News, Search};
 use crate::text::os_text;
 use crate::units::{percent, show_size};
 use crate::views::render::bar;
-use crate::{machine, untrusted};
+use crate::{analyses, machine, untrusted};
 
 pub enum Input {
     /// Or something that is neither, which reading it will tell.
@@ -51,6 +52,19 @@ pub fn open(path: &Path, search: Search) -> Result<Input> {
     }
     file.read_at(&mut start, 0)?;
     Ok(if is_perf_data(&start) { perf(Source::File(file, parts)) } else { Input::Recording(file) })
+}
+
+/// A perf.data file is converted first.
+pub fn open_stored(path: &Path, search: Search) -> Result<StoredFile> {
+    let file = match open(path, search)? {
+        Input::Recording(file) => file,
+        Input::Perf(import) => {
+            let scratch = Destination::scratch()?;
+            convert(path, *import, scratch.file())?;
+            scratch.file().try_clone()?
+        }
+    };
+    store::open(path, file)
 }
 
 /// With the other files of a folder that `perf record --threads` wrote.
@@ -93,10 +107,13 @@ fn open_path(path: &Path) -> Result<(File, Vec<File>)> {
 }
 
 /// Writes the recording to `file`, with a progress bar if that takes a while.
-pub fn convert(path: &Path, import: Import, file: &File) -> Result<Writer<File>> {
+pub fn convert(path: &Path, import: Import, file: &File) -> Result<()> {
     let (name, mut next) = (os_text(path), Instant::now() + Duration::from_millis(200));
     let mut was_shown = false;
-    let outcome = collect::import(import, file.try_clone()?, |read, size| {
+    let sink = FileSink::new(file.try_clone()?).map_err(|error| {
+        anyhow!("can't write the recording: {error}\nhint: free some space, or choose another place")
+    })?;
+    let outcome = collect::import(import, analyses::start, Box::new(sink), |read, size| {
         if Instant::now() >= next {
             (next, was_shown) = (Instant::now() + Duration::from_millis(100), true);
             let share = size.map(|size| percent(read, size));

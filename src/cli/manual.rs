@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, anyhow};
 use clap::CommandFactory;
 
-use super::{Cli, sink};
+use super::{Cli, output};
 use crate::text::os_text;
 
 /// Print a script that completes commands and flags in a shell
@@ -32,7 +32,7 @@ pub fn completions(flags: Completions) -> Result<()> {
     // The generator panics if it can't write, as to a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(flags.shell, &mut Cli::command(), "sampler", &mut script);
-    sink::to_stdout(|output| output.write_all(&script))
+    output::to_stdout(|output| output.write_all(&script))
 }
 
 pub fn man(Man { folder }: Man) -> Result<()> {

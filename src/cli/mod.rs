@@ -1,11 +1,13 @@
 //! The command line. Each command has a file that turns its flags into settings and makes one call.
 
 mod annotate;
+mod choose;
 mod closing;
 mod console;
 mod control;
 mod diff;
 mod doctor;
+mod dump;
 mod events;
 mod export;
 mod flamegraph;
@@ -13,11 +15,11 @@ mod html;
 mod import;
 mod input;
 mod manual;
+mod output;
 mod reading;
 mod record;
 mod recorder;
 mod report;
-mod sink;
 mod status_line;
 
 use clap::{Parser, Subcommand};
@@ -57,6 +59,7 @@ enum Command {
     Doctor(doctor::Flags),
     Completions(manual::Completions),
     Man(manual::Man),
+    Dump(dump::Flags),
 }
 
 /// A mistake in the flags that clap can't see.
@@ -91,6 +94,7 @@ pub fn run() -> u8 {
         Command::Events(flags) => events::run(flags).map(|()| 0),
         Command::Completions(flags) => manual::completions(flags).map(|()| 0),
         Command::Man(flags) => manual::man(flags).map(|()| 0),
+        Command::Dump(flags) => dump::run(flags).map(|()| 0),
         Command::Doctor(flags) => doctor::run(flags).map(|()| 0),
     };
     outcome.unwrap_or_else(|error| {

@@ -4,15 +4,17 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 
+use super::choose::choose;
 use super::console;
-use super::input::{self, Input};
+use super::input;
 use crate::pattern::Pattern;
-use crate::profile::{Destination, Profile};
+use crate::profile::Profile;
+use crate::query::{Filters, Inline, TimeRange};
+use crate::store;
 use crate::symbolize::{self, Search};
 use crate::text::os_text;
 use crate::units::{NumberList, parse_list};
 use crate::views::annotate::SourceMap;
-use crate::views::{Filters, Inline, TimeRange};
 
 pub const DEFAULT_RECORDING: &str = "sampler.data";
 
@@ -26,7 +28,7 @@ pub struct Flags {
     #[arg(short, long, value_name = "NAME")]
     event: Option<String>,
     /// Which inlined functions get frames of their own
-    #[arg(long, value_enum, ignore_case = true, default_value_t, value_name = "WHICH")]
+    #[arg(long, value_parser = choose::<Inline>(), ignore_case = true, default_value = "own", value_name = "WHICH")]
     inline: Inline,
     /// Show recovered stacks as cut
     #[arg(long)]
@@ -105,19 +107,8 @@ impl Flags {
     }
 
     pub fn open_these(&self, paths: &[PathBuf]) -> Result<Profile> {
-        let mut profile = Profile::default();
-        for path in paths {
-            let file = match input::open(path, self.search()?)? {
-                Input::Recording(file) => file,
-                Input::Perf(import) => {
-                    let scratch = Destination::scratch()?;
-                    input::convert(path, *import, scratch.file())?;
-                    scratch.file().try_clone()?
-                }
-            };
-            profile.add(path, file)?;
-        }
-        self.complete(profile)
+        let files = paths.iter().map(|path| input::open_stored(path, self.search()?)).collect::<Result<_>>()?;
+        self.complete(store::load(files, |started, elapsed| self.filters().stretches(started, elapsed))?)
     }
 
     /// Adds the names that the recording lacks and that can be found now.

@@ -10,12 +10,15 @@ use anyhow::{Result, anyhow};
 use super::closing::{self, cannot_write, quoted};
 use super::status_line::{self, StatusLine};
 use super::{WrongCall, console};
-use crate::collect::{Gauges, Pipeline, Settings};
-use crate::machine;
-use crate::profile::{Chunk, Count, Destination, Engine, Event, Profile, Run, Writer};
-use crate::sampler::{self, Catalog, Child, Command, Ended, Limits, Options, Server, Session, Signals, Target};
+use crate::collect::{Output, Pipeline, Settings, Status};
+use crate::profile::{Count, Engine, Profile, Run};
+use crate::sampler::{
+    self, CallCounter, Catalog, Child, Command, Controls, Ended, Limits, Options, Server, Session, Signals, Target,
+};
+use crate::store::{Destination, FileSink};
 use crate::symbolize::Search;
 use crate::text::{Text, os_text};
+use crate::{analyses, machine};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 pub enum Java {
@@ -54,12 +57,17 @@ pub struct Outcome {
     pub profile: Option<Profile>,
 }
 
+/// Lets the command start.
+fn release(child: &mut Child, controls: Controls<'_>) -> Result<()> {
+    controls.counter.into_iter().try_for_each(|counter| counter.follow(child.pid()))?;
+    Ok(child.release()?)
+}
+
 impl Plan {
     pub fn of_command(command: Vec<OsString>, events: &[String]) -> Result<Self> {
         let events =
             if events.is_empty() { Vec::new() } else { Catalog::of_this_machine().parse(events).map_err(WrongCall)? };
-        let settings = Settings { buffer_size: 1 << 20, ..Settings::default() };
-        Ok(Self { command, options: Options { events, ..Options::default() }, settings, ..Self::default() })
+        Ok(Self { command, options: Options { events, ..Options::default() }, ..Self::default() })
     }
 
     pub fn record(mut self) -> Result<Outcome> {
@@ -80,54 +88,53 @@ impl Plan {
             self.limits.attached.clone_from(pids);
         }
 
-        (self.settings.origin, self.settings.stacks) =
-            ((machine::monotonic_now(), machine::calendar_now()), self.options.stacks);
-        self.settings.wait_event = Event::find_measured(&session.setup.events, Event::WAIT);
-        self.settings.sample_reach = session.setup.sample_reach;
-        let mut writer =
-            Writer::new(destination.file().try_clone()?).map_err(|error| cannot_write(&name, &error, false))?;
-        writer
-            .write(&Chunk::Run(self.describe(&target, &session)?))
-            .and_then(|()| writer.write(&Chunk::Engine(session.setup.engine)))
-            .map_err(|error| cannot_write(&name, &error, false))?;
-        let gauges = Arc::new(Gauges::default());
-        let mut pipeline = Pipeline::start(writer, self.settings.clone(), gauges.clone())?;
-        let control = Server::start(destination.file());
-        if let (Err(error), true) = (&control, self.limits.starts_paused) {
+        (self.settings.origin, self.settings.sample_reach) = (machine::monotonic_now(), session.setup.sample_reach);
+        self.settings.run = self.describe(&target, &session)?;
+        let status = Arc::new(Status::default());
+        let sink = FileSink::new(destination.file().try_clone()?);
+        let output = sink.and_then(|sink| Output::start(Box::new(sink), &self.settings, status.clone()));
+        let output = output.map_err(|error| cannot_write(&name, &error, false))?;
+        let mut pipeline = Pipeline::start(self.settings.clone(), output, analyses::start)?;
+        let server = Server::start(destination.file());
+        if let (Err(error), true) = (&server, self.limits.starts_paused) {
             return Err(anyhow!("can't listen for `sampler control`: {error}\nhint: use --delay instead of --paused"));
         }
-        if let Some(options) = self.calls.clone() {
-            pipeline.count_calls(options, self.settings.processes.clone(), self.options.from_exec)?;
-        }
-        let release = |child: &mut Child, pipeline: &Pipeline<_>| {
-            pipeline.counter.iter().try_for_each(|counter| counter.follow(child.pid()))?;
-            anyhow::Ok(child.release()?)
+        let start_counter = |options| {
+            CallCounter::start(
+                options,
+                self.settings.processes.clone(),
+                self.options.from_exec,
+                pipeline.side_entrance(),
+            )
+        };
+        let counter = self.calls.clone().map(start_counter).transpose()?;
+        let controls = Controls {
+            limits: &self.limits,
+            signals: &signals,
+            server: server.as_ref().ok(),
+            counter: counter.as_ref(),
         };
         sampler::wake_promptly();
-        child.as_mut().map(|child| release(child, &pipeline)).transpose()?;
+        child.as_mut().map(|child| release(child, controls)).transpose()?;
         let sampled = std::thread::scope(|scope| {
             // Renaming can wait for the disk, and the rings are filling already.
             let committed =
-                scope.spawn(|| destination.commit().inspect_err(|_| gauges.wants_stop.store(true, Relaxed)));
-            let _status_line = (!self.is_quiet).then(|| StatusLine::start(gauges.clone()));
-            let sampled =
-                sampler::run(session, child.as_mut(), &self.limits, &signals, control.as_ref().ok(), &mut pipeline);
-            let sampled = sampled.and_then(|first| {
-                self.repeat(first, &mut child, later, |session, next| {
-                    pipeline.next_run();
-                    release(next, &pipeline)?;
-                    sampler::run(session, Some(next), &self.limits, &signals, control.as_ref().ok(), &mut pipeline)
-                })
-            });
+                scope.spawn(|| destination.commit().inspect_err(|_| status.wants_stop.store(true, Relaxed)));
+            let _status_line = (!self.is_quiet).then(|| StatusLine::start(status.clone()));
+            let sampled = sampler::run(session, child.as_mut(), controls, &mut pipeline);
+            let sampled = sampled.and_then(|first| self.repeat(first, &mut child, later, controls, &mut pipeline));
             committed.join().map_err(|_| anyhow!("the recorder crashed"))?.and(sampled)
         });
-        drop(control);
+        drop(server);
         let is_killed = self.kill && sampled.as_ref().is_ok_and(|(ended, _)| *ended == Ended::Early);
         let finished = sampled.and_then(|(_, counts)| {
             let ended = machine::monotonic_now();
             // A JVM only names its methods as it ends.
             child.iter_mut().filter(|_| is_killed && self.is_java()).for_each(Child::terminate);
-            let finishing = std::thread::spawn(move || pipeline.finish(ended, counts));
+            let finishing = std::thread::spawn(move || {
+                counter.into_iter().for_each(CallCounter::finish);
+                pipeline.finish(ended, counts)
+            });
             child.iter_mut().filter(|_| is_killed).for_each(Child::terminate);
             finishing
                 .join()
@@ -139,7 +146,7 @@ impl Plan {
         if running.is_none() {
             signals.unblock();
         }
-        let profile = finished.and_then(|writer| self.conclude(writer, &destination, &name));
+        let profile = finished.and_then(|()| self.conclude(&destination, &name));
         drop(destination);
         if let Some(child) = &mut running {
             match &profile {
@@ -161,7 +168,8 @@ impl Plan {
         (mut ended, mut counts): (Ended, Vec<Count>),
         child: &mut Option<Child>,
         later: Vec<Child>,
-        mut sample: impl FnMut(Session, &mut Child) -> Result<(Ended, Vec<Count>)>,
+        controls: Controls<'_>,
+        pipeline: &mut Pipeline,
     ) -> Result<(Ended, Vec<Count>)> {
         for mut next in later {
             if ended != Ended::ByItself || child.as_mut().and_then(Child::poll) != Some(0) {
@@ -169,8 +177,11 @@ impl Plan {
                 break;
             }
             let session = Session::open(&Target::Launched(next.pid()), &self.options)?;
+            controls.counter.into_iter().for_each(|counter| counter.harvest(None));
+            pipeline.next_run();
+            release(&mut next, controls)?;
             let more;
-            (ended, more) = sample(session, &mut next)?;
+            (ended, more) = sampler::run(session, Some(&mut next), controls, pipeline)?;
             counts = std::iter::zip(counts, more).map(|(sum, count)| sum.plus(count)).collect();
             *child = Some(next);
         }
@@ -237,7 +248,8 @@ impl Plan {
             target: target.into(),
             host: os_text(system.nodename()),
             kernel: format!("{} {}", os_text(system.release()), os_text(system.machine())).into(),
-            started: self.settings.origin.1,
+            started: machine::calendar_now(),
+            engine: session.setup.engine,
             stacks: self.options.stacks,
             kernel_refused: session.setup.kernel_refused,
             follows_tasks,
@@ -245,17 +257,12 @@ impl Plan {
         })
     }
 
-    fn conclude(
-        &self,
-        writer: Writer<std::fs::File>,
-        destination: &Destination,
-        name: &Text,
-    ) -> Result<Option<Profile>> {
+    fn conclude(&self, destination: &Destination, name: &Text) -> Result<Option<Profile>> {
         let search = Search::new(Vec::new(), console::announce);
         if self.is_quiet && self.path.is_some() && search.is_empty() && self.calls.is_none() {
             return Ok(None);
         }
-        let Some((profile, size)) = closing::complete(writer, destination.file(), name, search)? else {
+        let Some((profile, size)) = closing::complete(destination.file(), name, search)? else {
             return Ok(None);
         };
         if self.is_quiet {

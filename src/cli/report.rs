@@ -4,11 +4,12 @@ use std::io;
 
 use anyhow::Result;
 
-use super::{WrongCall, console, reading, sink};
+use super::choose::choose;
+use super::{WrongCall, console, output, reading};
+use crate::analyses::calls::Calls;
 use crate::pattern::Pattern;
-use crate::profile::Event;
 use crate::views::render::{self, Format};
-use crate::views::{self, By, Selection, Shape, Sort, View};
+use crate::views::{Answer, By, Query, Shape, Sort, View};
 
 /// How many rows a terminal gets unless the user says otherwise.
 pub const SCREENFUL: usize = 25;
@@ -22,10 +23,10 @@ Examples:
   sampler report --view module --format json")]
 pub struct Flags {
     /// What each row stands for [default: summary]
-    #[arg(long, value_enum, ignore_case = true)]
+    #[arg(long, value_parser = choose::<View>(), ignore_case = true)]
     view: Option<View>,
     /// What the hotspot view groups by [default: function]
-    #[arg(long, value_enum, ignore_case = true)]
+    #[arg(long, value_parser = choose::<By>(), ignore_case = true)]
     by: Option<By>,
     /// Turn the tree bottom-up: each hotspot, then its callers
     #[arg(long)]
@@ -43,10 +44,10 @@ pub struct Flags {
     #[arg(long)]
     sum: bool,
     /// How to write the result
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    #[arg(long, value_parser = choose::<Format>(), ignore_case = true, default_value = "table")]
     format: Format,
     /// The order of the rows
-    #[arg(long, value_enum, ignore_case = true, default_value_t)]
+    #[arg(long, value_parser = choose::<Sort>(), ignore_case = true, default_value = "self")]
     sort: Sort,
     /// Show at most N rows; 0 shows all [default: 25 in a terminal, otherwise all]
     #[arg(short = 'n', long, value_name = "N")]
@@ -68,23 +69,25 @@ pub fn parse_percent(text: &str) -> Result<f64, String> {
 impl Flags {
     /// A flag that belongs to one view implies it.
     fn view(&self) -> Result<View, WrongCall> {
+        let is_call_site = self.view.is_some_and(|view| view.name == "call-site");
         let owners = [
-            ("by", self.by.is_some(), View::Hotspot),
-            ("reverse", self.reverse, View::Tree),
-            ("function", !self.function.is_empty() && self.view != Some(View::CallSite), View::Callers),
-            ("uncalled", self.uncalled, View::Calls),
-            ("skipped", self.skipped, View::Calls),
-            ("sort calls", self.sort == Sort::Calls, View::Calls),
-            ("sum", self.sum, View::Points),
-            ("min-percent", self.min_percent.is_some(), View::Tree),
+            (self.by.is_some(), "by", "hotspot"),
+            (self.reverse, "reverse", "tree"),
+            (!self.function.is_empty() && !is_call_site, "function", "callers"),
+            (self.uncalled, "uncalled", "calls"),
+            (self.skipped, "skipped", "calls"),
+            (self.sort == Sort::Calls, "sort calls", "calls"),
+            (self.sum, "sum", "points"),
+            (self.min_percent.is_some(), "min-percent", "tree"),
         ];
-        let mut given = owners.into_iter().filter(|(_, is_given, _)| *is_given);
-        let view = self.view.or(given.clone().next().map(|(.., view)| view)).unwrap_or(View::Summary);
-        match given.find(|(.., owner)| *owner != view) {
-            Some((flag, _, owner)) => Err(WrongCall(
-                format!("--{flag} doesn't apply to this view\nhint: use it with --view {owner:?}").to_lowercase(),
-            )),
-            None if view == View::Callers && self.function.is_empty() => {
+        let mut given = owners.into_iter().filter_map(|(is_given, flag, owner)| is_given.then_some((flag, owner)));
+        let view =
+            self.view.unwrap_or_else(|| View::called(given.clone().next().map_or("summary", |(_, owner)| owner)));
+        match given.find(|&(_, owner)| owner != view.name) {
+            Some((flag, owner)) => {
+                Err(WrongCall(format!("--{flag} doesn't apply to this view\nhint: use it with --view {owner}")))
+            }
+            None if view.name == "callers" && self.function.is_empty() => {
                 Err(WrongCall("the callers view is of one function\nhint: name it with --function".to_owned()))
             }
             None => Ok(view),
@@ -94,9 +97,7 @@ impl Flags {
 
 pub fn run(flags: Flags) -> Result<()> {
     let (view, screen, for_people) = (flags.view()?, console::screen_of(&io::stdout()), flags.format == Format::Table);
-    let fills_screen = for_people
-        && screen.width.is_some()
-        && !matches!(view, View::Summary | View::Tree | View::Callers | View::CriticalPath);
+    let fills_screen = for_people && screen.width.is_some() && view.is_ranking;
     let shape = Shape {
         for_people,
         sort: flags.sort,
@@ -114,23 +115,12 @@ pub fn run(flags: Flags) -> Result<()> {
         min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
     };
     let mut profile = flags.reading.open()?;
-    if view == View::Calls && profile.calls.is_empty() {
-        anyhow::bail!(
-            "the recording has no call counts\nhint: make one with `sampler record --calls -- COMMAND`, where any --process matches a program"
-        );
-    }
     if flags.uncalled {
-        profile.add_counted_frames();
+        Calls::add_entry_frames(&mut profile);
         profile = flags.reading.complete(profile)?;
     }
-    let mut filters = flags.reading.filters();
-    filters.event = filters.event.or((view == View::Waits).then(|| Event::WAIT.to_owned()));
-    // These views have a row for each thread or process, so an idle one hides nothing.
-    filters.with_idle |= matches!(view, View::Thread | View::Process);
-    let mut selection = Selection::new(&profile, &filters, view.apart())?;
-    selection.warnings.extend(views::unmatched("function", &shape.function, &profile));
-    let report = view.build(&selection, &shape)?;
-    sink::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
-    console::advise(&views::advise(&selection, shape.by == By::Line));
+    let Answer { report, advice } = Query { view, filters: flags.reading.filters(), shape }.answer(&profile)?;
+    output::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
+    console::advise(&advice);
     Ok(())
 }

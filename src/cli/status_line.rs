@@ -13,7 +13,7 @@ use nix::sys::termios::{LocalFlags, tcgetattr};
 use nix::unistd::{getpgrp, tcgetpgrp};
 
 use super::console;
-use crate::collect::Gauges;
+use crate::collect::Status;
 use crate::views::render::Screen;
 
 const REFRESH: Duration = Duration::from_millis(250);
@@ -28,18 +28,18 @@ pub struct StatusLine {
 
 impl StatusLine {
     /// Draws from its own thread, because a write to a terminal can block.
-    pub fn start(gauges: Arc<Gauges>) -> Option<Self> {
+    pub fn start(status: Arc<Status>) -> Option<Self> {
         console::is_capable_terminal(&io::stderr()).then_some(())?;
         let ((stop, stopped), started) = (mpsc::channel(), Instant::now());
         let thread = std::thread::Builder::new().name("status".into()).spawn(move || {
             while stopped.recv_timeout(REFRESH) == Err(mpsc::RecvTimeoutError::Timeout) {
-                let state = if gauges.is_paused.load(Relaxed) { "paused" } else { "recording" };
+                let state = if status.is_paused.load(Relaxed) { "paused" } else { "recording" };
                 let seconds = started.elapsed().as_secs();
                 draw(&format!(
                     " sampler: {state}  {}:{:02}  {}  (Ctrl-C ends) ",
                     seconds / 60,
                     seconds % 60,
-                    gauges.describe()
+                    status.describe()
                 ));
             }
             clear();

@@ -1,11 +1,11 @@
 //! Shows the unwinder one process's code, as it was at the time of one sample.
 
-use super::calls::Counting;
 use super::generated::Generated;
+use super::loaded::SharedModule;
 use super::modules::Modules;
-use super::output::Output;
+use super::segment::Segment;
 use super::space::{AddressSpace, Backing};
-use crate::address::RuntimeAddress;
+use crate::address::{FileOffset, RuntimeAddress};
 use crate::profile::{FrameId, Overhead, Placeholder};
 use crate::unwind::{Code, CodeAddress, Rule, Rules, Site};
 
@@ -13,85 +13,92 @@ pub struct ProcessCode<'a> {
     pub space: &'a AddressSpace,
     pub generated: Option<&'a mut Generated>,
     pub modules: &'a mut Modules,
-    pub output: &'a mut Output,
-    pub counting: &'a Counting,
+    pub segment: &'a mut Segment,
     pub time: u64,
     pub recent: &'a mut RecentCallers,
 }
 
 /// The return addresses met lately, by their runtime address. It spares most frames the search for their mapping and the
 /// lookup in its module, and is small enough to stay in the cache.
-pub struct RecentCallers(Box<[(u64, u64, Site); RECENT]>);
+pub struct RecentCallers(Box<[RecentCaller; RECENT]>);
+
+#[derive(Clone, Copy)]
+struct RecentCaller {
+    address: RuntimeAddress,
+    /// That of the address space.
+    version: u64,
+    site: Site,
+}
 
 const RECENT: usize = 2048;
 
 impl Default for RecentCallers {
     /// No address space has the version `u64::MAX`.
     fn default() -> Self {
-        Self(Box::new([(0, u64::MAX, Site { frame: FrameId(0), function: 0, rule: Rule::Unknown }); RECENT]))
+        let site = Site { frame: FrameId(0), function: 0, rule: Rule::Unknown };
+        Self(Box::new([RecentCaller { address: RuntimeAddress(0), version: u64::MAX, site }; RECENT]))
     }
 }
 
 impl ProcessCode<'_> {
-    /// Also says whether the site lasts as long as the mappings do.
     #[inline(never)]
-    fn look_up(&mut self, address: RuntimeAddress, is_caller: bool, rules: &mut Rules) -> Option<(Site, bool)> {
+    fn look_up(&mut self, address: RuntimeAddress, is_caller: bool, rules: &mut Rules) -> Option<Site> {
         let mapping = self.space.find(address)?;
-        match mapping.backing {
-            Backing::Module(index) => {
-                Some((self.modules.site(index, mapping.offset_of(address), is_caller, rules, self.output)?, true))
+        let offset = mapping.offset_of(address);
+        match &mapping.backing {
+            Backing::Module(module) => {
+                let recorded = self.modules.recorded.as_deref();
+                let site = module.borrow_mut().site(offset, is_caller, rules, recorded, self.segment)?;
+                // Only these last as long as the mappings do.
+                if is_caller {
+                    self.recent.0[slot_of(address)] = RecentCaller { address, version: self.space.version(), site };
+                }
+                Some(site)
             }
-            Backing::Stubs(number) => {
-                Some((self.counting.site(number, mapping.offset_of(address), self.modules, rules, self.output)?, false))
-            }
-            Backing::Agent => Some((self.modules.overhead_site(Overhead::SettingUp, Rule::Root, self.output), false)),
-            Backing::Generated => {
-                let module = self.modules.generated_module(self.output);
-                Some((self.generated.as_mut()?.site(address, self.time, module, rules, self.output), false))
-            }
+            &Backing::Stubs(number) => self.modules.stub_site(number, offset, rules, self.segment),
+            Backing::Agent => Some(self.modules.overhead_site(Overhead::SettingUp, Rule::Root, self.segment)),
+            Backing::Generated => Some(self.generated.as_mut()?.site(address, self.time, rules, self.segment)),
         }
     }
+
+    fn module_at(&self, address: RuntimeAddress) -> Option<(&SharedModule, FileOffset)> {
+        let mapping = self.space.find(address)?;
+        let Backing::Module(module) = &mapping.backing else { return None };
+        Some((module, mapping.offset_of(address)))
+    }
+}
+
+fn slot_of(address: RuntimeAddress) -> usize {
+    (address.0 ^ address.0 >> 11) as usize % RECENT
 }
 
 impl Code for ProcessCode<'_> {
     #[inline(always)]
     fn site(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Site> {
         let (address, is_caller) = address.inside();
-        let (slot, version) = ((address.0 ^ address.0 >> 11) as usize % RECENT, self.space.version());
-        match self.recent.0[slot] {
-            (known, its_version, site) if is_caller && known == address.0 && its_version == version => Some(site),
-            _ => {
-                let (site, is_lasting) = self.look_up(address, is_caller, rules)?;
-                if is_caller && is_lasting {
-                    self.recent.0[slot] = (address.0, version, site);
-                }
-                Some(site)
-            }
+        let recent = &self.recent.0[slot_of(address)];
+        if is_caller && recent.address == address && recent.version == self.space.version() {
+            return Some(recent.site);
         }
+        self.look_up(address, is_caller, rules)
     }
 
     fn rule_from_sp(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Rule> {
-        let (address, _) = address.inside();
-        let mapping = self.space.find(address)?;
-        let Backing::Module(index) = mapping.backing else { return None };
-        self.modules.rule_from_sp(index, mapping.offset_of(address), rules)
+        let (module, offset) = self.module_at(address.inside().0)?;
+        module.borrow_mut().rule_from_sp(offset, rules)
     }
 
     fn call_target(&mut self, return_address: RuntimeAddress) -> Option<RuntimeAddress> {
-        let (inside, _) = CodeAddress::Return(return_address).inside();
-        let mapping = self.space.find(inside)?;
-        let Backing::Module(index) = mapping.backing else { return None };
-        let distance = self.modules.call_distance(index, mapping.offset_of(inside))?;
-        Some(RuntimeAddress(return_address.0.wrapping_add(distance)))
+        let (module, offset) = self.module_at(CodeAddress::Return(return_address).inside().0)?;
+        Some(RuntimeAddress(return_address.0.wrapping_add(module.borrow().call_distance(offset)?)))
     }
 
     fn is_reentered(&mut self, entry: RuntimeAddress) -> bool {
-        let Some(mapping) = self.space.find(entry) else { return false };
-        matches!(mapping.backing, Backing::Module(index) if self.modules.is_reentered(index, mapping.offset_of(entry)))
+        self.module_at(entry).is_some_and(|(module, offset)| module.borrow_mut().is_reentered(offset))
     }
 
     fn gap(&mut self) -> Option<FrameId> {
-        Some(self.modules.placeholder_frame(Placeholder::SkippedCaller, self.output))
+        Some(self.modules.placeholder_frame(Placeholder::SkippedCaller, self.segment))
     }
 
     fn address_mask(&self) -> u64 {

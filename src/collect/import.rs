@@ -1,15 +1,18 @@
 //! Turns a perf.data file into a recording. Unlike a live run it can wait for the collector, so nothing is dropped.
 
-use std::fs::File;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, anyhow};
 
-use super::collector::{Collector, Settings};
-use super::output::{Gauges, Output};
-use super::past::Past;
+use super::analysis::StartAnalyses;
+use super::collector::Collector;
+use super::output::Output;
+use super::recorded_machine::RecordedMachine;
+use super::settings::Settings;
+use super::status::Status;
+use super::writing::Sink;
 use crate::perf_data::{Description, Reader, Source};
-use crate::profile::{Chunk, Writer};
 use crate::symbolize::Search;
 
 /// How many inputs come between two flushes, which also let go of the tasks that have ended.
@@ -24,34 +27,34 @@ pub struct Import {
 }
 
 /// `progress` hears how many bytes have been read, and of how many if that is known.
-pub fn import(import: Import, file: File, mut progress: impl FnMut(u64, Option<u64>)) -> Result<Writer<File>> {
+pub fn import(
+    import: Import,
+    analyses: StartAnalyses,
+    sink: Box<dyn Sink>,
+    mut progress: impl FnMut(u64, Option<u64>),
+) -> Result<()> {
     let cannot_write =
         |error| anyhow!("can't write the recording: {error}\nhint: free some space, or choose another place");
     let (mut reader, Description { run, origin, has_default_clock, features }) =
         Reader::open(import.source, import.written)?;
-    let settings =
-        Settings { stacks: run.stacks, origin: (origin, run.started), buffer_size: 4 << 20, ..Settings::default() };
-    let mut writer = Writer::new(file).map_err(cannot_write)?;
-    writer.write(&Chunk::Run(run)).map_err(cannot_write)?;
-    let gauges = Arc::new(Gauges::default());
-    let (output, written) = Output::start(writer, &settings, gauges.clone())?;
-    let mut collector = Collector::new(settings, output);
-    collector.modules.past =
-        Some(Box::new(Past::new(import.search, features, has_default_clock, import.written, import.owner)));
+    let settings = Settings { run, origin, buffer_size: 4 << 20, ..Settings::default() };
+    let status = Arc::new(Status::default());
+    let output = Output::start(sink, &settings, status.clone()).map_err(cannot_write)?;
+    let machine = RecordedMachine::new(import.search, features, has_default_clock, import.written, import.owner);
+    let mut collector = Collector::for_import(machine, settings, output, analyses);
     let (mut count, mut latest) = (0_u64, origin);
     while reader.advance(|input| {
         (count, latest) = (count + 1, latest.max(input.stamp.time));
-        collector.accept(input);
+        collector.accept(&input);
         // Most addresses turn up early, and a flush lets the naming thread start on them.
         if count % FLUSH_INPUTS == 0 || (count >= 256 && count.is_power_of_two()) {
             collector.flush(latest);
+            collector.release_files(latest);
         }
-    })? && !gauges.wants_stop.load(std::sync::atomic::Ordering::Relaxed)
+    })? && !status.wants_stop.load(Relaxed)
     {
         let (read, size) = reader.progress();
         progress(read, size);
     }
-    collector.output.progress.imported = Some(reader.finish());
-    collector.finish(latest, Vec::new());
-    written.join().map_err(|_| anyhow!("the import crashed"))?.map_err(cannot_write)
+    collector.finish(latest, Vec::new(), Some(reader.finish())).map_err(cannot_write)
 }

@@ -1,25 +1,40 @@
-//! Owns the pipeline from inputs to file: follows tasks and their mappings over time, unwinds, names and writes.
+//! Turns inputs into segments: follows tasks and their mappings, unwinds, names, and feeds a sink.
+//!
+//! What becomes of an input is up to the analyses, which this knows only by their trait.
 
-mod calls;
-mod clock;
+mod analysis;
 mod code;
-pub mod collector;
+mod collector;
+mod context;
 mod generated;
 mod import;
+mod loaded;
 mod locate;
-mod marks;
 mod modules;
-pub mod output;
-mod past;
+mod naming;
+mod output;
 mod pipeline;
+mod process;
+mod recorded_machine;
 mod recover;
+mod segment;
+mod settings;
 mod space;
 mod stacks;
-mod switches;
+mod status;
 mod tasks;
-mod wall;
+mod unwinder;
+mod writing;
 
-pub use collector::Settings;
+pub use analysis::{Analysis, Sampled, StartAnalyses};
+pub use collector::Collector;
+pub use context::Context;
 pub use import::{Import, import};
-pub use output::Gauges;
+pub use naming::OpenModule;
+pub use output::Output;
 pub use pipeline::Pipeline;
+pub use process::new_serial;
+pub use segment::Segment;
+pub use settings::Settings;
+pub use status::Status;
+pub use writing::Sink;

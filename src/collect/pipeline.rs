@@ -2,20 +2,22 @@
 //!
 //! Collecting opens files and may wait for the disk. Draining only copies, so it never falls behind the kernel for that.
 
-use std::io::{self, Write};
+use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, mpsc};
 use std::thread::{Builder, JoinHandle};
 
+use rustc_hash::FxHashSet;
+
+use super::analysis::StartAnalyses;
 use super::collector::Collector;
-use super::output::{Output, Written};
-use super::{Gauges, Settings};
+use super::output::Output;
+use super::settings::Settings;
+use super::status::Status;
 use crate::machine;
-use crate::pattern::Pattern;
-use crate::profile::{Count, Writer};
-use crate::records::{Batch, Input, Marker, Record};
-use crate::sampler::{CallCounter, CallNews, CallOptions, Sink};
-use crate::units::{counted, show_size};
+use crate::profile::Count;
+use crate::records::{Batch, Data, Input, MOST_LAG, Marker, Record, Stamp};
+use crate::sampler::Consumer;
 
 /// Samples that would take the queue past this are dropped and counted as lost. Task records may take twice as much,
 /// and markers half.
@@ -33,114 +35,104 @@ fn new_batch() -> Batch {
 }
 
 enum Message {
-    /// With the time at which it was sent.
-    Inputs(Batch, u64),
-    Calls(CallNews),
-    NextRun(u64),
-    Finish(u64, Vec<Count>),
+    Inputs { batch: Batch, sent_at: u64 },
+    Data(Data),
+    NextRun { start: u64 },
+    Finish { ended: u64, counts: Vec<Count> },
 }
 
-pub struct Pipeline<W> {
+/// What didn't fit in the queue during this round.
+#[derive(Default, PartialEq)]
+struct Dropped {
+    task_records: u64,
+    samples: u64,
+    markers: u64,
+}
+
+pub struct Pipeline {
     batch: Batch,
-    /// Of task records, of samples and of markers.
-    dropped: [u64; 3],
+    dropped: Dropped,
     /// The threads whose last marker was dropped.
-    interrupted: rustc_hash::FxHashSet<i32>,
+    interrupted: FxHashSet<i32>,
     queued: Arc<AtomicUsize>,
     queue: mpsc::Sender<Message>,
     /// Emptied batches come back to be used again.
     spares: mpsc::Receiver<Batch>,
-    gauges: Arc<Gauges>,
-    pub counter: Option<CallCounter>,
-    collecting: JoinHandle<()>,
-    written: Written<W>,
+    status: Arc<Status>,
+    collecting: JoinHandle<io::Result<()>>,
 }
 
-impl<W: Write + Send + 'static> Pipeline<W> {
-    pub fn start(writer: Writer<W>, settings: Settings, gauges: Arc<Gauges>) -> io::Result<Self> {
-        let (output, written) = Output::start(writer, &settings, gauges.clone())?;
+fn crashed() -> io::Error {
+    io::Error::other("the recorder crashed")
+}
+
+impl Pipeline {
+    pub fn start(settings: Settings, output: Output, analyses: StartAnalyses) -> io::Result<Self> {
         let ((queue, messages), (returns, spares)) = (mpsc::channel(), mpsc::sync_channel(16));
-        let queued = Arc::new(AtomicUsize::new(0));
+        let (queued, status) = (Arc::new(AtomicUsize::new(0)), output.status().clone());
         let backlog = queued.clone();
         let collecting = Builder::new().name("collect".into()).spawn(move || {
-            let mut flushed = settings.origin.0;
-            let mut collector = Collector::new(settings, output);
+            let mut flushed = settings.origin;
+            let mut collector = Collector::new(settings, output, analyses);
             for message in messages {
                 match message {
-                    Message::Calls(news) => collector.counting.accept(news, &mut collector.output),
-                    Message::NextRun(now) => collector.next_run(now),
-                    Message::Finish(now, counts) => return collector.finish(now, counts),
-                    Message::Inputs(mut batch, now) => {
+                    Message::Data(data) => {
+                        collector.accept(&Input { stamp: Stamp::default(), record: Record::Data(data) })
+                    }
+                    Message::NextRun { start } => collector.next_run(start),
+                    Message::Finish { ended, counts } => return collector.finish(ended, counts, None),
+                    Message::Inputs { mut batch, sent_at } => {
                         let size = batch.size();
-                        batch.drain(|input| collector.accept(input));
+                        batch.drain(|input| collector.accept(&input));
                         backlog.fetch_sub(size, Relaxed);
                         let _ = returns.try_send(batch);
-                        if now.saturating_sub(flushed) >= FLUSH_NANOSECONDS {
-                            collector.flush(now);
-                            flushed = now;
+                        collector.release_files(sent_at.saturating_sub(MOST_LAG));
+                        if sent_at.saturating_sub(flushed) >= FLUSH_NANOSECONDS {
+                            collector.flush(sent_at);
+                            flushed = sent_at;
                         }
                     }
                 }
             }
+            Err(crashed())
         })?;
-        Ok(Self {
-            batch: new_batch(),
-            dropped: [0; 3],
-            interrupted: Default::default(),
-            queued,
-            queue,
-            spares,
-            gauges,
-            counter: None,
-            collecting,
-            written,
-        })
+        let (dropped, interrupted) = Default::default();
+        Ok(Self { batch: new_batch(), dropped, interrupted, queued, queue, spares, status, collecting })
     }
 
-    /// `processes` are those of `--process`.
-    pub fn count_calls(
-        &mut self,
-        options: CallOptions,
-        processes: Vec<Pattern>,
-        is_counting: bool,
-    ) -> anyhow::Result<()> {
+    /// For a source with threads of its own. What it sends is never dropped, and can overtake the rings' records.
+    pub fn side_entrance(&self) -> impl Fn(Data) + Send + Sync + use<> {
         let queue = self.queue.clone();
-        self.counter = Some(CallCounter::start(options, processes, is_counting, move |news| {
-            drop(queue.send(Message::Calls(news)))
-        })?);
-        Ok(())
+        move |data| drop(queue.send(Message::Data(data)))
     }
 
     /// What follows belongs to another run of the command.
     pub fn next_run(&mut self) {
         self.end_round();
-        self.counter.iter().for_each(|counter| counter.harvest(None));
-        let _ = self.queue.send(Message::NextRun(machine::monotonic_now()));
+        let _ = self.queue.send(Message::NextRun { start: machine::monotonic_now() });
     }
 
     /// Waits until everything is named and written. `ended` is when sampling did.
-    pub fn finish(mut self, ended: u64, counts: Vec<Count>) -> io::Result<Writer<W>> {
+    pub fn finish(mut self, ended: u64, counts: Vec<Count>) -> io::Result<()> {
         self.end_round();
-        self.counter.take().into_iter().for_each(CallCounter::finish);
-        let _ = self.queue.send(Message::Finish(ended, counts));
-        let crashed = |_| io::Error::other("the recorder crashed");
-        self.collecting.join().map_err(crashed)?;
-        self.written.join().map_err(crashed)?
+        let _ = self.queue.send(Message::Finish { ended, counts });
+        self.collecting.join().map_err(|_| crashed())?
     }
 }
 
-impl<W> Sink for Pipeline<W> {
+impl Consumer for Pipeline {
     fn accept(&mut self, input: Input<'_>) {
-        let (kind, limit) = match input.record {
-            Record::Sample(_) => (1, QUEUE_BYTES),
-            Record::Marker(_) => (2, QUEUE_BYTES / 2),
-            _ => (0, 2 * QUEUE_BYTES),
+        let is_marker = matches!(input.record, Record::Marker(_));
+        let (dropped, limit) = match input.record {
+            Record::Sample(_) => (&mut self.dropped.samples, QUEUE_BYTES),
+            Record::Marker(_) => (&mut self.dropped.markers, QUEUE_BYTES / 2),
+            _ => (&mut self.dropped.task_records, 2 * QUEUE_BYTES),
         };
         if self.queued.load(Relaxed) > limit {
-            self.interrupted.extend((kind == 2).then_some(input.stamp.tid));
-            return self.dropped[kind] += 1;
+            self.interrupted.extend(is_marker.then_some(input.stamp.tid));
+            return *dropped += 1;
         }
-        if kind == 2 && !self.interrupted.is_empty() && self.interrupted.remove(&input.stamp.tid) {
+        if is_marker && !self.interrupted.is_empty() && self.interrupted.remove(&input.stamp.tid) {
             self.batch.push(Input { stamp: input.stamp, record: Record::Marker(Marker::total_gap()) });
         }
         self.batch.push(input);
@@ -150,41 +142,31 @@ impl<W> Sink for Pipeline<W> {
     }
 
     fn end_round(&mut self) {
-        if let [tasks, samples, markers] = std::mem::take(&mut self.dropped)
-            && tasks + samples + markers > 0
-        {
-            for record in [Record::LostTaskRecords(tasks), Record::LostSamples(samples), Record::LostMarkers(markers)] {
-                self.batch.push(Input { stamp: Default::default(), record });
+        if self.dropped != Dropped::default() {
+            let Dropped { task_records, samples, markers } = std::mem::take(&mut self.dropped);
+            log::debug!("the queue is full: dropped {samples} samples, {markers} markers and {task_records} others");
+            for record in
+                [Record::LostTaskRecords(task_records), Record::LostSamples(samples), Record::LostMarkers(markers)]
+            {
+                self.batch.push(Input { stamp: Stamp::default(), record });
             }
         }
         let batch = std::mem::replace(&mut self.batch, self.spares.try_recv().unwrap_or_else(|_| new_batch()));
         self.queued.fetch_add(batch.size(), Relaxed);
-        if self.queue.send(Message::Inputs(batch, machine::monotonic_now())).is_err() {
-            self.gauges.wants_stop.store(true, Relaxed);
+        if self.queue.send(Message::Inputs { batch, sent_at: machine::monotonic_now() }).is_err() {
+            self.status.wants_stop.store(true, Relaxed);
         }
     }
 
     fn wants_stop(&self) -> bool {
-        self.gauges.wants_stop.load(Relaxed)
+        self.status.wants_stop.load(Relaxed)
     }
 
     fn set_paused(&mut self, is_paused: bool) {
-        if self.gauges.is_paused.swap(is_paused, Relaxed) != is_paused {
-            self.counter.iter().for_each(|counter| counter.harvest(Some(!is_paused)));
-        }
+        self.status.is_paused.store(is_paused, Relaxed);
     }
 
     fn progress(&self) -> String {
-        self.gauges.describe()
-    }
-}
-
-impl Gauges {
-    pub fn describe(&self) -> String {
-        let (samples, size) = (counted(self.samples.load(Relaxed), "sample"), show_size(self.bytes.load(Relaxed)));
-        match self.lost.load(Relaxed) {
-            0 => format!("{samples}, {size}"),
-            lost => format!("{samples}, {} lost, {size}", crate::units::show_count(lost)),
-        }
+        self.status.describe()
     }
 }

@@ -1,7 +1,7 @@
 //! Interns one thread's stacks, and recovers the callers of those that were cut off.
 //!
 //! Every walk shows who called each function activation on it, where an activation is a function together with the
-//! address of its frame. When the thread ends, a cut stack is joined to a root if, from its outermost activation up,
+//! address of its frame. When the thread or the segment ends, a cut stack is joined to a root if, from its outermost activation up,
 //! every step was only ever seen with one caller. Deciding any earlier could miss a second caller that is yet to be seen.
 //!
 //! Above a very large frame no sample ever reaches, and a caller that goes deep at once is in none. So while stacks are
@@ -12,7 +12,6 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::output::Output;
 use super::stacks::{Shape, StackTree};
 use crate::profile::{Cut, Ending, FrameId, StackId};
 use crate::unwind::{Step, Walk};
@@ -20,10 +19,14 @@ use crate::unwind::{Step, Walk};
 /// The least time between two looks at one thread's stack, in nanoseconds.
 const LOOK_INTERVAL: u64 = 10_000_000;
 
-type Activation = (u32, u64);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Activation {
+    function: u32,
+    cfa: u64,
+}
 
 fn activation(step: &Step) -> Activation {
-    (step.function, step.cfa)
+    Activation { function: step.function, cfa: step.cfa }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -60,13 +63,7 @@ fn stranded(walk: &Walk<'_>) -> Option<Activation> {
 
 impl ThreadStacks {
     /// The id of a walk with `kernel_frames`, outermost first, on top.
-    pub fn intern(
-        &mut self,
-        walk: &Walk<'_>,
-        kernel_frames: &[FrameId],
-        tree: &mut StackTree,
-        output: &mut Output,
-    ) -> StackId {
+    pub fn intern(&mut self, walk: &Walk<'_>, kernel_frames: &[FrameId], tree: &mut StackTree) -> StackId {
         let (root, outermost) = (walk.ending.root(), stranded(walk));
         if outermost.is_some() && !std::mem::replace(&mut self.was_stranded, true) {
             self.unfold(tree);
@@ -78,9 +75,9 @@ impl ThreadStacks {
         self.regular = self.regular.min(known);
         for step in walk.steps.iter().rev().skip(known) {
             let (above, parent) = self.last.last().map_or((None, root), |&(caller, parent)| (Some(caller), parent));
-            let stack = tree.push(parent, step.frame, output);
+            let stack = tree.push(parent, step.frame);
             let distance = above.map_or(Some(0), |caller| u32::try_from(caller.cfa.checked_sub(step.cfa)?).ok());
-            let shape = distance.map(|distance| Shape { parent, frame: step.frame, function: step.function, distance });
+            let shape = distance.map(|distance| Shape { function: step.function, distance });
             if !self.was_stranded
                 && self.regular == self.last.len()
                 && shape.is_some_and(|shape| tree.has_shape(stack, shape))
@@ -95,23 +92,23 @@ impl ThreadStacks {
             self.folded.insert((stack, step.cfa));
         }
         let user_part = self.last.last().map_or(root, |&(_, stack)| stack);
-        let stack = kernel_frames.iter().fold(user_part, |parent, &frame| tree.push(parent, frame, output));
+        let stack = kernel_frames.iter().fold(user_part, |parent, &frame| tree.push(parent, frame));
         let Some(outermost) = outermost else { return stack };
-        *self.anchors.entry((outermost, stack)).or_insert_with(|| tree.anchor(stack, output))
+        *self.anchors.entry((outermost, stack)).or_insert_with(|| tree.anchor(stack))
     }
 
     /// Spells out the walks that were only noted by their ends.
     fn unfold(&mut self, tree: &StackTree) {
         let mut done = FxHashSet::default();
         for (mut stack, mut cfa) in std::mem::take(&mut self.folded) {
-            while let Some(Shape { parent, frame, function, distance }) =
-                tree.shape(stack).filter(|_| done.insert((stack, cfa)))
+            while let Some((parent, frame, Shape { function, distance })) =
+                tree.shaped(stack).filter(|_| done.insert((stack, cfa)))
             {
                 let step = Step { frame, function, cfa };
                 (stack, cfa) = (parent, cfa + u64::from(distance));
                 self.observe(
                     &step,
-                    tree.shape(parent).map(|shape| Step { frame: shape.frame, function: shape.function, cfa }),
+                    tree.shaped(parent).map(|(_, frame, shape)| Step { frame, function: shape.function, cfa }),
                     parent,
                 );
             }
@@ -151,7 +148,14 @@ impl ThreadStacks {
         (self.look, self.looked_at) = (whole.map_or(Vec::new(), |walk| walk.steps.to_vec()), time);
     }
 
-    pub fn finish(self, tree: &mut StackTree, output: &mut Output) {
+    /// About how many bytes the evidence takes. A hash table is half empty after it has grown.
+    pub fn memory(&self) -> usize {
+        let folded = self.folded.len() * size_of::<(StackId, u64)>();
+        let callers = self.callers.len() * size_of::<(Activation, Caller)>();
+        2 * (folded + callers + self.anchors.len() * size_of::<((Activation, StackId), StackId)>())
+    }
+
+    pub fn finish(self, tree: &mut StackTree) {
         let mut anchors: Vec<_> = self.anchors.iter().map(|(&(activation, _), &anchor)| (anchor, activation)).collect();
         anchors.sort_unstable();
         // The stack of each activation's callers, or `None` where the evidence runs out or disagrees.
@@ -172,10 +176,10 @@ impl ThreadStacks {
                 }
             };
             for (activation, caller) in below.into_iter().rev() {
-                callers = callers.map(|parent| tree.push(parent, caller, output));
+                callers = callers.map(|parent| tree.push(parent, caller));
                 solved.insert(activation, callers);
             }
-            callers.into_iter().for_each(|callers| output.join(anchor, callers));
+            callers.into_iter().for_each(|callers| tree.join(anchor, callers));
         }
     }
 }

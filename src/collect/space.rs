@@ -2,13 +2,14 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::loaded::SharedModule;
 use crate::address::{FileOffset, RuntimeAddress};
+use crate::text::Text;
 
 /// What is mapped.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone)]
 pub enum Backing {
-    /// An index into the collector's modules.
-    Module(usize),
+    Module(SharedModule),
     /// Memory that the process filled with code itself.
     Generated,
     /// Our own code: the stubs of the module with this number, and the agent.
@@ -16,11 +17,13 @@ pub enum Backing {
     Agent,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone)]
 pub struct Mapping {
     pub start: RuntimeAddress,
     pub end: RuntimeAddress,
     pub offset: FileOffset,
+    /// The time of its record.
+    pub since: u64,
     pub backing: Backing,
 }
 
@@ -43,17 +46,31 @@ impl AddressSpace {
         self.version
     }
 
-    pub fn insert(&mut self, new: Mapping) {
+    fn change(&mut self) {
         static VERSIONS: AtomicU64 = AtomicU64::new(1);
         self.version = VERSIONS.fetch_add(1, Relaxed);
+    }
+
+    pub fn retain(&mut self, is_kept: impl FnMut(&Mapping) -> bool) {
+        self.change();
+        self.mappings.retain(is_kept);
+    }
+
+    pub fn count(&self) -> usize {
+        self.mappings.len()
+    }
+
+    pub fn insert(&mut self, new: Mapping) {
+        self.change();
         let first = self.mappings.partition_point(|old| old.end <= new.start);
         let overlapped = first..self.mappings.partition_point(|old| old.start < new.end).max(first);
         let old = &self.mappings[overlapped.clone()];
-        let before = old.first().filter(|old| old.start < new.start).map(|old| Mapping { end: new.start, ..*old });
+        let before =
+            old.first().filter(|old| old.start < new.start).map(|old| Mapping { end: new.start, ..old.clone() });
         let after = old.last().filter(|old| old.end > new.end).map(|old| Mapping {
             start: new.end,
             offset: old.offset_of(new.end),
-            ..*old
+            ..old.clone()
         });
         self.mappings.splice(overlapped, [before, Some(new), after].into_iter().flatten());
     }
@@ -69,8 +86,10 @@ impl AddressSpace {
     }
 
     /// Only code is tracked, and a module's variables come after its code.
-    pub fn nearest_below(&self, address: RuntimeAddress) -> Option<&Mapping> {
-        self.mappings[..self.mappings.partition_point(|mapping| mapping.start <= address)].last()
+    pub fn variable(&self, address: RuntimeAddress) -> Option<Text> {
+        let below = self.mappings[..self.mappings.partition_point(|mapping| mapping.start <= address)].last()?;
+        let Backing::Module(module) = &below.backing else { return None };
+        module.borrow_mut().variable(below.offset, below.end.0 - below.start.0, address.0 - below.start.0)
     }
 
     /// All the bits that an address in this process can have. Arm keeps a return address's signature in the others.
@@ -91,12 +110,12 @@ mod tests {
         fn each_address_belongs_to_the_last_mapping_that_covered_it(ranges in prop::collection::vec((0..60_u64, 1..20_u64), 0..12)) {
             let (mut space, mut expected) = (AddressSpace::default(), [None; 80]);
             for (index, (start, length)) in ranges.into_iter().enumerate() {
-                let (backing, offset) = (Backing::Module(index), FileOffset(1000));
-                space.insert(Mapping { start: RuntimeAddress(start), end: RuntimeAddress(start + length), offset, backing });
-                (0..length).for_each(|at| expected[(start + at) as usize] = Some((backing, FileOffset(1000 + at))));
+                let (since, offset, backing) = (index as u64, FileOffset(1000), Backing::Generated);
+                space.insert(Mapping { start: RuntimeAddress(start), end: RuntimeAddress(start + length), offset, since, backing });
+                (0..length).for_each(|at| expected[(start + at) as usize] = Some((since, FileOffset(1000 + at))));
             }
             for (address, expected) in (0..).map(RuntimeAddress).zip(expected) {
-                prop_assert_eq!(space.find(address).map(|mapping| (mapping.backing, mapping.offset_of(address))), expected);
+                prop_assert_eq!(space.find(address).map(|mapping| (mapping.since, mapping.offset_of(address))), expected);
             }
         }
     }

@@ -94,6 +94,15 @@ impl Image {
             || (now.len(), machine::modified(&now)) == (then.len(), machine::modified(then))
     }
 
+    /// Whether the file has lost its name, or that can't be told. The path that it was opened by is no
+    /// help: one through `/proc` ends with its process.
+    pub fn is_deleted(&self) -> bool {
+        let start = self.bytes().as_ptr().addr();
+        let end = start + self.bytes().len().next_multiple_of(machine::page_size());
+        let is_named = |target: PathBuf| !target.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
+        self.origin.is_some() && !fs::read_link(format!("/proc/self/map_files/{start:x}-{end:x}")).is_ok_and(is_named)
+    }
+
     /// Linkers let neighbouring segments share a page of the file, so only the executable ones count.
     pub fn link_address(&self, offset: FileOffset) -> Option<LinkAddress> {
         let mut segments = self.headers.segments.iter();

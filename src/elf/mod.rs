@@ -9,8 +9,10 @@ mod layout;
 mod mapping;
 mod plt;
 mod symbols;
+mod unused;
 
 pub use cfi::{Entry, Slice};
 pub use go::GoFunction;
 pub use image::Image;
 pub use symbols::{CodeSymbol, Symbol, without_clone_suffix};
+pub use unused::Unused;

@@ -2,13 +2,13 @@
 
 use std::collections::BTreeSet;
 
+use super::coverage::Obstacle;
 use super::detour::{self, Detour, Islands, LONG_JUMP, Subject};
 use super::functions::Functions;
 use super::routines::Reason;
 use super::survey::Survey;
 use crate::address::LinkAddress;
 use crate::elf::Image;
-use crate::profile::Obstacle;
 
 pub struct Choices {
     /// These three are sorted.

@@ -8,10 +8,10 @@ use std::ops::Range;
 use iced_x86::{Code, FlowControl, Instruction, Mnemonic, OpKind, Register};
 use smallvec::SmallVec;
 
+use super::coverage::Obstacle;
 use super::survey::{self, Jump, REACH, Span, Survey};
 use crate::address::LinkAddress;
 use crate::elf::Image;
-use crate::profile::Obstacle;
 
 pub const LONG_JUMP: i64 = 5;
 const SHORT_JUMP: i64 = 2;

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use gimli::{CfaRule, RegisterRule, UnwindContext, X86_64};
 use rustc_hash::FxHashMap;
 
+use super::coverage::Level;
 use super::survey::Survey;
 use crate::address::LinkAddress;
 use crate::elf::{CodeSymbol, Image};
-use crate::profile::Level;
 
 #[derive(Default)]
 pub struct Functions {

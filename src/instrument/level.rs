@@ -1,9 +1,9 @@
 //! How much of each module is counted, and which runtimes must be left alone.
 
+use super::coverage::Level;
 use crate::arch::Arch;
 use crate::elf::{CodeSymbol, Image};
 use crate::pattern::Pattern;
-use crate::profile::Level;
 use crate::text::Text;
 
 /// Without what follows `.so` or a version's dash.

@@ -4,6 +4,7 @@
 //! address, runs those instructions, and jumps back. No return address ever leads into a stub.
 
 mod choices;
+mod coverage;
 mod detour;
 mod edges;
 mod functions;
@@ -15,6 +16,7 @@ mod stubs;
 mod survey;
 pub mod table;
 
+pub use coverage::{Level, Obstacle};
 pub use edges::{Edge, Placed, Spot, edges};
 pub use level::{Levels, parse_levels, refusal};
 pub use plan::Plan;

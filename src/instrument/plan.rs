@@ -7,13 +7,13 @@ use std::sync::{Arc, OnceLock};
 use rustc_hash::FxHashMap;
 
 use super::choices::Choices;
+use super::coverage::{Level, Obstacle};
 use super::functions::Functions;
 use super::patcher::{Patch, Patcher};
 use super::stubs::{Place, Stubs};
 use super::survey::Survey;
 use crate::address::LinkAddress;
 use crate::elf::Image;
-use crate::profile::{Level, Obstacle};
 
 /// The loader calls this around every change to its list of modules, for debuggers.
 const LOADER_HOOK: &[u8] = b"_dl_debug_state";

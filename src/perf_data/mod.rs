@@ -12,7 +12,7 @@ mod reader;
 mod skipped;
 mod stream;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 mod translate;
 
 pub use features::Features;

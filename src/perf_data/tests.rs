@@ -83,6 +83,23 @@ impl Maker {
     }
 }
 
+/// A file, a pipe and a compressed pipe, each with a process that maps code, forks and exits.
+pub fn seeds() -> Vec<Vec<u8>> {
+    let maker = Maker::default();
+    let task = maker.bytes(&[(7, 4), (8, 4)]);
+    let record = |kind, parts: &[&[u8]]| maker.record(kind, &parts.concat());
+    let records = [
+        record(sys::PERF_RECORD_COMM, &[&task, b"app\0\0\0\0\0"]),
+        record(sys::PERF_RECORD_MMAP, &[&task, &maker.words(&[0x1000, 0x1000, 0]), b"/no/app\0"]),
+        record(sys::PERF_RECORD_FORK, &[&maker.bytes(&[(9, 4), (7, 4), (9, 4), (8, 4), (20, 8)])]),
+        maker.three_samples(),
+        record(sys::PERF_RECORD_EXIT, &[&maker.bytes(&[(7, 4), (1, 4), (8, 4), (1, 4), (50, 8)])]),
+    ]
+    .concat();
+    let packed = maker.compressed(kind::COMPRESSED, &records, 40);
+    vec![maker.file(&records, records.len()), maker.pipe(&records), maker.pipe(&packed)]
+}
+
 /// Each sample as `EVENT@TIME=PERIOD`.
 fn read(bytes: &[u8]) -> anyhow::Result<(Vec<String>, Imported)> {
     let mut file = tempfile::tempfile()?;

@@ -1,27 +1,31 @@
-//! The model of a recording, and the file that stores it. `docs/file-format.md` describes the bytes.
+//! The model of a recording, the streams that store it, and the merging of segments into a profile.
 
-mod calls;
-mod chunk;
-mod columns;
-mod destination;
+mod climb;
+mod header;
+mod ids;
 mod load;
-mod marks;
+mod merged;
 mod model;
 mod names;
+mod periods;
+mod placeholders;
+mod read;
 mod samples;
+mod segment;
 mod stacks;
-mod stream;
-#[cfg(test)]
-pub mod testing;
+mod tables;
 mod waits;
 
-pub use calls::{Calls, Coverage, Edge, Level, Obstacle, Overhead};
-pub use chunk::{Chunk, Writer};
-pub use destination::{Destination, give_to_sudo_user, is_recording};
-pub use load::{MOST_EVENTS, Profile, Recording};
-pub use marks::{Mark, MarkFacts, Marks};
+pub use header::{HEADER_STREAMS, STATUS_STREAM};
+pub use header::{SegmentHeader, read_progress, write_progress};
+pub use ids::SegmentIds;
+pub use load::Loader;
+pub use merged::{Profile, Recording, SampleStream};
 pub use model::*;
-pub use names::{Fingerprint, Function, Location, NameSource, Names, SourceFile};
-pub use samples::{Sample, Samples};
-pub use stacks::{Cut, Ending, Node, Verdict};
-pub use waits::{Cause, Placeholder, Wait, WaitKind};
+pub use names::{Chain, Fingerprint, Function, Location, NameSource, Names, SourceFile};
+pub use placeholders::{Overhead, Placeholder};
+pub use samples::Sample;
+pub use segment::{ChunkSource, StoredFile, StoredSegment};
+pub use stacks::{Children, Cut, Ending, Join, Node, Verdict};
+pub use tables::{Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow};
+pub use waits::{Cause, Wait, WaitKind};

@@ -1,17 +1,11 @@
 //! What a recording says about the run, its tasks and its code.
-//!
-//! The order of fields and variants here is the file format: append a chunk type instead of changing them.
 
-use serde::{Deserialize, Serialize};
-
-use super::Cause;
-use super::columns;
-use super::stacks::Node;
+use crate::format::Number;
 use crate::text::Text;
 
 macro_rules! ids {
     ($($name:ident),*) => {$(
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize)]
         pub struct $name(pub u32);
 
         impl $name {
@@ -23,13 +17,26 @@ macro_rules! ids {
                 self.0 as usize
             }
         }
+
+        impl Number for $name {
+            fn to_stored(&self) -> u64 {
+                self.0.into()
+            }
+
+            fn from_stored(stored: u64) -> Option<Self> {
+                u32::from_stored(stored).map(Self)
+            }
+        }
     )*};
 }
 
 ids!(ModuleId, FrameId, StackId, ProcessId, ThreadId, FunctionId, FileId, CauseId);
 
+/// perf can record every system call as an event of its own.
+pub const MOST_EVENTS: usize = 1024;
+
 /// What is known when recording starts.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Run {
     /// The version of the program that wrote the file.
     pub recorder: String,
@@ -40,6 +47,7 @@ pub struct Run {
     pub kernel: Text,
     /// Nanoseconds since 1970. Every other time in the file counts from here.
     pub started: u64,
+    pub engine: Engine,
     pub stacks: StackMode,
     /// Whether the system refused to let the kernel's own code be sampled.
     pub kernel_refused: bool,
@@ -48,7 +56,7 @@ pub struct Run {
     pub events: Vec<Event>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StackMode {
     #[default]
     Dwarf,
@@ -57,7 +65,7 @@ pub enum StackMode {
 }
 
 /// What took the samples.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Engine {
     #[default]
     Perf,
@@ -75,7 +83,7 @@ impl Engine {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Event {
     pub name: String,
     pub unit: Unit,
@@ -84,13 +92,14 @@ pub struct Event {
     pub precision: Option<u8>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Unit {
     Nanoseconds,
+    #[default]
     Count,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Rate {
     Hertz(u64),
     Period(u64),
@@ -119,9 +128,11 @@ impl Event {
     }
 }
 
-/// Running totals. The last in the file holds.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+/// How far a segment or a whole run has got, and what it has lost.
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Progress {
+    /// Everything in it happened from `start` to `elapsed`.
+    pub start: u64,
     pub elapsed: u64,
     pub lost: u64,
     pub lost_task_records: u64,
@@ -134,8 +145,21 @@ pub struct Progress {
     pub imported: Option<Imported>,
 }
 
+impl Progress {
+    /// Losses add up over a run's segments. For the rest, the latest holds.
+    pub fn followed_by(&self, later: &Self) -> Self {
+        Self {
+            start: self.start.min(later.start),
+            lost: self.lost.saturating_add(later.lost),
+            lost_task_records: self.lost_task_records.saturating_add(later.lost_task_records),
+            throttled: self.throttled.saturating_add(later.throttled),
+            ..later.clone()
+        }
+    }
+}
+
 /// How the import of a perf.data file went.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Imported {
     /// False if the file was unfinished, cut short or damaged.
     pub is_whole: bool,
@@ -143,7 +167,7 @@ pub struct Imported {
     pub skipped: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Count {
     pub value: u64,
     /// Nanoseconds for which the event wanted a counter, and for which it had one.
@@ -172,7 +196,7 @@ impl Count {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Module {
     pub kind: ModuleKind,
     pub path: Text,
@@ -182,7 +206,7 @@ pub struct Module {
     pub modified: i64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum ModuleKind {
     /// Frames hold link-time addresses.
     File,
@@ -192,6 +216,7 @@ pub enum ModuleKind {
     /// From here on, frames hold runtime addresses.
     Kernel,
     Jit,
+    #[default]
     Unknown,
     /// Its frames are [`super::Placeholder`]s.
     NoStack,
@@ -223,48 +248,25 @@ impl Module {
 }
 
 /// A place in the code. A caller's address is its return address less one, so it lies inside the call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Frame {
     pub module: ModuleId,
     pub address: u64,
+    /// Tells apart the generated code that different processes, or one in turn, had at one address.
+    /// It is 0 for any other.
+    pub version: u32,
 }
 
 /// One program run by one pid: an exec starts another.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Process {
     pub pid: i32,
     pub name: Text,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Thread {
     pub process: ProcessId,
     pub tid: i32,
     pub name: Text,
-}
-
-/// New entries for the tables that samples refer to. An entry's id is its position among all of its kind.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Tables {
-    pub modules: Vec<Module>,
-    pub processes: Vec<Process>,
-    pub threads: Vec<Thread>,
-    /// New names for earlier entries.
-    pub process_names: Vec<(ProcessId, Text)>,
-    pub thread_names: Vec<(ThreadId, Text)>,
-    #[serde(with = "columns::frames")]
-    pub frames: Vec<Frame>,
-    #[serde(with = "columns::nodes")]
-    pub nodes: Vec<Node>,
-    /// An anchored stack, and the stack that was found to lead to it.
-    pub joins: Vec<(StackId, StackId)>,
-    pub causes: Vec<Cause>,
-}
-
-impl Tables {
-    pub fn is_empty(&self) -> bool {
-        let Self { modules, processes, threads, process_names, thread_names, frames, nodes, joins, causes } = self;
-        let tasks = processes.len() + threads.len() + process_names.len() + thread_names.len();
-        modules.len() + tasks + frames.len() + nodes.len() + joins.len() + causes.len() == 0
-    }
 }

@@ -1,12 +1,10 @@
 //! The names of frames: functions, files, lines and inline chains.
 
-use serde::{Deserialize, Serialize};
-
 use super::{FileId, FrameId, FunctionId, ModuleId};
 use crate::text::Text;
 
 /// Two functions are the same when all of this is.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Function {
     pub module: ModuleId,
     pub name: Text,
@@ -19,7 +17,7 @@ pub struct Function {
     pub named: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct SourceFile {
     pub path: Text,
     /// Absent when the file wasn't there to be read, or was already newer than its binary.
@@ -27,10 +25,10 @@ pub struct SourceFile {
 }
 
 /// Enough to notice that a source file has changed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fingerprint {
-    size: u64,
-    checksum: u32,
+    pub size: u64,
+    pub checksum: u32,
 }
 
 impl Fingerprint {
@@ -40,7 +38,7 @@ impl Fingerprint {
 }
 
 /// One level of a frame's inline chain.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Location {
     pub function: FunctionId,
     pub file: Option<FileId>,
@@ -49,7 +47,7 @@ pub struct Location {
 }
 
 /// Where a module's names came from.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct NameSource {
     /// For people: `DWARF`, `symbol table`, or why there is nothing.
     pub description: String,
@@ -59,51 +57,31 @@ pub struct NameSource {
 }
 
 /// Names for some frames. They replace any that those frames had.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default)]
 pub struct Names {
-    /// The ids of files and functions count from zero again, as they do when another resolver takes over.
-    pub restarts: bool,
     pub files: Vec<SourceFile>,
     pub functions: Vec<Function>,
     pub sources: Vec<(ModuleId, NameSource)>,
-    frames: Vec<FrameId>,
-    /// How many entries of the three columns below each frame has.
-    depths: Vec<u32>,
-    location_functions: Vec<i32>,
-    location_files: Vec<u32>,
-    location_lines: Vec<i32>,
-    #[serde(skip)]
-    last: (u32, u32),
+    pub chains: Vec<Chain>,
+    /// Those of all the chains, one after the other.
+    pub locations: Vec<Location>,
+}
+
+/// A frame, and how many locations its inline chain has.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Chain {
+    pub frame: FrameId,
+    pub depth: u32,
 }
 
 impl Names {
     /// `chain` is innermost first.
     pub fn push(&mut self, frame: FrameId, chain: &[Location]) {
-        self.frames.push(frame);
-        self.depths.push(chain.len() as u32);
-        for location in chain {
-            self.location_functions.push(location.function.0.wrapping_sub(self.last.0) as i32);
-            self.location_files.push(location.file.map_or(0, |file| file.0 + 1));
-            self.location_lines.push(location.line.wrapping_sub(self.last.1) as i32);
-            self.last = (location.function.0, location.line);
-        }
+        self.chains.push(Chain { frame, depth: chain.len() as u32 });
+        self.locations.extend(chain);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.frames.is_empty() && self.sources.is_empty()
-    }
-
-    /// Each frame with the length of its chain.
-    pub(super) fn frames(&self) -> impl Iterator<Item = (FrameId, u32)> {
-        self.frames.iter().copied().zip(self.depths.iter().copied())
-    }
-
-    /// All the chains, one after the other.
-    pub(super) fn locations(&self) -> impl Iterator<Item = Location> {
-        let columns = self.location_functions.iter().zip(&self.location_files).zip(&self.location_lines);
-        columns.scan((0_u32, 0_u32), |last, ((&function, &file), &line)| {
-            *last = (last.0.wrapping_add_signed(function), last.1.wrapping_add_signed(line));
-            Some(Location { function: FunctionId(last.0), file: file.checked_sub(1).map(FileId), line: last.1 })
-        })
+        self.chains.is_empty() && self.sources.is_empty()
     }
 }

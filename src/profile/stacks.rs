@@ -1,6 +1,8 @@
 //! Stacks, stored as a prefix tree whose roots say how each walk ended.
 
-use super::{FrameId, Profile, StackId};
+use rustc_hash::FxHashMap;
+
+use super::{FrameId, StackId};
 
 /// Why a stack doesn't reach its root.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -67,7 +69,10 @@ impl Ending {
         })
     }
 
-    fn of_root(root: StackId) -> Self {
+    /// The roots that this version knows are below this.
+    pub const KNOWN_ROOTS: usize = 2 + Cut::ALL.len();
+
+    pub fn of_root(root: StackId) -> Self {
         match root.index() {
             0 => Self::Complete,
             1 => Self::Inferred,
@@ -80,10 +85,17 @@ impl Ending {
 ///
 /// An anchor has the same frames as its cut parent. It gives the samples that were cut at one place of one thread an
 /// id of their own, so that a join can later supply their callers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Node {
     pub parent: StackId,
     pub frame: Option<FrameId>,
+}
+
+/// An anchor, and the stack that was found to lead to it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Join {
+    pub anchor: StackId,
+    pub callers: StackId,
 }
 
 /// How far a stack can be trusted.
@@ -94,67 +106,30 @@ pub enum Verdict {
     Cut(Cut),
 }
 
-/// Functions that only the C runtime's start-up code calls.
-const ENTRY_POINTS: [&str; 4] = ["main", "start_thread", "__libc_start_call_main", "__libc_start_main"];
+/// Finds a stack by its parent and its last frame.
+#[derive(Default)]
+pub struct Children {
+    /// By parent. Most have one child, made right after them, so following it stays in the cache.
+    first: Vec<(FrameId, StackId)>,
+    later: FxHashMap<(StackId, FrameId), StackId>,
+}
 
-impl Profile {
-    /// Without `recover`, what was inferred counts as cut.
-    pub fn verdict(&self, stack: StackId, recover: bool) -> Verdict {
-        let joined = self.callers_of(stack, recover).map(|callers| Ending::of_root(self.root_of(callers)));
-        match (joined, Ending::of_root(self.root_of(stack))) {
-            (Some(Ending::Cut(cut)), _) => Verdict::Cut(cut),
-            (Some(_), _) => Verdict::Recovered,
-            (None, Ending::Complete) => Verdict::Complete,
-            (None, Ending::Inferred) if recover => Verdict::Recovered,
-            (None, Ending::Inferred) => Verdict::Cut(Cut::NoUnwindTable),
-            (None, Ending::Cut(Cut::NoFramePointer)) if self.reaches_entry_point(stack) => {
-                match self.frames_of(stack, false).any(|frame| self.is_placeholder(frame)) {
-                    false => Verdict::Complete,
-                    true if recover => Verdict::Recovered,
-                    true => Verdict::Cut(Cut::NoFramePointer),
-                }
-            }
-            (None, Ending::Cut(cut)) => Verdict::Cut(cut),
+impl Children {
+    /// `add` makes the stack if it is new.
+    #[inline]
+    pub fn find_or_add(&mut self, parent: StackId, frame: FrameId, add: impl FnOnce() -> StackId) -> StackId {
+        // Id 0 is a root, and so nobody's child.
+        const NONE: StackId = StackId(0);
+        if parent.index() >= self.first.len() {
+            self.first.resize(parent.index() + 1024, (frame, NONE));
         }
-    }
-
-    /// Leaf first.
-    pub fn frames_of(&self, stack: StackId, recover: bool) -> impl Iterator<Item = FrameId> {
-        let parts = [Some(stack), self.callers_of(stack, recover)].into_iter().flatten();
-        parts.flat_map(|part| self.climb(part)).map(|(_, frame)| frame)
-    }
-
-    /// A stack and those that it extends, each with its last frame. This doesn't follow a join.
-    pub fn climb(&self, stack: StackId) -> impl Iterator<Item = (StackId, FrameId)> {
-        let with_node = |stack| Some((stack, self.node(stack)?));
-        std::iter::successors(with_node(stack), move |(_, node)| with_node(node.parent))
-            .filter_map(|(stack, node)| Some((stack, node.frame?)))
-    }
-
-    /// Every stack's id is below this.
-    pub fn stack_count(&self) -> usize {
-        Ending::ROOTS + self.nodes.len()
-    }
-
-    /// The stack that a cut one was joined to.
-    pub fn callers_of(&self, stack: StackId, recover: bool) -> Option<StackId> {
-        self.node(stack).filter(|node| recover && node.frame.is_none()).and_then(|_| self.joins.get(&stack).copied())
-    }
-
-    fn node(&self, stack: StackId) -> Option<&Node> {
-        self.nodes.get(stack.index().checked_sub(Ending::ROOTS)?)
-    }
-
-    pub(super) fn root_of(&self, stack: StackId) -> StackId {
-        stack.index().checked_sub(Ending::ROOTS).map_or(stack, |node| StackId(self.roots[node].into()))
-    }
-
-    /// libc is often built without frame pointers, so a chain of them ends just above `main`, with nothing missing.
-    fn reaches_entry_point(&self, stack: StackId) -> bool {
-        let frames: Vec<_> = self.frames_of(stack, false).collect();
-        frames.iter().rev().take(2).filter_map(|&frame| self.locations(frame).last()).any(|location| {
-            let name = &self.function(location.function).name;
-            ENTRY_POINTS.iter().any(|entry| entry.as_bytes() == name.bytes())
-        })
+        match &mut self.first[parent.index()] {
+            first @ (_, NONE) => {
+                *first = (frame, add());
+                first.1
+            }
+            &mut (known, child) if known == frame => child,
+            _ => *self.later.entry((parent, frame)).or_insert_with(add),
+        }
     }
 }

@@ -59,6 +59,7 @@ impl Batch {
             }
             Record::LostMarkers(count) => Record::LostMarkers(count),
             Record::MarkerProblem(text) => Record::MarkerProblem(text),
+            Record::Data(data) => Record::Data(data),
         };
         self.inputs.push((Input { stamp, record }, lengths));
     }

@@ -11,11 +11,17 @@ pub use fields::{ByteOrder, Fields};
 pub use marker::{MARKER_HEADER, MarkKind, Marker};
 pub use parse::{HEADER_SIZE, Layout, event_id, record_size, record_time};
 
+use std::any::Any;
+use std::sync::Arc;
+
 use perf_event_open_sys::bindings as sys;
 
 use crate::address::{FileOffset, RuntimeAddress};
 use crate::arch::Arch;
 use crate::text::Text;
+
+/// How far an input can lag behind the moment at which it is passed on, in nanoseconds.
+pub const MOST_LAG: u64 = 100_000_000;
 
 /// One thing that happened, and where and when.
 #[derive(Clone, Debug, PartialEq)]
@@ -94,6 +100,17 @@ pub enum Record<'a> {
     Marker(Marker),
     LostMarkers(u64),
     MarkerProblem(Text),
+    Data(Data),
+}
+
+/// What a source has to say to its own analysis, in a type that only those two know.
+#[derive(Clone, Debug)]
+pub struct Data(pub Arc<dyn Any + Send + Sync>);
+
+impl PartialEq for Data {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -17,23 +17,29 @@ use anyhow::{Context, Result, bail};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
+use crate::choice::{Choice, Choices};
 use crate::text::{Text, os_text};
 use crate::untrusted;
 
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Request {
-    /// Stop sampling for now
     Pause,
-    /// Start sampling, or go on
     Resume,
-    /// Finish the file; a launched command runs on
     Stop,
-    /// Say what the recorder is doing
     Status,
 }
 
-const WORDS: [(Request, &str); 4] =
-    [(Request::Pause, "pause"), (Request::Resume, "resume"), (Request::Stop, "stop"), (Request::Status, "status")];
+/// The names are also what goes over the socket.
+impl Choices for Request {
+    fn choices() -> Vec<Choice<Self>> {
+        vec![
+            Choice::new(Self::Pause, "pause", "Stop sampling for now"),
+            Choice::new(Self::Resume, "resume", "Start sampling, or go on"),
+            Choice::new(Self::Stop, "stop", "Finish the file; a launched command runs on"),
+            Choice::new(Self::Status, "status", "Say what the recorder is doing"),
+        ]
+    }
+}
 
 fn address(recording: &Metadata) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("sampler/{}/{}", recording.dev(), recording.ino()))
@@ -61,7 +67,7 @@ impl Server {
                 let mut line = String::new();
                 let _ = stream.set_read_timeout(Some(Duration::from_secs(1)));
                 let _ = BufReader::new((&stream).take(16)).read_line(&mut line);
-                let Some(&(request, _)) = WORDS.iter().find(|(_, word)| *word == line.trim()) else { continue };
+                let Some(request) = Request::named(line.trim()) else { continue };
                 if sender.send((request, stream)).is_err() || rope.write(1).is_err() {
                     return;
                 }
@@ -105,7 +111,7 @@ pub fn send(path: &Path, request: Request) -> Result<Text> {
         .filter(|stream| peer_is_among(stream, &[0, recording.uid()]));
     let mut stream = stream.with_context(nobody)?;
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let word = WORDS.iter().find(|(known, _)| *known == request).map_or("", |(_, word)| word);
+    let word = Request::choices().into_iter().find(|choice| choice.value == request).map_or("", |choice| choice.name);
     let mut answer = Vec::new();
     let outcome =
         stream.write_all(format!("{word}\n").as_bytes()).and_then(|()| (&stream).take(1024).read_to_end(&mut answer));

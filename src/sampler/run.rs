@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
-use super::{Child, Request, Server, Session, Signals, proc};
+use super::{CallCounter, Child, Request, Server, Session, Signals, proc};
 use crate::profile::Count;
 use crate::records::Input;
 use crate::units::show_nanoseconds;
@@ -18,7 +18,7 @@ const TICK: Duration = Duration::from_millis(100);
 const WIND_UP: Duration = Duration::from_secs(1);
 
 /// Where inputs go. It must never keep the loop waiting.
-pub trait Sink {
+pub trait Consumer {
     fn accept(&mut self, input: Input<'_>);
     /// The inputs so far are all there are for now.
     fn end_round(&mut self);
@@ -39,6 +39,15 @@ pub struct Limits {
     pub attached: Vec<i32>,
 }
 
+/// What steers a run, and what is steered along with its session.
+#[derive(Clone, Copy)]
+pub struct Controls<'a> {
+    pub limits: &'a Limits,
+    pub signals: &'a Signals,
+    pub server: Option<&'a Server>,
+    pub counter: Option<&'a CallCounter>,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Ended {
     /// The command or the attached processes ended.
@@ -49,34 +58,48 @@ pub enum Ended {
 }
 
 /// How long sampling has been on.
-struct Stopwatch {
+struct Stopwatch<'a> {
     total: Duration,
     since: Option<Instant>,
+    counter: Option<&'a CallCounter>,
 }
 
-impl Stopwatch {
+impl Stopwatch<'_> {
     fn elapsed(&self) -> Duration {
         self.total + self.since.map_or(Duration::ZERO, |since| since.elapsed())
     }
 
-    fn switch(&mut self, on: bool, session: &mut Session, sink: &mut impl Sink) {
+    fn switch(&mut self, on: bool, session: &mut Session, consumer: &mut impl Consumer) {
         if on == self.since.is_some() {
             return;
         }
         session.set_sampling(on);
-        sink.set_paused(!on);
-        *self = Self { total: self.elapsed(), since: on.then(Instant::now) };
+        consumer.set_paused(!on);
+        (self.total, self.since) = (self.elapsed(), on.then(Instant::now));
+        if let Some(counter) = self.counter.filter(|counter| counter.is_counting() != on) {
+            drain_during(|| counter.harvest(Some(on)), session, consumer);
+        }
     }
+}
+
+/// For work that can take longer than the rings can wait, like reading large tables of counters.
+fn drain_during(work: impl FnOnce() + Send, session: &mut Session, consumer: &mut impl Consumer) {
+    std::thread::scope(|scope| {
+        let worker = scope.spawn(work);
+        while !worker.is_finished() {
+            std::thread::sleep(Duration::from_millis(1));
+            session.drain(|input| consumer.accept(input));
+            consumer.end_round();
+        }
+    });
 }
 
 /// Samples until there is a reason to stop. Returns that reason, and each event's total.
 pub fn run(
     mut session: Session,
     mut child: Option<&mut Child>,
-    limits: &Limits,
-    signals: &Signals,
-    control: Option<&Server>,
-    sink: &mut impl Sink,
+    Controls { limits, signals, server: control, counter }: Controls<'_>,
+    consumer: &mut impl Consumer,
 ) -> Result<(Ended, Vec<Count>)> {
     const RING: u64 = 0;
     const OTHER: u64 = 1;
@@ -86,22 +109,23 @@ pub fn run(
         epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, tag))?;
     }
     let mut ready = vec![EpollEvent::empty(); session.descriptors().len() + 2];
-    let mut stopwatch = Stopwatch { total: Duration::ZERO, since: None };
+    let mut stopwatch = Stopwatch { total: Duration::ZERO, since: None, counter };
     let mut start_at = (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
     let (mut stop_at, mut next_check, mut handed_over) = (None, Instant::now(), Instant::now());
     if start_at.is_none_or(|at| at > Instant::now()) {
-        sink.set_paused(true);
+        consumer.set_paused(true);
+        counter.into_iter().for_each(|counter| counter.harvest(Some(false)));
     }
     let ended = loop {
         let now = Instant::now();
         if start_at.take_if(|at| *at <= now).is_some() {
-            stopwatch.switch(true, &mut session, sink);
+            stopwatch.switch(true, &mut session, consumer);
         }
         let left = limits
             .duration
             .filter(|_| stopwatch.since.is_some())
             .map(|limit| limit.saturating_sub(stopwatch.elapsed()));
-        if left == Some(Duration::ZERO) || sink.wants_stop() {
+        if left == Some(Duration::ZERO) || consumer.wants_stop() {
             break Ended::Early;
         }
         if stop_at.is_some_and(|at| at <= now) {
@@ -116,10 +140,10 @@ pub fn run(
         let deadlines = [start_at, stop_at].into_iter().flatten().map(|at| at - now);
         let timeout = deadlines.chain(left).chain(session.tick()).fold(TICK, Duration::min);
         let count = epoll.wait(&mut ready, timeout.as_micros().div_ceil(1000) as u16).unwrap_or(0);
-        session.drain(|input| sink.accept(input));
+        session.drain(|input| consumer.accept(input));
         // Waking the collector at every look would cost more than the looks.
         if count > 0 || handed_over.elapsed() > TICK / 5 {
-            sink.end_round();
+            consumer.end_round();
             handed_over = Instant::now();
         }
         if ready[..count].iter().all(|event| event.data() == RING) {
@@ -137,7 +161,7 @@ pub fn run(
                 is_stopped |= request == Request::Stop;
                 if request != Request::Status {
                     start_at = None;
-                    stopwatch.switch(request == Request::Resume, &mut session, sink);
+                    stopwatch.switch(request == Request::Resume, &mut session, consumer);
                 }
                 let state = match (stopwatch.since, start_at) {
                     _ if is_stopped => "stopped",
@@ -148,7 +172,7 @@ pub fn run(
                 format!(
                     "{state}: sampled for {}, {}",
                     show_nanoseconds(stopwatch.elapsed().as_nanos() as u64),
-                    sink.progress()
+                    consumer.progress()
                 )
             });
         });
@@ -156,5 +180,5 @@ pub fn run(
             break Ended::Early;
         }
     };
-    Ok((ended, session.finish(|input| sink.accept(input))))
+    Ok((ended, session.finish(|input| consumer.accept(input))))
 }

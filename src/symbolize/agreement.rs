@@ -36,7 +36,7 @@ fn ours(profile: &Profile, frame: FrameId) -> Chain {
 #[ignore = "needs llvm-symbolizer, and recordings listed in SAMPLER_RECORDINGS"]
 fn files_lines_and_inline_chains_agree_with_llvm() {
     for path in std::env::split_paths(&std::env::var_os("SAMPLER_RECORDINGS").unwrap()) {
-        let profile = Profile::from_file(&path, std::fs::File::open(&path).unwrap()).unwrap();
+        let profile = crate::store::read(&path, std::fs::File::open(&path).unwrap()).unwrap();
         let (mut compared, mut differences) = (0, Vec::new());
         // The modules whose debug information is in the file itself.
         for index in (0..profile.modules.len())

@@ -1,13 +1,12 @@
 //! Follows what a runtime says about the code it generates, in `/tmp/perf-PID.map` or in a jitdump file.
 
-use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
-use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::rc::Rc;
 
+use super::jit_entries::{Entries, Entry, Ranges};
 use super::{Identity, Level};
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
@@ -17,9 +16,8 @@ use crate::{machine, untrusted};
 /// The files are read in pieces of this size, which is also the longest line or record header that is understood.
 const PIECE: usize = 256 << 10;
 
-/// The most that is read of one file, and the most entries that are kept for one process.
-const LARGEST_FILE: u64 = 4 << 30;
-const MOST_ENTRIES: usize = 4 << 20;
+/// The most that is read of one file at a time. It may be sparse, and of any length.
+const LARGEST_READ: u64 = 4 << 30;
 
 /// Where one process puts its map, and who must own it.
 pub struct JitHome {
@@ -37,17 +35,9 @@ pub struct JitHome {
 
 /// Enough of another process's [`JitHome`] to find its map from that of its fork.
 #[derive(Clone, Copy)]
-pub struct Forebear {
+pub struct MapOwner {
     pid: i32,
     started: i64,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    pub range: Range<RuntimeAddress>,
-    pub name: Text,
-    /// When the code appeared. A map doesn't say, so this is the last time that we looked and didn't find it.
-    since: u64,
 }
 
 /// A file that grows, and how far it has been understood.
@@ -66,39 +56,7 @@ pub struct GeneratedCode {
     entries: Entries,
 }
 
-#[derive(Default)]
-struct Entries {
-    /// By start, then in order of arrival.
-    all: BTreeMap<(RuntimeAddress, usize), Entry>,
-    longest: u64,
-    /// Memory that new code took over, and when.
-    reused: VecDeque<(u64, Range<RuntimeAddress>)>,
-}
-
 impl Entries {
-    fn overlapping(&self, range: Range<RuntimeAddress>) -> impl Iterator<Item = (usize, &Entry)> {
-        let from = RuntimeAddress(range.start.0.saturating_sub(self.longest));
-        let near = self.all.range((from, 0)..(range.end, 0)).rev().take(4096);
-        near.filter(move |(_, entry)| entry.range.end > range.start).map(|(key, entry)| (key.1, entry))
-    }
-
-    fn add(&mut self, start: u64, size: u64, name: &[u8], since: u64) {
-        let Some(end) = start.checked_add(size).filter(|_| size > 0 && self.all.len() < MOST_ENTRIES) else { return };
-        let entry = Entry {
-            range: RuntimeAddress(start)..RuntimeAddress(end),
-            name: name[..name.len().min(1024)].into(),
-            since,
-        };
-        let latest = self.overlapping(entry.range.clone()).max_by_key(|(arrival, _)| *arrival);
-        match latest {
-            Some((_, old)) if (&old.range, &old.name) == (&entry.range, &entry.name) => return,
-            Some(_) => self.reused.push_back((since, entry.range.clone())),
-            None => {}
-        }
-        self.longest = self.longest.max(size);
-        self.all.insert((entry.range.start, self.all.len()), entry);
-    }
-
     /// Lines are `START SIZE NAME`, in hexadecimal. Returns how many bytes were whole lines.
     fn add_map_lines(&mut self, bytes: &[u8], since: u64) -> u64 {
         let whole = bytes.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
@@ -137,20 +95,12 @@ impl Entries {
         }
         Some(size)
     }
-
-    fn at(&self, address: RuntimeAddress, time: u64) -> Option<&Entry> {
-        let covering = self.overlapping(address..RuntimeAddress(address.0.saturating_add(1)));
-        // The latest that had appeared by then; failing that, the first to be reported afterwards.
-        let rank =
-            |&(arrival, entry): &(usize, &Entry)| if entry.since <= time { (true, arrival) } else { (false, !arrival) };
-        covering.max_by_key(rank).map(|(_, entry)| entry)
-    }
 }
 
 impl Tail {
     /// Offers each new piece to `consume`, which says how much of it was understood.
     fn follow(&mut self, mut consume: impl FnMut(&[u8], u64) -> u64) {
-        let size = self.file.metadata().map_or(0, |found| found.len()).min(LARGEST_FILE);
+        let size = self.file.metadata().map_or(0, |found| found.len()).min(self.offset.saturating_add(LARGEST_READ));
         while self.offset < size {
             let mut piece = vec![0; PIECE.min((size - self.offset) as usize)];
             match self.file.read_exact_at(&mut piece, self.offset).map_or(0, |()| consume(&piece, self.offset)) {
@@ -175,7 +125,7 @@ impl GeneratedCode {
     pub fn refresh(&mut self, now: u64) {
         let since = std::mem::replace(&mut self.last_read, now);
         if self.map.is_none() {
-            self.map = self.open_map(self.as_forebear()).map(|file| Tail { file, offset: 0 });
+            self.map = self.open_map(self.owner()).map(|file| Tail { file, offset: 0 });
         }
         if let Some(dump) = &mut self.dump {
             dump.follow(|piece, offset| {
@@ -204,18 +154,18 @@ impl GeneratedCode {
     }
 
     /// What a fork of this process passes to [`Self::inherit`].
-    pub fn as_forebear(&self) -> Forebear {
-        Forebear { pid: self.home.pid, started: self.home.started }
+    pub fn owner(&self) -> MapOwner {
+        MapOwner { pid: self.home.pid, started: self.home.started }
     }
 
     /// A fork runs its parent's code, but only the parent's map names that.
-    pub fn inherit(&mut self, forebear: Forebear) {
-        if let Some(file) = self.open_map(forebear) {
+    pub fn inherit(&mut self, ancestor: MapOwner) {
+        if let Some(file) = self.open_map(ancestor) {
             Tail { file, offset: 0 }.follow(|piece, _| self.entries.add_map_lines(piece, 0));
         }
     }
 
-    fn open_map(&self, Forebear { pid, started }: Forebear) -> Option<File> {
+    fn open_map(&self, MapOwner { pid, started }: MapOwner) -> Option<File> {
         let JitHome { tmp, uid, .. } = &self.home;
         let folder =
             PathBuf::from(tmp.as_ref().map_or("/tmp".to_owned(), |tmp| format!("/proc/self/fd/{}", tmp.as_raw_fd())));
@@ -230,13 +180,19 @@ impl GeneratedCode {
         self.entries.at(address, time)
     }
 
-    pub fn entry_count(&self) -> usize {
-        self.entries.all.len()
+    /// It grows whenever the runtime has said something new.
+    pub fn entries_read(&self) -> u64 {
+        self.entries.count_added()
     }
 
-    /// Takes a range that held other code before `time`.
-    pub fn take_reused(&mut self, time: u64) -> Option<Range<RuntimeAddress>> {
-        self.entries.reused.pop_front_if(|(since, _)| *since <= time).map(|(_, range)| range)
+    /// Takes the memory that new code has taken over by `time`.
+    pub fn take_reused(&mut self, time: u64) -> Ranges {
+        self.entries.take_reused(time)
+    }
+
+    /// Nothing from before `time` will be asked for again.
+    pub fn forget_replaced(&mut self, time: u64) {
+        self.entries.forget_replaced(time);
     }
 }
 
@@ -334,7 +290,12 @@ mod tests {
         let names =
             [(0x1020, 15), (0x1020, 35), (0x5020, 25)].map(|(address, time)| name_at(&entries, address, time).unwrap());
         assert_eq!(names, ["old", "new", "old"]);
-        assert_eq!(entries.reused, [(30, RuntimeAddress(0x1010)..RuntimeAddress(0x1050))]);
+        assert!(entries.take_reused(29).is_empty());
+        let reused = entries.take_reused(30);
+        assert_eq!(
+            [0x100f, 0x1010, 0x104f, 0x1050].map(|at| reused.contains(RuntimeAddress(at))),
+            [false, true, true, false]
+        );
     }
 
     #[test]
@@ -356,7 +317,7 @@ mod tests {
         fn any_map_gives_entries_that_cover_their_start(map in "([0-9a-fx]{0,17} [0-9a-f]{0,17} (py::|JS:)?\\PC{0,9}\r?\n){0,9}") {
             let mut entries = Entries::default();
             prop_assert_eq!(entries.add_map_lines(map.as_bytes(), 0), map.len() as u64);
-            for entry in entries.all.values() {
+            for entry in entries.iter() {
                 prop_assert!(describe(&entries.at(entry.range.start, 0).unwrap().name).function.named);
             }
         }

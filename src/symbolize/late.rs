@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::search::misfit;
-use super::{Search, Symbolizer, kernel_module};
+use super::{ModuleNamer, Search, Symbolizer, kernel_module};
 use crate::address::FileOffset;
 use crate::elf::Image;
 use crate::profile::{FrameId, ModuleId, ModuleKind, Names, Profile};
@@ -58,10 +58,10 @@ pub fn fill_in(profile: &Profile, search: Search) -> Names {
         }
         let problems =
             if wants_more[index] { symbolizer.search().mismatches(module, binary.is_ok()) } else { Vec::new() };
-        symbolizer.add_module(id, module.clone(), binary);
+        let mut namer = ModuleNamer::new(module.clone(), binary, symbolizer.search());
         // A debug file without its binary can't name everything that the binary could, so keep what it can't better.
-        symbolizer.name_frames(id, &frames, |frame| !profile.locations(frame).is_empty());
-        symbolizer.prefer_source(id, known, problems);
+        symbolizer.name_frames(&mut namer, id, &frames, |frame| !profile.locations(frame).is_empty());
+        symbolizer.amend_source(id, known.filter(|_| namer.has_no_source()), problems);
     }
     symbolizer.take()
 }

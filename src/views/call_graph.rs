@@ -4,12 +4,14 @@
 
 use std::cmp::Reverse;
 
-use super::Selection;
 use super::call_tree::{CallTree, Layout};
 use super::costs::{Costs, Row, cost_fields, gauge};
 use super::hotspot::short_place;
-use super::table::{Builder, Shape, Sort, Style, Table};
-use crate::profile::{Edge, FileId, FunctionId, Location};
+use super::shape::{Shape, Sort};
+use super::table::{Builder, Style, Table};
+use crate::analyses::calls::Edge;
+use crate::profile::{FileId, FunctionId, Location};
+use crate::query::{Item, Selection};
 use crate::units::percent;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -26,7 +28,7 @@ pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
         .collect();
     let is_subject = |step: &Location| matches.get(step.function.index()) == Some(&true);
     let mut costs = Costs::new(selection);
-    selection.for_each_stack(|stack| {
+    selection.stacks.for_each(|stack| {
         let edges = stack.path.windows(2).flat_map(|pair| {
             [
                 is_subject(&pair[1]).then_some((Role::Caller, pair[0].function)),
@@ -44,8 +46,8 @@ pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
     let is_matched = |id: FunctionId| matches.get(id.index()) == Some(&true);
     let mut calls = rustc_hash::FxHashMap::default();
     for role in [Role::Caller, Role::Subject, Role::Callee] {
-        calls.extend(selection.calls_by(|edge| {
-            let (site, callee) = selection.ends_of(edge)?;
+        calls.extend(selection.calls.by(|edge| {
+            let (site, callee) = ends_of(selection, edge)?;
             let is_wanted = is_matched(if role == Role::Callee { site.function } else { callee });
             is_wanted.then_some((role, if role == Role::Caller { site.function } else { callee }))
         }));
@@ -70,19 +72,20 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
         shape.function.is_empty() || shape.function.iter().any(|pattern| pattern.matches_function(selection.name(id)))
     };
     let mut costs = Costs::new(selection);
-    selection.for_each_stack(|stack| {
+    selection.stacks.for_each(|stack| {
         let sites =
             stack.path.windows(2).map(|pair| (pair[0].function, pair[1].function, pair[0].file, pair[0].line, false));
         costs.add(stack.key.event, stack.cost, None, sites);
     });
-    let line = |edge: &Edge| selection.ends_of(edge).map(|(at, callee)| (at.function, callee, at.file, at.line, false));
+    let line =
+        |edge: &Edge| ends_of(selection, edge).map(|(at, callee)| (at.function, callee, at.file, at.line, false));
     // Where a line has both kinds, its tail calls get a second row. The samples, which can't tell, stay in the first.
-    let ordinary = selection.calls_by(|edge| line(edge).filter(|_| edge.is_tail != Some(true)));
+    let ordinary = selection.calls.by(|edge| line(edge).filter(|_| edge.is_tail != Some(true)));
     let site = |edge: &Edge| {
         line(edge).map(|key| (key.0, key.1, key.2, key.3, edge.is_tail == Some(true) && ordinary.contains_key(&key)))
     };
-    let calls = selection.calls_by(site);
-    let by_kind = selection.calls_by(|edge| Some((site(edge)?, edge.is_tail)));
+    let calls = selection.calls.by(site);
+    let by_kind = selection.calls.by(|edge| Some((site(edge)?, edge.is_tail)));
     // Any doubt about a row's calls leaves their kind open.
     let is_tail =
         |key| [Some(true), None, Some(false)].into_iter().find(|&kind| by_kind.contains_key(&(key, kind))).flatten();
@@ -110,7 +113,7 @@ pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
     let tree = CallTree::new(selection, Layout { fold_recursion: true, ..Layout::default() });
     let rows = tree.costliest_stack();
     let whole = selection.total().weight;
-    let calls = selection.calls_by_function();
+    let calls = selection.calls.by_function();
     let place = |id| {
         selection
             .function(id)
@@ -123,4 +126,9 @@ pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
         .both("module", "Module", Style::Aside, |row| selection.module_name(row.function))
         .column("Source", Style::Aside, |row| place(row.function));
     cost_fields(builder, selection, |row| (row.ending, row.total)).finish()
+}
+
+/// The call site as a stack would show it, and the callee.
+pub fn ends_of(selection: &Selection<'_>, edge: &Edge) -> Option<(Location, FunctionId)> {
+    selection.stacks.steps.of(Item::Frame(edge.caller)).pop().zip(selection.profile.physical_function(edge.callee))
 }

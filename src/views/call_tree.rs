@@ -4,9 +4,8 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use super::Selection;
-use super::tally::{Cost, Key};
 use crate::profile::FunctionId;
+use crate::query::{Cost, Key, Selection};
 
 #[derive(Clone, Copy, Default)]
 pub struct Layout {
@@ -62,7 +61,7 @@ impl Growth<'_> {
 
     /// The labels that the layout puts above and below a stack.
     fn labels(&self, key: Key) -> [Option<FunctionId>; 2] {
-        let (Selection { profile, steps, .. }, layout) = (self.selection, self.layout);
+        let (profile, steps, layout) = (self.selection.profile, &self.selection.stacks.steps, self.layout);
         [
             layout.with_process.then(|| steps.process_label(profile.threads[key.thread.index()].process)),
             key.cause.filter(|_| layout.with_waits).map(|cause| steps.wait_label(cause)),
@@ -73,7 +72,7 @@ impl Growth<'_> {
     fn add_paths(&mut self) {
         // The last stack's branches. The next mostly starts the same, which saves looking those up.
         let (mut last, mut functions) = (Vec::<(FunctionId, u32)>::new(), Vec::new());
-        self.selection.for_each_stack(|stack| {
+        self.selection.stacks.for_each(|stack| {
             let [process, wait] = self.labels(stack.key);
             functions.clear();
             functions.extend(process);
@@ -102,10 +101,11 @@ impl Growth<'_> {
     /// From the top down, stacks that start alike start with the same branches. So this places each node of the
     /// recording's own tree about once, however many stacks pass through it.
     fn add_nodes(&mut self) {
-        let selection @ &Selection { profile, ref steps, recover, event, .. } = self.selection;
+        let selection @ &Selection { profile, event, .. } = self.selection;
+        let (steps, recover) = (&selection.stacks.steps, selection.stacks.recover);
         // By stack: the branch that it last started from, and the one that it led to.
         let (mut placed, mut new) = (vec![(u32::MAX, 0); profile.stack_count()], Vec::new());
-        for &(key, cost) in selection.entries().iter().filter(|(key, _)| key.event == event) {
+        for &(key, cost) in selection.stacks.entries().iter().filter(|(key, _)| key.event == event) {
             let ([process, wait], cut) = (self.labels(key), steps.cut_label(profile.verdict(key.stack, recover)));
             let top = process.into_iter().chain(cut).fold(0, |at, label| self.child(at, label));
             let mut at = top;
@@ -205,7 +205,7 @@ mod tests {
 
     use super::*;
     use crate::profile::Cut;
-    use crate::profile::testing::Draft;
+    use crate::store::testing::Draft;
     use crate::views::{Apart, Filters};
 
     proptest! {

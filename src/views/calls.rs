@@ -1,78 +1,19 @@
-//! The counted calls that the filters kept, and the view of them.
+//! The views of counted calls, and what the summary says of them.
 
 use std::cmp::Reverse;
-use std::hash::Hash;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 use serde_json::{Value, json};
 
+use super::advice::Advice;
 use super::costs::{Costs, cost_fields};
-use super::selection::show_weight;
-use super::steps::Item;
-use super::table::{Builder, Shape, Sort, Style, Table};
-use super::tally::Cost;
-use super::{Advice, Filters, Selection};
-use crate::profile::{
-    Coverage, Edge, FrameId, FunctionId, Level, Location, ModuleKind, Overhead, ProcessId, Profile, Unit,
-};
+use super::shape::{Shape, Sort};
+use super::table::{Builder, Style, Table, show_weight};
+use crate::analyses::calls::Calls;
+use crate::instrument::Level;
+use crate::profile::{FrameId, FunctionId, ModuleKind, Overhead, Profile, Unit};
+use crate::query::{Cost, Selection};
 use crate::units::{counted, percent, show_count};
-
-pub struct Counts {
-    /// `None` under a filter that counts can't follow.
-    edges: Option<Vec<Edge>>,
-    /// By process.
-    pub is_counted: Vec<bool>,
-}
-
-/// The function that exists in the binary, whatever was inlined at that address.
-pub fn physical(profile: &Profile, frame: FrameId) -> Option<FunctionId> {
-    profile.locations(frame).last().map(|location| location.function)
-}
-
-impl Counts {
-    /// `None` for a recording without `--calls`.
-    pub fn new(profile: &Profile, filters: &Filters) -> Option<Self> {
-        (!profile.calls.is_empty()).then_some(())?;
-        let keeps_process: Vec<_> = profile.processes.iter().map(|process| filters.keeps_process(process)).collect();
-        let keeps_module: Vec<_> = profile.modules.iter().map(|module| filters.keeps_module(module)).collect();
-        let readings =
-            profile.calls.readings.iter().filter(|(time, _)| filters.run.as_ref().is_none_or(|run| run.contains(time)));
-        let is_kept = |edge: &&Edge| {
-            keeps_process[edge.process.index()] && keeps_module[profile.frames[edge.callee.index()].module.index()]
-        };
-        let edges =
-            filters.suit_counts().then(|| readings.flat_map(|(_, edges)| edges).filter(is_kept).copied().collect());
-        let mut is_counted = vec![false; profile.processes.len()];
-        profile.calls.processes.iter().for_each(|process| is_counted[process.index()] = true);
-        Some(Self { edges, is_counted })
-    }
-}
-
-impl Selection<'_> {
-    /// `None` if there are no counts, or if they can't follow the filters.
-    pub fn edges(&self) -> Option<&[Edge]> {
-        self.counts.as_ref()?.edges.as_deref()
-    }
-
-    /// Empty where [`Self::edges`] is `None`.
-    pub fn calls_by<K: Eq + Hash>(&self, key: impl Fn(&Edge) -> Option<K>) -> FxHashMap<K, u64> {
-        let mut sums = FxHashMap::<K, u64>::default();
-        for (key, count) in self.edges().into_iter().flatten().filter_map(|edge| Some((key(edge)?, edge.count))) {
-            let sum = sums.entry(key).or_default();
-            *sum = sum.saturating_add(count);
-        }
-        sums
-    }
-
-    pub fn calls_by_function(&self) -> FxHashMap<FunctionId, u64> {
-        self.calls_by(|edge| physical(self.profile, edge.callee))
-    }
-
-    /// The call site as a stack would show it, and the callee.
-    pub fn ends_of(&self, edge: &Edge) -> Option<(Location, FunctionId)> {
-        self.steps.of(Item::Frame(edge.caller)).pop().zip(physical(self.profile, edge.callee))
-    }
-}
 
 struct Row {
     function: FunctionId,
@@ -82,27 +23,29 @@ struct Row {
     total_wait: u64,
 }
 
-/// A count leaves out the places where its function was inlined, so the times do too.
 pub fn calls(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let (profile, by_function) = (selection.profile, selection.calls_by_function());
-    let is_counted =
-        |process: ProcessId| selection.counts.as_ref().is_some_and(|counts| counts.is_counted[process.index()]);
+    match shape {
+        Shape { uncalled: true, .. } => uncalled(selection, shape),
+        Shape { skipped: true, .. } => skipped(selection, shape),
+        _ => called(selection, shape),
+    }
+}
+
+/// A count leaves out the places where its function was inlined, so the times do too.
+fn called(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let (profile, by_function) = (selection.profile, selection.calls.by_function());
     let mut costs = Costs::new(selection);
-    selection.for_each_stack_of_every_event(|stack| {
-        if is_counted(profile.threads[stack.key.thread.index()].process) {
-            let functions = stack.frames.iter().rev().filter_map(|&frame| physical(profile, frame));
+    selection.stacks.for_each_of_every_event(|stack| {
+        if selection.calls.is_counted(profile.threads[stack.key.thread.index()].process) {
+            let functions = stack.frames.iter().rev().filter_map(|&frame| profile.physical_function(frame));
             costs.add(stack.key.event, stack.cost, functions.clone().next_back(), functions);
         }
     });
-    let called: FxHashSet<_> = match selection.edges() {
+    let called: FxHashSet<_> = match selection.calls.edges() {
         Some(_) => by_function.keys().copied().collect(),
-        None => profile
-            .calls
-            .readings
-            .iter()
-            .flat_map(|(_, edges)| edges)
-            .filter_map(|edge| physical(profile, edge.callee))
-            .collect(),
+        None => {
+            selection.calls.recorded.edges.iter().filter_map(|edge| profile.physical_function(edge.callee)).collect()
+        }
     };
     called.iter().for_each(|&function| costs.include(function));
     let row = |row: super::costs::Row<FunctionId>| Row {
@@ -152,19 +95,19 @@ fn show_each(weight: f64, unit: Unit) -> String {
     }
 }
 
-/// Needs [`Profile::add_counted_frames`] to have been called, and those frames to have been named.
-pub fn uncalled(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let (profile, called) = (selection.profile, selection.calls_by_function());
-    let frames = profile.counted_frames.clone().map(FrameId::new).filter(|_| selection.edges().is_some());
+/// Needs [`Calls::add_entry_frames`] to have been called, and those frames to have been named.
+fn uncalled(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let (profile, called) = (selection.profile, selection.calls.by_function());
+    let frames = Calls::entry_frames(profile).map(FrameId::new).filter(|_| selection.calls.edges().is_some());
     // A function can run where it was inlined, while the copy that is counted never does.
     let mut seen = FxHashSet::default();
-    let callers = selection.edges().into_iter().flatten().map(|edge| edge.caller);
+    let callers = selection.calls.edges().into_iter().flatten().map(|edge| edge.caller);
     seen.extend(callers.flat_map(|frame| profile.locations(frame)).map(|location| location.function));
-    selection.for_each_stack(|stack| {
+    selection.stacks.for_each(|stack| {
         seen.extend(stack.frames.iter().flat_map(|&frame| profile.locations(frame)).map(|location| location.function));
     });
     let mut rows: Vec<_> = frames
-        .filter_map(|frame| physical(profile, frame))
+        .filter_map(|frame| profile.physical_function(frame))
         .filter(|id| !called.contains_key(id) && !seen.contains(id))
         .map(|id| (id, ()))
         .collect();
@@ -173,10 +116,11 @@ pub fn uncalled(selection: &Selection<'_>, shape: &Shape) -> Table {
         .finish()
 }
 
-pub fn skipped(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let all = selection.profile.calls.modules.iter().flat_map(|coverage| &coverage.skipped);
-    let mut rows: Vec<_> =
-        all.filter_map(|&(frame, obstacle)| Some((physical(selection.profile, frame)?, obstacle))).collect();
+fn skipped(selection: &Selection<'_>, shape: &Shape) -> Table {
+    let all = selection.calls.recorded.modules.values().flat_map(|coverage| &coverage.skipped);
+    let mut rows: Vec<_> = all
+        .filter_map(|skipped| Some((selection.profile.physical_function(skipped.frame)?, skipped.obstacle)))
+        .collect();
     let builder =
         listing("Functions that couldn't be counted", &mut rows, selection, shape).field("calls", |_| None::<u64>);
     builder.both("reason", "Reason", Style::Plain, |(_, obstacle)| obstacle.reason()).finish()
@@ -199,21 +143,18 @@ fn listing<'a, T>(
     )
 }
 
-/// How many functions were counted, and how many had to be left alone.
-pub fn coverage(profile: &Profile) -> (u64, u64) {
-    profile
-        .calls
-        .modules
-        .iter()
-        .fold((0, 0), |sum, coverage| (sum.0 + coverage.count() as u64, sum.1 + coverage.skipped.len() as u64))
+struct CountingCost {
+    calls: u64,
+    /// The samples that landed in their counting, and those in all of the instrumentation.
+    counting: Cost,
+    all: Cost,
 }
 
-/// The number of calls, the samples that landed in their counting, and those in all of the instrumentation.
-fn overhead(selection: &Selection<'_>) -> Option<(u64, Cost, Cost)> {
+fn overhead(selection: &Selection<'_>) -> Option<CountingCost> {
     let (profile, calls) =
-        (selection.profile, selection.edges()?.iter().map(|edge| edge.count).fold(0, u64::saturating_add));
+        (selection.profile, selection.calls.edges()?.iter().map(|edge| edge.count).fold(0, u64::saturating_add));
     let (mut counting, mut all) = (Cost::default(), Cost::default());
-    selection.for_each_stack(|stack| {
+    selection.stacks.for_each(|stack| {
         let frames = stack.frames.iter().map(|frame| profile.frames[frame.index()]);
         let user = frames.into_iter().find(|frame| selection.module(frame.module).kind != ModuleKind::Kernel);
         if let Some(frame) = user.filter(|frame| selection.module(frame.module).kind == ModuleKind::Instrumentation) {
@@ -221,11 +162,12 @@ fn overhead(selection: &Selection<'_>) -> Option<(u64, Cost, Cost)> {
             counting += if frame.address == Overhead::Counting as u64 { stack.cost } else { Cost::default() };
         }
     });
-    Some((calls, counting, all))
+    Some(CountingCost { calls, counting, all })
 }
 
 pub fn describe(selection: &Selection<'_>) -> Option<String> {
-    let ((calls, counting, all), (functions, _)) = (overhead(selection)?, coverage(selection.profile));
+    let (CountingCost { calls, counting, all }, functions) =
+        (overhead(selection)?, selection.calls.recorded.counted_functions());
     let cost = match counting.samples {
         0 => "no sample landed in the counting".to_owned(),
         _ => format!(
@@ -243,10 +185,10 @@ pub fn describe(selection: &Selection<'_>) -> Option<String> {
 }
 
 pub fn to_json(selection: &Selection<'_>) -> Value {
-    overhead(selection).map_or(Value::Null, |(calls, counting, all)| {
+    overhead(selection).map_or(Value::Null, |CountingCost { calls, counting, all }| {
         json!({
             "count": calls,
-            "missed": selection.profile.calls.missed,
+            "missed": selection.calls.recorded.missed,
             "weight_per_call": (counting.samples > 0).then(|| counting.weight as f64 / calls.max(1) as f64),
             "overhead_weight": all.weight,
             "overhead_percent": percent(all.weight, selection.total().weight),
@@ -256,18 +198,17 @@ pub fn to_json(selection: &Selection<'_>) -> Value {
 
 /// What went wrong while counting.
 pub fn problems(profile: &Profile) -> impl Iterator<Item = Advice> {
-    let missed = (profile.calls.missed > 0).then(|| {
+    let calls = Calls::of(profile);
+    let missed = (calls.missed > 0).then(|| {
         format!(
             "a table of counters filled up, and {} weren't counted; raise --calls-table",
-            counted(profile.calls.missed, "call")
+            counted(calls.missed, "call")
         )
     });
-    let is_partial =
-        !profile.calls.is_empty() && profile.recordings.iter().any(|recording| !recording.progress.finished);
+    let is_partial = !calls.is_empty() && profile.recordings.iter().any(|recording| !recording.progress.finished);
     let partial =
         is_partial.then(|| "the call counts of an unfinished recording may cover only its first half".to_owned());
-    profile
-        .calls
+    calls
         .problems
         .iter()
         .map(|text| crate::text::printable(text).into_owned())
@@ -277,20 +218,21 @@ pub fn problems(profile: &Profile) -> impl Iterator<Item = Advice> {
 }
 
 pub fn advise(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
-    if selection.counts.is_some() && selection.edges().is_none() {
+    let calls = selection.calls.recorded;
+    if !calls.is_empty() && selection.calls.edges().is_none() {
         advice.push(Advice::Note(
             "calls are counted for whole processes, so only --pid, --process and --module keep the counts".to_owned(),
         ));
     }
-    let is_stripped = |it: &&Coverage| it.level == Level::Exports && it.count() == 0;
-    for coverage in selection.profile.calls.modules.iter().filter(is_stripped) {
-        let name = selection.module(coverage.module).name();
+    let stripped = calls.modules.iter().filter(|(_, it)| it.level == Level::Exports && it.counted.is_empty());
+    for (&module, _) in stripped {
+        let name = selection.module(module).name();
         advice.push(Advice::Note(format!(
             "{name} is stripped and exports nothing; --calls={name}=all-functions counts its unnamed functions"
         )));
     }
-    if let (counted_functions, skipped @ 1..) = coverage(selection.profile) {
-        let all = show_count(counted_functions + skipped);
+    if let skipped @ 1.. = calls.skipped_functions() {
+        let all = show_count(calls.counted_functions() + skipped);
         advice.push(Advice::Note(format!(
             "{} of {all} couldn't be patched safely; `sampler report --skipped` lists them",
             counted(skipped, "function")

@@ -6,10 +6,10 @@ use std::hash::Hash;
 use rustc_hash::FxHashMap;
 use smallvec::{SmallVec, smallvec};
 
-use super::Selection;
-use super::table::{Builder, Shape, Sort, Style, Table};
-use super::tally::Cost;
+use super::shape::{Shape, Sort};
+use super::table::{Builder, Style, Table};
 use crate::profile::{Event, Unit};
+use crate::query::{Cost, Selection};
 use crate::text::printable;
 use crate::units::percent;
 

@@ -12,8 +12,9 @@ use inferno::flamegraph::{Direction, Options, TextTruncateDirection};
 
 use super::call_tree::{CallTree, Layout};
 use super::origin::Origin;
-use super::{Selection, diff, quality};
+use super::{diff, quality};
 use crate::profile::Unit;
+use crate::query::Selection;
 use crate::text::printable;
 use crate::units::counted;
 

@@ -2,17 +2,17 @@
 
 use std::hash::Hash;
 
-use super::Selection;
 use super::costs::{self, Costs, Row};
-use super::table::{Shape, Style, Table};
-use super::tally::Key;
+use super::shape::Shape;
+use super::table::{Style, Table};
 use crate::machine::UNKNOWN_CPU;
 use crate::profile::{Event, FrameId, ModuleId, ProcessId, ThreadId, Unit, WaitKind};
+use crate::query::{Key, Selection};
 use crate::text::hex;
 
 fn grouped<'a, K: Copy + Ord + Hash>(selection: &'a Selection<'a>, group: impl Fn(&Key) -> K) -> Costs<'a, K> {
     let mut costs = Costs::new(selection);
-    for (key, cost) in selection.entries() {
+    for (key, cost) in selection.stacks.entries() {
         costs.add(key.event, *cost, Some(group(key)), [group(key)]);
     }
     costs
@@ -22,14 +22,11 @@ pub fn processes(selection: &Selection<'_>, shape: &Shape) -> Table {
     let profile = selection.profile;
     let (mut costs, calls) = (
         grouped(selection, |key| profile.threads[key.thread.index()].process),
-        selection.calls_by(|edge| Some(edge.process)),
+        selection.calls.by(|edge| Some(edge.process)),
     );
     calls.keys().for_each(|&process| costs.include(process));
     let rows = costs.sorted(shape.sort);
-    let is_counted = |row: &Row<ProcessId>| {
-        selection.edges().is_some()
-            && selection.counts.as_ref().is_some_and(|counts| counts.is_counted[row.key.index()])
-    };
+    let is_counted = |row: &Row<ProcessId>| selection.calls.edges().is_some() && selection.calls.is_counted(row.key);
     let process = |row: &Row<ProcessId>| &profile.processes[row.key.index()];
     costs::table("Processes", &rows, (selection, shape), false, |table| {
         table
@@ -48,7 +45,7 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
     // Running, blocked and preempted.
     let mut states = vec![[0_u64; 3]; profile.threads.len()];
     let wall = Event::find_measured(&profile.events, Event::WALL);
-    for (key, cost) in selection.entries().iter().filter(|(key, _)| Some(key.event) == wall) {
+    for (key, cost) in selection.stacks.entries().iter().filter(|(key, _)| Some(key.event) == wall) {
         let state =
             key.cause.map_or(0, |cause| if profile.causes[cause.index()].kind == WaitKind::Preempted { 2 } else { 1 });
         states[key.thread.index()][state] = states[key.thread.index()][state].saturating_add(cost.weight);
@@ -75,16 +72,14 @@ pub fn cpus(selection: &Selection<'_>, shape: &Shape) -> Table {
 pub fn modules(selection: &Selection<'_>, shape: &Shape) -> Table {
     let profile = selection.profile;
     let mut costs = Costs::new(selection);
-    selection.for_each_stack_of_every_event(|stack| {
+    selection.stacks.for_each_of_every_event(|stack| {
         let module = |frame: &FrameId| profile.frames[frame.index()].module;
         let runs = stack.frames.chunk_by(|a, b| module(a) == module(b));
         costs.add(stack.key.event, stack.cost, stack.frames.first().map(module), runs.map(|run| module(&run[0])));
     });
-    let calls = selection.calls_by(|edge| Some(profile.frames[edge.callee.index()].module));
+    let calls = selection.calls.by(|edge| Some(profile.frames[edge.callee.index()].module));
     calls.keys().for_each(|&module| costs.include(module));
-    let level = |row: &Row<ModuleId>| {
-        profile.calls.modules.iter().find(|coverage| coverage.module == row.key).map(|coverage| coverage.level)
-    };
+    let level = |row: &Row<ModuleId>| selection.calls.recorded.modules.get(&row.key).map(|coverage| coverage.level);
     let rows = costs.sorted(shape.sort);
     let module = |row: &Row<ModuleId>| selection.module(row.key);
     let source =
@@ -92,7 +87,7 @@ pub fn modules(selection: &Selection<'_>, shape: &Shape) -> Table {
     costs::table("Modules", &rows, (selection, shape), true, |table| {
         table
             .both("calls", "Calls", Style::Exact, |row| {
-                level(row).and(selection.edges()).map(|_| calls.get(&row.key).copied().unwrap_or(0))
+                level(row).and(selection.calls.edges()).map(|_| calls.get(&row.key).copied().unwrap_or(0))
             })
             .both("module", "Module", Style::Name, |row| module(row).name())
             .both("level", "Counted", Style::Aside, |row| level(row).map(|level| level.name()))

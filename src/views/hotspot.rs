@@ -1,19 +1,11 @@
 //! The hotspot view: self and total cost by function, source file or line.
 
-use super::Selection;
 use super::costs::{self, Costs, Row};
-use super::selection::Stack;
-use super::table::{Shape, Style, Table};
+use super::shape::{By, Shape};
+use super::table::{Style, Table};
 use crate::profile::{FileId, FunctionId, Location, ModuleId};
+use crate::query::{Selection, Stack};
 use crate::text::Text;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum By {
-    #[default]
-    Function,
-    File,
-    Line,
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Spot {
@@ -58,9 +50,9 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
         costs.add(stack.key.event, stack.cost, stack.path.last().map(spot), passes_through.iter().map(spot));
     };
     if shape.self_only {
-        selection.for_each_leaf(|stack| add(stack, &[]));
+        selection.stacks.for_each_leaf(|stack| add(stack, &[]));
     } else {
-        selection.for_each_stack_of_every_event(|stack| add(stack, stack.path));
+        selection.stacks.for_each_of_every_event(|stack| add(stack, stack.path));
     }
     let rows = costs.sorted(shape.sort);
     let function = |row: &Row<Spot>| row.key.function().map(|function| selection.name(function));

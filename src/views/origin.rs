@@ -1,8 +1,7 @@
 //! Whose code a frame is, which decides its colour everywhere.
 
-use super::Selection;
-use super::steps::is_system_source;
 use crate::profile::{FunctionId, ModuleKind};
+use crate::query::{Selection, is_system_source};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Origin {
@@ -20,8 +19,8 @@ impl Origin {
     pub fn of(selection: &Selection<'_>, id: FunctionId) -> Self {
         let Some(function) = selection.function(id) else {
             return match id {
-                _ if selection.steps.is_process(id) => Self::Process,
-                _ if selection.steps.is_wait(id) => Self::Wait,
+                _ if selection.stacks.steps.is_process(id) => Self::Process,
+                _ if selection.stacks.steps.is_wait(id) => Self::Wait,
                 _ => Self::Gap,
             };
         };

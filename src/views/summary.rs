@@ -4,27 +4,32 @@ use jiff::tz::TimeZone;
 use serde_json::json;
 
 use super::costs::ratios;
-use super::selection::show_weight;
-use super::table::{Report, Shape, Style, unit_name};
-use super::{Selection, groups, hotspot, quality};
+use super::report::Report;
+use super::shape::Shape;
+use super::table::{Style, show_weight, unit_name};
+use super::{groups, hotspot, quality};
 use crate::profile::{Event, Profile, Rate, Recording, Unit};
+use crate::query::Selection;
 use crate::text::{os_text, printable};
 use crate::units::{counted, show_count, show_nanoseconds};
 
-/// An event's exact total over all the recordings, and whether it had to be scaled. `None` if a counter was never read.
-fn count(profile: &Profile, event: usize) -> Option<(u64, bool)> {
-    let in_one = |recording: &Recording| {
-        let Some(at) = recording.events.iter().position(|&index| usize::from(index) == event) else {
-            return Some((0, false));
-        };
-        let count = recording.progress.counts.get(at)?;
-        Some(count.scale().map_or((count.value, false), |scale| ((count.value as f64 * scale) as u64, true)))
-    };
-    profile
-        .recordings
-        .iter()
-        .map(in_one)
-        .try_fold((0_u64, false), |sum, one| Some((sum.0.saturating_add(one?.0), sum.1 || one?.1)))
+#[derive(Clone, Copy, Default)]
+struct Total {
+    count: u64,
+    is_scaled: bool,
+}
+
+/// An event's exact total over all the recordings. `None` if a counter was never read.
+fn count(profile: &Profile, event: usize) -> Option<Total> {
+    let mut having = profile.recordings.iter().filter(|recording| recording.events.contains(&(event as u16)));
+    having.try_fold(Total::default(), |sum, recording| {
+        let count = recording.count_of(event as u16)?;
+        let scaled = count.scale().map(|scale| (count.value as f64 * scale) as u64);
+        Some(Total {
+            count: sum.count.saturating_add(scaled.unwrap_or(count.value)),
+            is_scaled: sum.is_scaled || scaled.is_some(),
+        })
+    })
 }
 
 /// The CPU time of all the tasks, and how many CPUs that kept busy. An event that follows tasks is enabled while they run.
@@ -45,7 +50,7 @@ fn describe_event(selection: &Selection<'_>, index: usize) -> String {
         Rate::Hertz(frequency) => format!("at {} Hz", show_count(frequency)),
         Rate::Period(period) => format!("one every {}", show_weight(period, event.unit)),
     };
-    let exact = count(selection.profile, index).map_or(String::new(), |(count, is_scaled)| {
+    let exact = count(selection.profile, index).map_or(String::new(), |Total { count, is_scaled }| {
         let count = if event.unit == Unit::Count { show_count(count) } else { show_nanoseconds(count) };
         format!("; counted {count} in the whole run{}", if is_scaled { " (multiplexed, scaled)" } else { "" })
     });
@@ -79,7 +84,7 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
     for ratio in ratios(&profile.events) {
         let exact = count(profile, ratio.dividend)
             .zip(count(profile, ratio.divisor))
-            .and_then(|(a, b)| ratio.between(a.0, b.0));
+            .and_then(|(a, b)| ratio.between(a.count, b.count));
         let unit = if ratio.style == Style::Percent { "%" } else { "" };
         facts.extend(
             exact
@@ -95,7 +100,7 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
     facts
 }
 
-pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
+pub fn summary(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
     let profile = selection.profile;
     let top = |rows| Shape { limit: shape.limit.or(shape.for_people.then_some(rows)), ..shape.clone() };
     let mut report = Report::of("summary", selection, hotspot::hotspots(selection, &top(10)));
@@ -103,11 +108,11 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
         let (cost, count) = (selection.totals[index], count(profile, index));
         json!({
             "event": event.name, "unit": unit_name(event.unit), "samples": cost.samples, "weight": cost.weight,
-            "count": count.map(|(count, _)| count), "multiplexed": count.map(|(_, is_scaled)| is_scaled),
+            "count": count.map(|total| total.count), "multiplexed": count.map(|total| total.is_scaled),
         })
     };
     report.set("target", json!(profile.recordings[0].run.target.decoded()));
-    report.set("engine", json!(profile.recordings[0].engine.name()));
+    report.set("engine", json!(profile.recordings[0].run.engine.name()));
     report.set("elapsed", json!(profile.elapsed()));
     let (time, cpus) = cpu_time(profile).unzip();
     report.set("cpu_time", json!(time));
@@ -127,5 +132,5 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> Report {
             table.footer = table.footer.take().map(|footer| footer.replace("--limit 0", "its own --view"));
         }
     }
-    report
+    Ok(report)
 }

@@ -1,47 +1,9 @@
 //! What a view yields: tables that can be rendered for people or for programs.
 
-use serde_json::{Map, Value, json};
-
-use super::selection::show_weight;
-use super::{By, Selection};
-use crate::pattern::Pattern;
+use super::shape::Shape;
 use crate::profile::Unit;
-use crate::text::{Text, printable};
-use crate::units::counted;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
-pub enum Sort {
-    /// By the cost of the row itself
-    #[default]
-    #[value(name = "self")]
-    Own,
-    /// By its cost with everything it calls
-    Total,
-    /// By the number of calls, in the calls view
-    Calls,
-}
-
-/// How a view should arrange its rows.
-#[derive(Clone, Default)]
-pub struct Shape {
-    /// Whether the result is for reading, and not for JSON or CSV.
-    pub for_people: bool,
-    pub sort: Sort,
-    pub limit: Option<usize>,
-    pub by: By,
-    /// Leave total costs out of the hotspots, which spares walking every stack.
-    pub self_only: bool,
-    pub reverse: bool,
-    /// The calls view lists these functions instead.
-    pub uncalled: bool,
-    pub skipped: bool,
-    /// The points view sums the passes through each point.
-    pub sum: bool,
-    /// The subject of the callers view.
-    pub function: Vec<Pattern>,
-    /// Smaller branches of a tree are left out.
-    pub min_percent: f64,
-}
+use crate::text::Text;
+use crate::units::{counted, show_magnitude, show_nanoseconds};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Cell {
@@ -180,43 +142,16 @@ impl<'a, R> Builder<'a, R> {
     }
 }
 
-/// A command's whole answer. Programs get the first table, as `rows`.
-pub struct Report {
-    /// The JSON fields that come before the rows.
-    pub header: Map<String, Value>,
-    /// For people, before the tables: labels and their values.
-    pub facts: Vec<(&'static str, String)>,
-    pub tables: Vec<Table>,
-}
-
-impl Report {
-    /// A report that isn't about a recording.
-    pub fn plain(view: &str, table: Table) -> Self {
-        let header = [("schema", json!(1)), ("view", json!(view))].map(|(name, value)| (name.to_owned(), value));
-        Self { header: header.into_iter().collect(), facts: Vec::new(), tables: vec![table] }
-    }
-
-    pub fn of(view: &str, selection: &Selection<'_>, mut table: Table) -> Self {
-        let (event, total) = (selection.chosen(), selection.total());
-        let (samples, weight) = (counted(total.samples, "sample"), show_weight(total.weight, event.unit));
-        table.title += &format!(": {samples} of {}, {weight} in all", printable(&event.name));
-        let mut report = Self::plain(view, table);
-        report.set("event", json!(event.name));
-        report.set("unit", json!(unit_name(event.unit)));
-        report.set("samples", json!(total.samples));
-        report.set("weight", json!(total.weight));
-        report.set("quality", selection.quality.to_json(selection.profile));
-        report
-    }
-
-    pub fn set(&mut self, field: &str, value: Value) {
-        self.header.insert(field.to_owned(), value);
-    }
-}
-
 pub fn unit_name(unit: Unit) -> &'static str {
     match unit {
         Unit::Nanoseconds => "nanoseconds",
         Unit::Count => "count",
+    }
+}
+
+pub fn show_weight(weight: u64, unit: Unit) -> String {
+    match unit {
+        Unit::Nanoseconds => show_nanoseconds(weight),
+        Unit::Count => show_magnitude(weight),
     }
 }

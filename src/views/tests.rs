@@ -2,8 +2,9 @@
 
 use super::render::{Format, Screen};
 use super::*;
-use crate::profile::testing::Draft;
 use crate::profile::{Count, Cut, Profile};
+use crate::query::{Apart, Filters, Inline, Selection};
+use crate::store::testing::Draft;
 
 fn draft() -> Draft {
     let mut draft = Draft::new(&["cpu-clock"]);
@@ -20,18 +21,20 @@ fn draft() -> Draft {
 fn rendered(
     profile: &Profile,
     filters: &Filters,
-    view: View,
+    view: &str,
     shape: Shape,
     format: Format,
     width: Option<usize>,
 ) -> String {
-    let (selection, mut output) = (Selection::new(profile, filters, view.apart()).unwrap(), Vec::new());
-    let report = view.build(&selection, &Shape { for_people: format == Format::Table, ..shape }).unwrap();
+    let shape = Shape { for_people: format == Format::Table, ..shape };
+    let Answer { report, .. } =
+        Query { view: View::called(view), filters: filters.clone(), shape }.answer(profile).unwrap();
+    let mut output = Vec::new();
     render::write(&report, format, Screen { width, has_color: false }, &mut output).unwrap();
     String::from_utf8(output).unwrap()
 }
 
-fn table(view: View, shape: Shape) -> String {
+fn table(view: &str, shape: Shape) -> String {
     rendered(&draft().open(), &Filters::default(), view, shape, Format::Table, None)
 }
 
@@ -43,12 +46,11 @@ fn folded_with(filters: Filters) -> String {
 
 #[test]
 fn tables() {
-    let plain = [View::Process, View::Thread, View::Cpu, View::Module, View::Hotspot, View::Tree]
-        .map(|view| table(view, Shape::default()));
+    let plain = ["process", "thread", "cpu", "module", "hotspot", "tree"].map(|view| table(view, Shape::default()));
     let shaped = [
-        table(View::Hotspot, Shape { by: By::File, ..Shape::default() }),
-        table(View::Hotspot, Shape { by: By::Line, sort: Sort::Total, limit: Some(4), ..Shape::default() }),
-        table(View::Tree, Shape { reverse: true, min_percent: 10.0, ..Shape::default() }),
+        table("hotspot", Shape { by: By::File, ..Shape::default() }),
+        table("hotspot", Shape { by: By::Line, sort: Sort::Total, limit: Some(4), ..Shape::default() }),
+        table("tree", Shape { reverse: true, min_percent: 10.0, ..Shape::default() }),
     ];
     insta::assert_snapshot!([plain.join("\n"), shaped.join("\n")].join("\n"));
 }
@@ -59,7 +61,7 @@ fn a_narrow_terminal_loses_asides_before_names() {
         rendered(
             &draft().open(),
             &Filters::default(),
-            View::Hotspot,
+            "hotspot",
             Shape { limit: Some(4), ..Shape::default() },
             Format::Table,
             Some(width),
@@ -74,7 +76,7 @@ fn json_and_csv_have_the_same_fields() {
         rendered(
             &draft().open(),
             &Filters::default(),
-            View::Hotspot,
+            "hotspot",
             Shape { limit: Some(2), ..Shape::default() },
             format,
             None,
@@ -100,7 +102,7 @@ fn inlining_focus_and_hiding() {
 #[test]
 fn every_shortcoming_is_told_with_its_remedy() {
     let mut draft = draft();
-    (draft.progress.lost, draft.progress.throttled, draft.progress.finished, draft.run.kernel_refused) =
+    (draft.progress.lost, draft.progress.throttled, draft.progress.finished, draft.header.run.kernel_refused) =
         (12, 2, false, true);
     let profile = draft.open();
     let told = |filters| format!("{:#?}", advise(&Selection::new(&profile, &filters, Apart::Nothing).unwrap(), false));
@@ -128,14 +130,7 @@ fn ratios_need_enough_samples_and_multiplexed_events_are_scaled() {
     draft.progress.counts =
         [100, 100, 50, 100].map(|running| Count { value: 1, wanted: 100, running, skipped: 0 }).into();
     let profile = draft.open();
-    insta::assert_snapshot!(rendered(
-        &profile,
-        &Filters::default(),
-        View::Hotspot,
-        Shape::default(),
-        Format::Table,
-        None
-    ));
+    insta::assert_snapshot!(rendered(&profile, &Filters::default(), "hotspot", Shape::default(), Format::Table, None));
     let told = format!("{:?}", advise(&Selection::new(&profile, &Filters::default(), Apart::Nothing).unwrap(), true));
     assert!(told.contains("branches was multiplexed") && told.contains("skid"), "{told}");
 }
@@ -182,7 +177,7 @@ fn the_critical_path_is_the_costliest_stack_once_recursion_is_folded() {
         &["main", "narrow", "deep", "deep"],
         10,
     );
-    let csv = rendered(&draft.open(), &Filters::default(), View::CriticalPath, Shape::default(), Format::Csv, None);
+    let csv = rendered(&draft.open(), &Filters::default(), "critical-path", Shape::default(), Format::Csv, None);
     let steps: Vec<_> =
         csv.lines().skip(1).map(|line| line.split(',').skip(1).take(3).collect::<Vec<_>>().join(" ")).collect();
     assert_eq!(steps, ["main app 0", "narrow app 0", "deep app 20"]);
@@ -191,11 +186,8 @@ fn the_critical_path_is_the_costliest_stack_once_recursion_is_folded() {
 #[test]
 fn the_call_graph_counts_recursion_once() {
     let of_parse = || Shape { function: vec!["parse".parse().unwrap()], ..Shape::default() };
-    let tables = [
-        table(View::Callers, of_parse()),
-        table(View::CallSite, of_parse()),
-        table(View::CriticalPath, Shape::default()),
-    ];
+    let tables =
+        [table("callers", of_parse()), table("call-site", of_parse()), table("critical-path", Shape::default())];
     insta::assert_snapshot!(tables.join("\n"));
 }
 

@@ -1,11 +1,11 @@
 //! The tree view: the call tree as rows, top-down or bottom-up.
 
-use super::Selection;
 use super::call_tree::{CallTree, Layout};
 use super::costs::{cost_fields, gauge};
-use super::table::{Builder, Cell, Shape, Style, Table};
-use super::tally::Cost;
+use super::shape::Shape;
+use super::table::{Builder, Cell, Style, Table};
 use crate::profile::FunctionId;
+use crate::query::{Cost, Selection};
 use crate::units::{counted, percent};
 
 struct Row {

@@ -3,12 +3,11 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::Selection;
 use super::costs::cost_fields;
-use super::steps::is_system_source;
-use super::table::{Builder, Shape, Style, Table};
-use super::tally::Cost;
+use super::shape::Shape;
+use super::table::{Builder, Style, Table};
 use crate::profile::{FunctionId, ModuleKind, Unit};
+use crate::query::{Cost, Selection, is_system_source};
 use crate::units::percent;
 
 /// Whether a function only carries out a wait for its caller: it belongs to the C, C++, Rust or Go runtime.
@@ -50,7 +49,7 @@ pub fn waits(selection: &Selection<'_>, shape: &Shape) -> Table {
     let is_own: Vec<_> =
         (0..profile.functions.len()).map(|index| !is_runtime(selection, FunctionId::new(index))).collect();
     let mut sums = BTreeMap::<_, Cost>::new();
-    selection.for_each_stack(|stack| {
+    selection.stacks.for_each(|stack| {
         let own =
             stack.path.iter().rfind(|step| is_own.get(step.function.index()) == Some(&true)).or(stack.path.last());
         if let Some((cause, step)) = stack.key.cause.map(|cause| &profile.causes[cause.index()]).zip(own) {

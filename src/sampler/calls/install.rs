@@ -11,7 +11,7 @@ use nix::libc::{
 use super::agent::Agent;
 use super::modules::{Module, sealed_file};
 use super::tables::Table;
-use super::{AGENT_NAME, CallNews, Shared, locked, placement};
+use super::{AGENT_NAME, CallUpdate, Shared, locked, placement};
 use crate::address::{LinkAddress, RuntimeAddress};
 use crate::cursor::Cursor;
 use crate::instrument::{Placed, routines, table};
@@ -87,11 +87,12 @@ pub fn load(agent: &mut Agent, table: &Table, shared: &Shared) -> Result<()> {
     for map in &maps {
         let Some(module) = shared.modules.find(agent, map, table.is_wanted, shared) else { continue };
         let Some(mut placed) = locate(&module, map) else { continue };
+        locked(&table.modules).insert(module.number, module.clone());
         let earlier = layout.iter().position(|old| (old.module, old.code.start) == (placed.module, placed.code.start));
         placed.stubs = earlier.and_then(|index| layout.remove(index).stubs);
         is_reused |= layout.iter().any(|old| old.code.start < placed.code.end && placed.code.start < old.code.end);
         if let Err(error) = patch(agent, &module, &mut placed, table.home) {
-            (shared.deliver)(CallNews::Problem(format!(
+            (shared.deliver)(CallUpdate::Problem(format!(
                 "the calls of {} aren't counted: {error:#}",
                 map.plain_path().base_name()
             )));

@@ -27,6 +27,7 @@ use crate::instrument::{Edge, Levels, Plan};
 use crate::machine;
 use crate::pattern::Pattern;
 use crate::profile::Process;
+use crate::records::Data;
 use crate::symbolize::Binary;
 
 /// The names of our mappings in the program. Each ends in the number of its table or its module.
@@ -40,18 +41,27 @@ pub struct CallOptions {
 }
 
 /// What counting has found out.
-pub enum CallNews {
+pub enum CallUpdate {
     /// It comes before its stubs are mapped anywhere.
-    Module(u32, Arc<Binary>, Arc<Plan>),
-    /// The calls that one table has gained. It serves one program and its forks.
-    Counts {
-        table: u32,
-        first: Process,
-        time: u64,
-        edges: Vec<(Edge, u64)>,
-        missed: u64,
+    Module {
+        number: u32,
+        binary: Arc<Binary>,
+        plan: Arc<Plan>,
     },
+    Counts(Counts),
+    /// Nothing more will come of the table, or of the module, with this number.
+    TableClosed(u32),
+    ModuleClosed(u32),
     Problem(String),
+}
+
+/// The calls that one table has gained. It serves one program and its forks.
+pub struct Counts {
+    pub table: u32,
+    pub first: Process,
+    pub time: u64,
+    pub edges: Vec<(Edge, u64)>,
+    pub missed: u64,
 }
 
 struct Shared {
@@ -59,7 +69,7 @@ struct Shared {
     /// Those of `--process`. The others only get the hooks that find their children.
     processes: Vec<Pattern>,
     agent: Vec<u8>,
-    deliver: Box<dyn Fn(CallNews) + Send + Sync>,
+    deliver: Box<dyn Fn(CallUpdate) + Send + Sync>,
     /// The processes that have the bootstrap, and have yet to call.
     expected: Mutex<FxHashSet<i32>>,
     modules: modules::Modules,
@@ -82,7 +92,7 @@ impl CallCounter {
         options: CallOptions,
         processes: Vec<Pattern>,
         is_counting: bool,
-        deliver: impl Fn(CallNews) + Send + Sync + 'static,
+        deliver: impl Fn(Data) + Send + Sync + 'static,
     ) -> Result<Self> {
         let mut name = [0; routines::SOCKET_NAME_SIZE - 3];
         name.copy_from_slice(
@@ -96,7 +106,7 @@ impl CallCounter {
             options,
             processes,
             agent: routines::agent(&name, nix::unistd::geteuid().as_raw()),
-            deliver: Box::new(deliver),
+            deliver: Box::new(move |update| deliver(Data(Arc::new(update)))),
             expected: Mutex::default(),
             modules: modules::Modules::default(),
             tables: tables::Tables::new(is_counting),
@@ -125,6 +135,10 @@ impl CallCounter {
         self.shared.tables.harvest_all(is_counting, &self.shared.deliver);
     }
 
+    pub fn is_counting(&self) -> bool {
+        self.shared.tables.is_counting()
+    }
+
     /// A program that runs on keeps its patches, and finds nobody to call.
     pub fn finish(self) {
         self.shared.is_over.store(true, Relaxed);
@@ -138,16 +152,19 @@ impl CallCounter {
 /// Counts are written at ever longer intervals, so that the file grows with the call sites and hardly with time.
 fn listen(listener: &OwnedFd, shared: &Arc<Shared>) {
     const SWEEP: Duration = Duration::from_millis(200);
-    let (started, mut next_harvest, mut next_sweep) = (Instant::now(), Duration::from_millis(800), SWEEP);
+    // Programs that start in quick succession also end so, and their files may be deleted.
+    const BUSY_SWEEP: Duration = Duration::from_millis(20);
+    let (started, mut next_harvest, mut swept) = (Instant::now(), Duration::from_millis(800), Instant::now());
     while !shared.is_over.load(Relaxed) {
         let is_called = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], SWEEP.as_millis() as u8) == Ok(1);
         if let Some(Ok(connection)) = is_called.then(|| socket::accept4(listener, SockFlag::SOCK_CLOEXEC)) {
             let shared = shared.clone();
             let _ = Builder::new().name("calls".into()).spawn(move || serve(connection, &shared));
         }
-        if started.elapsed() >= next_sweep {
-            next_sweep = started.elapsed() + SWEEP;
+        if swept.elapsed() >= if is_called { BUSY_SWEEP } else { SWEEP } {
+            swept = Instant::now();
             shared.tables.sweep(&shared.deliver);
+            shared.modules.close_unused(&shared.deliver);
         }
         if started.elapsed() >= next_harvest {
             next_harvest = 2 * started.elapsed();
@@ -180,6 +197,6 @@ fn serve(connection: OwnedFd, shared: &Shared) {
     if let Err(error) = outcome
         && let Some(name) = super::status_field(agent.pid, "Name").filter(|_| super::proc::is_alive(agent.pid))
     {
-        (shared.deliver)(CallNews::Problem(format!("some calls of {name} aren't counted: {error:#}")));
+        (shared.deliver)(CallUpdate::Problem(format!("some calls of {name} aren't counted: {error:#}")));
     }
 }

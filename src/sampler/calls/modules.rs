@@ -7,16 +7,16 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use indexmap::IndexMap;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
 use super::agent::Agent;
-use super::{CallNews, STUBS_NAME, Shared, locked};
+use super::{CallUpdate, STUBS_NAME, Shared, locked};
 use crate::address::LinkAddress;
-use crate::elf::Image;
-use crate::instrument::{self, Levels, Plan};
-use crate::profile::Level;
+use crate::elf::{Image, Unused};
+use crate::instrument::{self, Level, Levels, Plan};
 use crate::records::Map;
 use crate::sampler::proc;
 use crate::symbolize::Binary;
@@ -30,15 +30,28 @@ pub struct Module {
     rendered: Mutex<Option<(LinkAddress, Arc<File>)>>,
 }
 
-/// A file's device, inode, size and time, and whether its process is to be counted.
-type Identity = (u64, u64, u64, i64, bool);
+#[derive(PartialEq, Eq, Hash)]
+struct Identity {
+    device: u64,
+    inode: u64,
+    size: u64,
+    modified: i64,
+    /// Whether its process is to be counted.
+    is_wanted: bool,
+}
 
-/// Whoever needs a plan that is being made waits for it.
-type Planning = Arc<OnceLock<Arc<Module>>>;
+#[derive(Default)]
+struct Entry {
+    /// Whoever needs a plan that is being made waits for it.
+    module: Arc<OnceLock<Arc<Module>>>,
+    unused: Option<Unused>,
+}
 
 #[derive(Default)]
 pub struct Modules {
-    known: Mutex<FxHashMap<Identity, (Text, Planning)>>,
+    known: Mutex<IndexMap<Identity, Entry>>,
+    /// The positions of the patterns of `--calls` that some module has matched.
+    matched: Mutex<FxHashSet<usize>>,
     count: AtomicU32,
 }
 
@@ -79,8 +92,9 @@ impl Modules {
             let (found, image) = (file.metadata().ok()?, Image::from_file(&file, &candidate).ok()?);
             let start = image.bytes().get(usize::try_from(map.offset.0).ok()?..)?;
             agent.has_bytes(map.start.0, &start[..start.len().min(map.length as usize).min(16 << 10)]).then_some(())?;
-            let identity = (found.dev(), found.ino(), found.len(), machine::modified(&found), is_wanted);
-            let cell = locked(&self.known).entry(identity).or_insert_with(|| (path.clone(), Arc::default())).1.clone();
+            let (device, inode, size, modified) = (found.dev(), found.ino(), found.len(), machine::modified(&found));
+            let identity = Identity { device, inode, size, modified, is_wanted };
+            let cell = locked(&self.known).entry(identity).or_default().module.clone();
             Some(cell.get_or_init(|| self.plan(image, &path, &root, is_wanted, shared)).clone())
         })
     }
@@ -90,7 +104,7 @@ impl Modules {
         let image = binary.image.clone();
         let plan = Arc::new(match instrument::refusal(&image) {
             Some(reason) => {
-                (shared.deliver)(CallNews::Problem(format!(
+                (shared.deliver)(CallUpdate::Problem(format!(
                     "{} is sampled, but its calls aren't counted: {reason}",
                     path.base_name()
                 )));
@@ -104,7 +118,7 @@ impl Modules {
                     && image.slot_targets().values().any(|&name| name == b"pthread_setcanceltype")
                 {
                     let risk = "a thread that is cancelled while a call is being counted skips its destructors";
-                    (shared.deliver)(CallNews::Problem(format!(
+                    (shared.deliver)(CallUpdate::Problem(format!(
                         "{} may cancel threads asynchronously, and {risk}",
                         path.base_name()
                     )));
@@ -113,15 +127,38 @@ impl Modules {
             }
         });
         let number = self.count.fetch_add(1, Relaxed);
-        (shared.deliver)(CallNews::Module(number, binary, plan.clone()));
+        (shared.deliver)(CallUpdate::Module { number, binary, plan: plan.clone() });
+        let patterns = shared.options.levels.0.iter().enumerate();
+        let matches = patterns.filter(|(_, (pattern, _))| Levels::matches(pattern, path));
+        locked(&self.matched).extend(matches.map(|(position, _)| position));
         Arc::new(Module { number, plan, rendered: Mutex::default() })
     }
 
+    /// Lets go of the plans that no table has, once they aren't worth keeping.
+    pub fn close_unused(&self, deliver: &dyn Fn(CallUpdate)) {
+        let (now, mut known, mut rank) = (machine::monotonic_now(), locked(&self.known), 0);
+        known.reverse();
+        known.retain(|_, entry| {
+            let is_unused = |module: &&Arc<Module>| Arc::strong_count(&entry.module) + Arc::strong_count(module) == 2;
+            let Some(module) = entry.module.get().filter(is_unused) else {
+                entry.unused = None;
+                return true;
+            };
+            rank += 1;
+            let unused = entry.unused.get_or_insert(Unused::since(now));
+            let is_kept = unused.is_worth_keeping(now, rank, || module.plan.image.is_deleted());
+            if !is_kept {
+                deliver(CallUpdate::ModuleClosed(module.number));
+            }
+            is_kept
+        });
+        known.reverse();
+    }
+
     pub fn report_unmatched(&self, shared: &Shared) {
-        let known = locked(&self.known);
-        let is_unmatched = |(pattern, _): &&(_, Level)| !known.values().any(|(path, _)| Levels::matches(pattern, path));
-        for (pattern, _) in shared.options.levels.0.iter().filter(is_unmatched) {
-            (shared.deliver)(CallNews::Problem(format!(
+        let (matched, patterns) = (locked(&self.matched), shared.options.levels.0.iter().enumerate());
+        for (_, (pattern, _)) in patterns.filter(|(position, _)| !matched.contains(position)) {
+            (shared.deliver)(CallUpdate::Problem(format!(
                 "no module matches {pattern} of --calls; `sampler report --view module` lists them"
             )));
         }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 
-use super::{AGENT_NAME, CallNews, locked};
+use super::modules::Module;
+use super::{AGENT_NAME, CallUpdate, Counts, locked};
 use crate::instrument::table::{self, SLOT_SIZE};
 use crate::instrument::{self, Placed};
 use crate::machine;
@@ -25,15 +26,26 @@ pub struct Table {
     pub is_wanted: bool,
     /// The first is empty.
     pub layouts: Mutex<Vec<Vec<Placed>>>,
+    /// By number: those that any of its layouts may have. They stay open for as long as it does.
+    pub modules: Mutex<BTreeMap<u32, Arc<Module>>>,
     first: Process,
     size: u64,
-    /// Each slot's count, and the calls missed, when they were last read.
-    seen: Mutex<(Vec<u64>, u64)>,
+    seen: Mutex<Seen>,
+}
+
+/// A table as it was last read.
+#[derive(Default)]
+struct Seen {
+    /// By slot.
+    counts: Vec<u64>,
+    missed: u64,
 }
 
 pub struct Tables {
-    /// With whether calls are being kept. Holding this keeps harvests in order.
-    live: Mutex<(Vec<Arc<Table>>, bool)>,
+    /// Holding this keeps harvests in order.
+    live: Mutex<Vec<Arc<Table>>>,
+    /// Whether calls are being kept. It only changes while `live` is held.
+    is_counting: AtomicBool,
     count: AtomicU32,
 }
 
@@ -48,7 +60,7 @@ impl Table {
         (layouts.len() - 1 - known.unwrap_or(0)) as u64
     }
 
-    fn harvest(&self, is_kept: bool, deliver: &dyn Fn(CallNews)) {
+    fn harvest(&self, is_kept: bool, deliver: &dyn Fn(CallUpdate)) {
         let (mut first, mut slots) = ([0; SLOT_SIZE], Vec::new());
         let (used, missed) = self.file.read_exact_at(&mut first, 0).map_or((0, 0), |()| table::header(&first));
         let (end, mut buffer) = (used.saturating_add(SLOT_SIZE as u64).min(self.size), Vec::new());
@@ -58,7 +70,7 @@ impl Table {
             slots.extend(buffer.as_chunks().0.iter().map(table::slot));
         }
         let (edges, mut gains) = (instrument::edges(&slots, &locked(&self.layouts)), BTreeMap::<_, u64>::new());
-        let (counts, missed_before) = &mut *locked(&self.seen);
+        let Seen { counts, missed: missed_before } = &mut *locked(&self.seen);
         counts.resize(slots.len().max(counts.len()), 0);
         for ((slot, edge), seen) in slots.iter().zip(edges).zip(counts) {
             if let Some(edge) = edge.filter(|_| slot.count > *seen) {
@@ -69,14 +81,18 @@ impl Table {
         let missed = missed.saturating_sub(std::mem::replace(missed_before, missed));
         if is_kept && (missed > 0 || !gains.is_empty()) {
             let (table, first, time) = (self.number, self.first.clone(), machine::monotonic_now());
-            deliver(CallNews::Counts { table, first, time, edges: gains.into_iter().collect(), missed });
+            deliver(CallUpdate::Counts(Counts { table, first, time, edges: gains.into_iter().collect(), missed }));
         }
     }
 }
 
 impl Tables {
     pub fn new(is_counting: bool) -> Self {
-        Self { live: Mutex::new((Vec::new(), is_counting)), count: AtomicU32::new(0) }
+        Self { live: Mutex::default(), is_counting: is_counting.into(), count: AtomicU32::new(0) }
+    }
+
+    pub fn is_counting(&self) -> bool {
+        self.is_counting.load(Relaxed)
     }
 
     /// Only the slots that are used take memory.
@@ -85,30 +101,43 @@ impl Tables {
         file.set_len(size)?;
         fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
         let (number, layouts) = (self.count.fetch_add(1, Relaxed), Mutex::new(vec![Vec::new()]));
-        Ok(Table { number, file, home: 0, is_wanted, layouts, first, size, seen: Mutex::default() })
+        Ok(Table {
+            number,
+            file,
+            home: 0,
+            is_wanted,
+            layouts,
+            modules: Mutex::default(),
+            first,
+            size,
+            seen: Mutex::default(),
+        })
     }
 
     /// It has to be mapped already.
     pub fn add(&self, table: Arc<Table>) {
-        locked(&self.live).0.push(table);
+        locked(&self.live).push(table);
     }
 
     pub fn of(&self, tid: i32) -> Option<Arc<Table>> {
         let number = proc::mappings(tid).code.iter().find_map(|map| map.numbered(AGENT_NAME))?;
-        locked(&self.live).0.iter().find(|table| table.number == number).cloned()
+        locked(&self.live).iter().find(|table| table.number == number).cloned()
     }
 
-    pub fn harvest_all(&self, counts_from_now: Option<bool>, deliver: &dyn Fn(CallNews)) {
-        let (tables, is_counting) = &mut *locked(&self.live);
-        tables.iter().for_each(|table| table.harvest(*is_counting, deliver));
-        *is_counting = counts_from_now.unwrap_or(*is_counting);
+    pub fn harvest_all(&self, counts_from_now: Option<bool>, deliver: &dyn Fn(CallUpdate)) {
+        let tables = locked(&self.live);
+        tables.iter().for_each(|table| table.harvest(self.is_counting(), deliver));
+        self.is_counting.store(counts_from_now.unwrap_or(self.is_counting()), Relaxed);
     }
 
     /// Reads the tables that no process maps any more for the last time. Only those can be sealed against writing.
-    pub fn sweep(&self, deliver: &dyn Fn(CallNews)) {
-        let (tables, is_counting) = &mut *locked(&self.live);
+    pub fn sweep(&self, deliver: &dyn Fn(CallUpdate)) {
+        let mut tables = locked(&self.live);
         let abandoned =
             tables.extract_if(.., |table| fcntl(&table.file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE)).is_ok());
-        abandoned.for_each(|table| table.harvest(*is_counting, deliver));
+        for table in abandoned {
+            table.harvest(self.is_counting(), deliver);
+            deliver(CallUpdate::TableClosed(table.number));
+        }
     }
 }

@@ -13,7 +13,7 @@ use nix::sys::ptrace::{self, Options};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
-use super::{CallNews, Shared, locked};
+use super::{CallUpdate, Shared, locked};
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
 use crate::elf::Image;
@@ -58,7 +58,7 @@ impl Tracee {
     pub fn follow(self, until: Until, shared: &Shared) {
         let (mut tid, mut stops_in_exec, mut signal, mut patience) = (self.0, 0, None, 0_u32);
         let refuse = |program: Text, reason: &dyn std::fmt::Display| {
-            (shared.deliver)(CallNews::Problem(format!(
+            (shared.deliver)(CallUpdate::Problem(format!(
                 "{} is sampled, but its calls aren't counted: {reason}",
                 program.base_name()
             )));
@@ -66,7 +66,7 @@ impl Tracee {
         let lose_track = |tid: Pid| {
             let name = proc::status_field(tid, "Name").filter(|_| proc::is_alive(tid.as_raw()));
             let text = |name| format!("the program that {name} starts isn't counted: a signal came between them");
-            name.into_iter().for_each(|name| (shared.deliver)(CallNews::Problem(text(name))));
+            name.into_iter().for_each(|name| (shared.deliver)(CallUpdate::Problem(text(name))));
         };
         // Both the start and the end of each system call are a stop.
         while ptrace::syscall(tid, signal.take()).is_ok() {

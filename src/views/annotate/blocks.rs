@@ -6,9 +6,9 @@ use std::ops::Range;
 use super::{loops, switches};
 use crate::address::LinkAddress;
 use crate::elf::instructions::{self, Flow};
+use crate::query::Cost;
 use crate::symbolize::Listing;
 use crate::text::Text;
-use crate::views::tally::Cost;
 
 /// The most of one function that is decoded.
 const LARGEST_FUNCTION: u64 = 4 << 20;

@@ -14,14 +14,12 @@ pub use self::blocks::{Block, disassemble};
 pub use self::print::{write_json, write_text};
 use self::source::Line;
 pub use self::source::{SourceMap, Sources};
-use super::filter::nearest;
+use super::advice::Advice;
 use super::hotspot::short_place;
-use super::steps::Item;
-use super::tally::Cost;
-use super::{Advice, Selection};
 use crate::address::LinkAddress;
 use crate::pattern::Pattern;
 use crate::profile::{FileId, FrameId, FunctionId};
+use crate::query::{Cost, Item, Selection, nearest};
 use crate::symbolize::{Listing, Search};
 use crate::units::counted;
 
@@ -118,9 +116,9 @@ pub fn usages_in_any_event(
     frames: impl Iterator<Item = FrameId>,
 ) -> BTreeMap<FunctionId, Usage> {
     let (mut usages, mut own) = (BTreeMap::<_, Usage>::new(), vec![Cost::default(); selection.profile.frames.len()]);
-    selection.for_each_leaf(|stack| own[stack.frames[0].index()] += stack.cost);
+    selection.stacks.for_each_leaf(|stack| own[stack.frames[0].index()] += stack.cost);
     for frame in frames {
-        for step in selection.steps.of(Item::Frame(frame)) {
+        for step in selection.stacks.steps.of(Item::Frame(frame)) {
             let usage = usages.entry(step.function).or_default();
             usage.own += own[frame.index()];
             *usage.addresses.entry(address_of(selection, frame)).or_default() += own[frame.index()];
@@ -135,7 +133,7 @@ fn usages(selection: &Selection<'_>, pattern: &Pattern) -> BTreeMap<FunctionId, 
     let profile = selection.profile;
     let matches: Vec<_> = profile.functions.iter().map(|function| pattern.matches_function(&function.name)).collect();
     let (mut usages, mut seen) = (BTreeMap::<_, Usage>::new(), Vec::new());
-    selection.for_each_stack(|stack| {
+    selection.stacks.for_each(|stack| {
         seen.clear();
         for (depth, &frame) in stack.frames.iter().enumerate() {
             // A function inlined into itself is charged to its outermost line, like any other inlined code.

@@ -5,14 +5,13 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 
 use super::Annotation;
+use crate::query::{Cost, Selection};
 use crate::text::printable;
 use crate::units::{counted, percent};
 use crate::views::hotspot::short_place;
 use crate::views::render::{self, Screen, bar};
-use crate::views::selection::show_weight;
-use crate::views::table::Table;
-use crate::views::tally::Cost;
-use crate::views::{Report, Selection};
+use crate::views::report::Report;
+use crate::views::table::{Table, show_weight};
 
 /// Percentages are of the function's own cost, except that those which include callees are of its total.
 pub fn write_json(annotation: &Annotation, selection: &Selection<'_>, output: &mut dyn Write) -> io::Result<()> {

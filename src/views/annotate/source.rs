@@ -6,9 +6,9 @@ use std::str::FromStr;
 
 use super::LineCosts;
 use crate::profile::{FileId, Fingerprint, Function, Profile, SourceFile};
+use crate::query::Cost;
 use crate::text::{Text, os_text};
-use crate::views::Advice;
-use crate::views::tally::Cost;
+use crate::views::advice::Advice;
 use crate::{machine, untrusted};
 
 const LARGEST_SOURCE: u64 = 64 << 20;

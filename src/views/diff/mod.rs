@@ -8,13 +8,13 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use self::estimate::{Estimate, Observation, Order, Verdict, estimate, risks};
-use super::filter::nearest;
-use super::selection::show_weight;
-use super::table::{Builder, Report, Shape, Style, unit_name};
-use super::tally::Cost;
-use super::{Advice, Selection};
+use super::advice::Advice;
+use super::report::Report;
+use super::shape::Shape;
+use super::table::{Builder, Style, show_weight, unit_name};
 use crate::pattern::Pattern;
 use crate::profile::{Event, FunctionId, ModuleKind, Rate, StackMode, Unit};
+use crate::query::{Cost, Selection, nearest};
 use crate::text::{Text, printable};
 use crate::units::counted;
 
@@ -105,7 +105,7 @@ fn renames(sides: [&[Selection<'_>]; 2]) -> Renames {
 
 fn self_costs(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, Observation> {
     let mut by_id = BTreeMap::<FunctionId, Cost>::new();
-    run.for_each_stack(|stack| {
+    run.stacks.for_each(|stack| {
         stack.path.last().into_iter().for_each(|leaf| *by_id.entry(leaf.function).or_default() += stack.cost)
     });
     let mut costs = BTreeMap::<Key, Cost>::new();
@@ -115,7 +115,8 @@ fn self_costs(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, Observati
 
 fn call_counts(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, f64> {
     let mut counts = BTreeMap::new();
-    run.calls_by_function()
+    run.calls
+        .by_function()
         .into_iter()
         .for_each(|(id, calls)| *counts.entry(key_of(run, id, renamed)).or_default() += calls as f64);
     counts
@@ -137,7 +138,7 @@ fn total_cost(run: &Selection<'_>, pattern: &Pattern) -> Observation {
     let matches: Vec<_> =
         run.profile.functions.iter().map(|function| pattern.matches_function(&function.name)).collect();
     let mut cost = Cost::default();
-    run.for_each_stack(|stack| {
+    run.stacks.for_each(|stack| {
         if stack
             .frames
             .iter()
@@ -224,7 +225,7 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
         advice.push(Advice::Note("the runs vary enough that a drift in the machine's speed could explain the change; to tell, record old and new in turns, a file each, and give them to --old and --new".to_owned()));
     }
     let has_kernel = |run: &Selection<'_>| !run.profile.recordings[0].run.kernel_refused;
-    if all().any(|run| run.counts.is_some()) && all().any(|run| run.counts.is_none()) {
+    if all().any(|run| !run.calls.recorded.is_empty()) && all().any(|run| run.calls.recorded.is_empty()) {
         advice.push(Advice::Warning(
             "only some of the recordings pay for counting calls; make them all with --calls, or none".to_owned(),
         ));

@@ -1,7 +1,7 @@
 //! Turns an event's weights into CPU time, for the tools that only know a CPU profile by that.
 
 use crate::profile::{Event, Rate, Unit};
-use crate::views::Selection;
+use crate::query::Selection;
 
 /// An event that ticks steadily while a thread runs.
 #[derive(Clone, Copy)]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use crate::views::Selection;
+use crate::query::Selection;
 use crate::views::call_tree::{CallTree, Layout};
 
 pub fn folded(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {

@@ -7,20 +7,20 @@ use prost::Message;
 
 use super::cpu_time::CpuClock;
 use crate::profile::{self, Event, FileId, FunctionId, ModuleId, ModuleKind, Rate, Unit};
+use crate::query::{Cost, Item, Key, Selection};
 use crate::text::{Text, hex};
-use crate::views::steps::Item;
+use crate::views::quality;
 use crate::views::table::unit_name;
-use crate::views::tally::{Cost, Key};
-use crate::views::{Selection, quality};
 
 const CPU: &str = "cpu";
+
+/// The samples are written one at a time, as the field with this tag, ahead of the rest of the message.
+const SAMPLE_TAG: u32 = 2;
 
 #[derive(Message)]
 struct Profile {
     #[prost(message, repeated, tag = "1")]
     sample_types: Vec<ValueType>,
-    #[prost(message, repeated, tag = "2")]
-    samples: Vec<Sample>,
     #[prost(message, repeated, tag = "3")]
     mappings: Vec<Mapping>,
     #[prost(message, repeated, tag = "4")]
@@ -148,7 +148,7 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
     let (profile, chosen) = (selection.profile, selection.chosen());
     let (mut strings, mut items) = (Strings([String::new()].into()), IndexSet::new());
     let clock = CpuClock::best(selection).filter(|_| profile.events.iter().all(|event| event.name != CPU));
-    let samples = samples(selection, clock, &mut items, &mut strings);
+    write_samples(selection, clock, &mut items, &mut strings, output)?;
     let (mut modules, mut functions) = (modules(selection), IndexSet::new());
     let location = |(&item, number): (&Item, u64)| {
         let frame = item.frame().map(|frame| profile.frames[frame.index()]);
@@ -160,7 +160,7 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
             id: number,
             mapping: frame.map_or(0, |frame| id(&mut modules, frame.module)),
             address: frame.map_or(0, |frame| frame.address),
-            lines: selection.steps.of(item).iter().rev().map(line).collect(),
+            lines: selection.stacks.steps.of(item).iter().rev().map(line).collect(),
         }
     };
     let locations: Vec<_> = items.iter().zip(1..).map(location).collect();
@@ -193,7 +193,6 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
         default_sample_type: strings.add(Text::from(if as_samples { "samples" } else { &chosen.name })),
         started: profile.started(),
         elapsed: profile.elapsed(),
-        samples,
         mappings,
         locations,
         functions,
@@ -209,14 +208,15 @@ fn period(event: &Event, selection: &Selection<'_>) -> u64 {
     }
 }
 
-fn samples(
+fn write_samples(
     selection: &Selection<'_>,
     clock: Option<CpuClock>,
     items: &mut IndexSet<Item>,
     strings: &mut Strings,
-) -> Vec<Sample> {
+    output: &mut dyn Write,
+) -> io::Result<()> {
     let profile = selection.profile;
-    let sample = |same: &[(Key, Cost)]| {
+    let mut sample = |same: &[(Key, Cost)]| {
         let (key, mut values) = (same[0].0, vec![0; 1 + profile.events.len()]);
         for (key, cost) in same {
             values[0] += if key.event == selection.event { cost.whole_samples() } else { 0 };
@@ -235,7 +235,11 @@ fn samples(
             labels.push(("wait", cause.kind.name().to_owned()));
             labels.extend(cause.object.as_ref().map(|object| ("object", object.to_string())));
         }
-        let shown = selection.items(key.stack, None).into_iter().filter(|&item| !selection.steps.of(item).is_empty());
+        let shown = selection
+            .stacks
+            .items(key.stack, None)
+            .into_iter()
+            .filter(|&item| !selection.stacks.steps.of(item).is_empty());
         Sample {
             locations: shown.rev().map(|item| id(items, item)).collect(),
             labels: labels
@@ -245,19 +249,22 @@ fn samples(
             values,
         }
     };
-    let mut entries = selection.entries().to_vec();
+    let mut entries = selection.stacks.entries().to_vec();
     entries.sort_by_key(|(key, _)| (key.stack, key.thread, key.cause));
-    entries
-        .chunk_by(|(a, _), (b, _)| (a.stack, a.thread, a.cause) == (b.stack, b.thread, b.cause))
-        .map(sample)
-        .collect()
+    let mut bytes = Vec::new();
+    for same in entries.chunk_by(|(a, _), (b, _)| (a.stack, a.thread, a.cause) == (b.stack, b.thread, b.cause)) {
+        bytes.clear();
+        prost::encoding::message::encode(SAMPLE_TAG, &sample(same), &mut bytes);
+        output.write_all(&bytes)?;
+    }
+    Ok(())
 }
 
 /// pprof takes the first mapping for the program.
 fn modules(selection: &Selection<'_>) -> IndexSet<ModuleId> {
     let profile = selection.profile;
     let mut weights = vec![0_u64; profile.processes.len()];
-    for (key, cost) in selection.entries().iter().filter(|(key, _)| key.event == selection.event) {
+    for (key, cost) in selection.stacks.entries().iter().filter(|(key, _)| key.event == selection.event) {
         let weight = &mut weights[profile.threads[key.thread.index()].process.index()];
         *weight = weight.saturating_add(cost.weight);
     }

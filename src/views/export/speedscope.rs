@@ -3,27 +3,16 @@
 use std::io::{self, Write};
 
 use indexmap::IndexSet;
-use rustc_hash::FxHashMap;
+use rustc_hash::FxBuildHasher;
 use serde::Serialize;
+use serde_json::json;
 
-use crate::profile::Unit;
-use crate::views::Selection;
-use crate::views::render::write_json;
+use super::json::{self, Object};
+use super::timeline::{Moment, Timeline, by_thread};
+use crate::profile::{FunctionId, ThreadId, Unit};
+use crate::query::Selection;
 
-#[derive(Serialize)]
-struct File<'a> {
-    #[serde(rename = "$schema")]
-    schema: &'static str,
-    name: String,
-    exporter: &'static str,
-    shared: Shared,
-    profiles: Vec<Profile<'a>>,
-}
-
-#[derive(Serialize)]
-struct Shared {
-    frames: Vec<Frame>,
-}
+type Functions = IndexSet<FunctionId, FxBuildHasher>;
 
 #[derive(Serialize)]
 struct Frame {
@@ -34,58 +23,54 @@ struct Frame {
     line: Option<u32>,
 }
 
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct Profile<'a> {
-    r#type: &'static str,
-    name: String,
-    unit: &'static str,
-    start_value: u64,
-    end_value: u64,
-    samples: Vec<&'a [usize]>,
-    weights: Vec<u64>,
+pub fn speedscope(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {
+    let (threads, mut functions) = (by_thread(selection)?, Functions::default());
+    json::object(output, |file| {
+        file.fields(json!({
+            "$schema": "https://www.speedscope.app/file-format-schema.json",
+            "name": selection.profile.recordings[0].run.target.to_string(),
+            "exporter": concat!("sampler@", env!("CARGO_PKG_VERSION")),
+        }))?;
+        file.list_with("profiles", threads.iter(), |(thread, timeline), output| {
+            json::object(output, |object| profile(selection, *thread, timeline, as_samples, &mut functions, object))
+        })?;
+        file.object("shared", |shared| shared.list("frames", functions.iter().map(|&id| frame(selection, id))))
+    })?;
+    writeln!(output)
 }
 
-pub fn speedscope(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {
-    let (profile, threads) = (selection.profile, super::by_thread(selection)?);
-    let (mut functions, mut stacks) = (IndexSet::new(), FxHashMap::<_, Vec<usize>>::default());
-    for sample in threads.iter().flat_map(|(_, samples)| samples) {
-        stacks.entry((sample.stack, sample.cause())).or_insert_with(|| {
-            let steps =
-                selection.items(sample.stack, sample.cause()).into_iter().flat_map(|item| selection.steps.of(item));
-            steps.map(|step| functions.insert_full(step.function).0).collect()
-        });
-    }
+fn profile(
+    selection: &Selection<'_>,
+    id: ThreadId,
+    timeline: &Timeline,
+    as_samples: bool,
+    functions: &mut Functions,
+    object: &mut Object<'_>,
+) -> io::Result<()> {
+    let (thread, process) = (&selection.profile.threads[id.index()], selection.profile.process_of(id));
+    let weights = || timeline.iter().map(|moment| if as_samples { 1 } else { moment.weight });
     let is_time = !as_samples && selection.chosen().unit == Unit::Nanoseconds;
-    let profiles = threads.iter().map(|(id, samples)| {
-        let (thread, process) = (&profile.threads[id.index()], profile.process_of(*id));
-        let weights: Vec<_> = samples.iter().map(|sample| if as_samples { 1 } else { sample.weight }).collect();
-        Profile {
-            r#type: "sampled",
-            name: format!("{} (pid {}): {} (tid {})", process.name, process.pid, thread.name, thread.tid),
-            unit: if is_time { "nanoseconds" } else { "none" },
-            start_value: 0,
-            end_value: weights.iter().copied().fold(0, u64::saturating_add),
-            samples: samples.iter().map(|sample| stacks[&(sample.stack, sample.cause())].as_slice()).collect(),
-            weights,
-        }
-    });
-    let frames = functions.iter().map(|&id| {
-        let function = selection.function(id);
-        let file = function.and_then(|function| function.file).map(|file| profile.files[file.index()].path.to_string());
-        Frame {
-            name: selection.name(id).to_string(),
-            file: file.or_else(|| Some(selection.module(function?.module).path.to_string())),
-            line: function.map(|function| function.line).filter(|&line| line > 0),
-        }
-    });
-    let file = File {
-        schema: "https://www.speedscope.app/file-format-schema.json",
-        name: profile.recordings[0].run.target.to_string(),
-        exporter: concat!("sampler@", env!("CARGO_PKG_VERSION")),
-        shared: Shared { frames: frames.collect() },
-        profiles: profiles.collect(),
+    object.fields(json!({
+        "type": "sampled",
+        "name": format!("{} (pid {}): {} (tid {})", process.name, process.pid, thread.name, thread.tid),
+        "unit": if is_time { "nanoseconds" } else { "none" },
+        "startValue": 0,
+        "endValue": weights().fold(0, u64::saturating_add),
+    }))?;
+    let stack = |Moment { stack, cause, .. }| {
+        let steps = selection.stacks.items(stack, cause).into_iter().flat_map(|item| selection.stacks.steps.of(item));
+        Vec::from_iter(steps.map(|step| functions.insert_full(step.function).0))
     };
-    write_json(&file, output)?;
-    writeln!(output)
+    object.list("samples", timeline.iter().map(stack))?;
+    object.list("weights", weights())
+}
+
+fn frame(selection: &Selection<'_>, id: FunctionId) -> Frame {
+    let function = selection.function(id);
+    let file = function.and_then(|function| function.file).map(|file| &selection.profile.files[file.index()].path);
+    Frame {
+        name: selection.name(id).to_string(),
+        file: file.or_else(|| Some(&selection.module(function?.module).path)).map(ToString::to_string),
+        line: function.map(|function| function.line).filter(|&line| line > 0),
+    }
 }

@@ -3,12 +3,13 @@
 use indexmap::IndexMap;
 use serde_json::json;
 
-use super::Marked;
 use crate::profile::{ThreadId, Unit};
+use crate::query::{Marked, Selection};
 use crate::records::MarkKind;
 use crate::units::show_nanoseconds;
-use crate::views::Selection;
-use crate::views::table::{Builder, Cell, Report, Shape, Style};
+use crate::views::report::Report;
+use crate::views::shape::Shape;
+use crate::views::table::{Builder, Cell, Style};
 
 const TIME: Style = Style::Weight(Unit::Nanoseconds);
 
@@ -74,9 +75,10 @@ fn summed(rows: Vec<Row>) -> Vec<Row> {
     sections.into_values().flat_map(with_totals).collect()
 }
 
-pub fn points(selection: &Selection<'_>, marked: &Marked, shape: &Shape) -> Report {
+pub fn points(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
+    let marked = selection.filter.marked()?;
     let (trace, mut rows) = (&marked.trace, rows(marked));
-    rows.retain(|row| selection.keeps_point(marked, row.thread, row.time));
+    rows.retain(|row| selection.filter.keeps_point(marked, row.thread, row.time));
     let [work, wait] = [false, true].map(|is_wait| {
         rows.iter().filter(|row| row.is_wait == is_wait).filter_map(|row| row.elapsed).fold(0, u64::saturating_add)
     });
@@ -106,5 +108,5 @@ pub fn points(selection: &Selection<'_>, marked: &Marked, shape: &Shape) -> Repo
     report
         .facts
         .push(("Time", format!("{} of work, and {} of waiting", show_nanoseconds(work), show_nanoseconds(wait))));
-    report
+    Ok(report)
 }

@@ -1,11 +1,12 @@
 //! The requests view: the slowest first, or the tree of those that `--request` names.
 
-use super::Marked;
 use crate::profile::Unit;
+use crate::query::Selection;
 use crate::text::Text;
 use crate::units::percent;
-use crate::views::Selection;
-use crate::views::table::{Builder, Cell, Report, Shape, Style};
+use crate::views::report::Report;
+use crate::views::shape::Shape;
+use crate::views::table::{Builder, Cell, Style};
 
 const TIME: Style = Style::Weight(Unit::Nanoseconds);
 
@@ -15,10 +16,11 @@ struct Row {
     depth: usize,
 }
 
-pub fn requests(selection: &Selection<'_>, marked: &Marked, shape: &Shape) -> anyhow::Result<Report> {
+pub fn requests(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
+    let marked = selection.filter.marked()?;
     let (trace, spans, (costs, on_cpu)) = (&marked.trace, &marked.trace.spans, super::spans::costs(selection, marked)?);
     let mut kept_inside: Vec<_> =
-        (0..spans.len()).map(|index| u32::from(selection.keeps_span(marked, index))).collect();
+        (0..spans.len()).map(|index| u32::from(selection.filter.keeps_span(marked, index))).collect();
     trace.accumulate(&mut kept_inside);
     // By span: the first in it that failed, the innermost if they nest.
     let mut failed_in: Vec<_> = (0..spans.len()).map(|index| spans[index].failure.map(|_| index)).collect();

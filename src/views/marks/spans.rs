@@ -3,12 +3,13 @@
 use rustc_hash::FxHashMap;
 use serde_json::json;
 
-use super::Marked;
+use crate::analyses::marks::MarkFacts;
 use crate::profile::{Event, Rate, Unit};
+use crate::query::{Cost, Marked, Selection};
 use crate::units::{percent, show_nanoseconds};
-use crate::views::Selection;
-use crate::views::table::{Builder, Report, Shape, Style};
-use crate::views::tally::Cost;
+use crate::views::report::Report;
+use crate::views::shape::Shape;
+use crate::views::table::{Builder, Style};
 
 /// A span under this many times a marker's cost is more than a tenth marker.
 const HONEST: u64 = 10;
@@ -64,7 +65,8 @@ pub fn costs(selection: &Selection<'_>, marked: &Marked) -> anyhow::Result<(Vec<
     Ok((costs, clock.map(|_| on_cpu.iter().map(|cost| cost.weight).collect())))
 }
 
-pub fn spans(selection: &Selection<'_>, marked: &Marked, shape: &Shape) -> anyhow::Result<Report> {
+pub fn spans(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
+    let marked = selection.filter.marked()?;
     let (trace, (costs, on_cpu), own) = (&marked.trace, costs(selection, marked)?, marked.trace.self_times());
     let (mut by_name, mut path, mut open) =
         (FxHashMap::<u32, Row>::default(), Vec::new(), vec![0_u32; trace.texts.len()]);
@@ -72,7 +74,7 @@ pub fn spans(selection: &Selection<'_>, marked: &Marked, shape: &Shape) -> anyho
     for (index, depth) in trace.preorder() {
         let span = &trace.spans[index];
         path.drain(depth..).flatten().for_each(|name: u32| open[name as usize] -= 1);
-        let name = span.name.filter(|_| selection.keeps_span(marked, index));
+        let name = span.name.filter(|_| selection.filter.keeps_span(marked, index));
         path.push(name);
         let Some(name) = name else { continue };
         let row = by_name.entry(name).or_insert_with(|| Row { name, ..Row::default() });
@@ -93,7 +95,7 @@ pub fn spans(selection: &Selection<'_>, marked: &Marked, shape: &Shape) -> anyho
     rows.sort_by_key(|row| (std::cmp::Reverse(row.total), row.name));
 
     let is_too_short = |row: &Row| {
-        selection.profile.marks.cost().zip(row.quantile(50)).is_some_and(|(cost, median)| median < HONEST * cost)
+        MarkFacts::of(selection.profile).cost.zip(row.quantile(50)).is_some_and(|(cost, median)| median < HONEST * cost)
     };
     let running = |row: &Row| on_cpu.as_ref().map(|_| row.on_cpu.min(row.total));
     let unfinished = |row: &Row| row.count - row.durations.len() as u64;

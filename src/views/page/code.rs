@@ -6,9 +6,10 @@ use rustc_hash::FxHashMap;
 use serde_json::{Value, json};
 
 use crate::profile::{FileId, FrameId, FunctionId};
+use crate::query::Selection;
 use crate::symbolize::{Listing, Search};
+use crate::views::advice::Advice;
 use crate::views::annotate::{self, Block, SourceMap, Sources};
-use crate::views::{Advice, Selection};
 
 /// These keep the code of even a very large program to about 3 MB of the page.
 const MOST_LINES: usize = 100_000;

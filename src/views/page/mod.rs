@@ -13,7 +13,8 @@ use anyhow::Result;
 use base64::Engine;
 
 pub use self::code::Wanted;
-use super::{Advice, Selection};
+use super::advice::Advice;
+use crate::query::Selection;
 use crate::symbolize::Search;
 
 const TEMPLATE: &str = include_str!("../../../web/page.html");

@@ -7,9 +7,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::spans::Spans;
 use crate::machine::UNKNOWN_CPU;
 use crate::profile::{Event, Sample};
+use crate::query::{Item, Selection};
 use crate::units::show_count;
-use crate::views::Selection;
-use crate::views::steps::Item;
 
 /// A browser needs about 50 bytes for each.
 const MOST_SAMPLES: u64 = 20_000_000;
@@ -35,9 +34,9 @@ pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
 
     let (mut items, mut nodes) = (IndexSet::default(), IndexSet::<(u32, u32), FxBuildHasher>::default());
     let mut ends = FxHashMap::default();
-    for (key, _) in selection.entries() {
+    for (key, _) in selection.stacks.entries() {
         ends.entry((key.stack, key.cause)).or_insert_with(|| {
-            let path = selection.items(key.stack, key.cause).into_iter();
+            let path = selection.stacks.items(key.stack, key.cause).into_iter();
             path.fold(0, |parent, item| nodes.insert_full((parent, items.insert_full(item).0 as u32)).0 as u32 + 1)
         });
     }

@@ -4,10 +4,11 @@ use anyhow::Result;
 use indexmap::IndexSet;
 use serde_json::{Value, json};
 
+use crate::analyses::marks::Span;
 use crate::profile::Sample;
+use crate::query::{Marked, Selection};
 use crate::text::Text;
-use crate::views::Selection;
-use crate::views::marks::{self, Marked};
+use crate::views::marks;
 
 const MOST_SPANS: usize = 100_000;
 
@@ -20,15 +21,15 @@ pub struct Spans<'a> {
 
 impl<'a> Spans<'a> {
     pub fn new(selection: &'a Selection<'_>) -> Result<Self> {
-        let marked = selection.marked()?;
+        let marked = selection.filter.marked()?;
         let (trace, (_, on_cpu), mut order) =
             (&marked.trace, marks::costs(selection, marked)?, marked.trace.preorder());
         let mut wanted: Vec<_> =
-            (0..trace.spans.len()).map(|index| u32::from(selection.keeps_span(marked, index))).collect();
+            (0..trace.spans.len()).map(|index| u32::from(selection.filter.keeps_span(marked, index))).collect();
         trace.accumulate(&mut wanted);
         order.retain(|&(index, _)| wanted[index] > 0);
         // No child outlasts its parent by this measure, so what is kept is still a forest.
-        let mut lengths: Vec<_> = trace.spans.iter().map(marks::Span::duration).collect();
+        let mut lengths: Vec<_> = trace.spans.iter().map(Span::duration).collect();
         let mut ranks = vec![(0, 0); lengths.len()];
         for (index, span) in trace.spans.iter().enumerate() {
             let around = span.parent.map(|parent| (ranks[parent as usize].0, lengths[parent as usize]));

@@ -7,12 +7,13 @@ use super::Wanted;
 use super::code::Code;
 use super::samples::Packed;
 use crate::profile::{Event, Function, FunctionId, ModuleId, Thread};
+use crate::query::{Item, Selection};
+use crate::shorten::shorten;
+use crate::views::advice::Advice;
 use crate::views::costs::{ENOUGH_FOR_A_RATIO, Ratio, ratios};
 use crate::views::origin::Origin;
-use crate::views::render::shorten;
-use crate::views::steps::Item;
 use crate::views::table::{Style, unit_name};
-use crate::views::{Advice, Selection, idle, summary, waits};
+use crate::views::{call_graph, quality, summary, waits};
 
 /// A longer name is also given in a form without its generic arguments, for tables and the flame graph.
 const LONGEST_NAME: usize = 72;
@@ -27,12 +28,12 @@ pub fn describe(
     spans: Value,
 ) -> Result<Value> {
     let profile = selection.profile;
-    let idle = if wanted.with_idle { vec![false; profile.threads.len()] } else { idle::idle_threads(profile)? };
+    let idle = if wanted.with_idle { vec![false; profile.threads.len()] } else { crate::query::idle_threads(profile)? };
     // Only the functions that passed the filters are named, because the page may be handed to someone else.
     let mut functions = indexmap::IndexSet::new();
     let item = |&item: &Item| {
         let frame = item.frame().map(|frame| profile.frames[frame.index()]);
-        let steps = selection.steps.of(item).into_iter();
+        let steps = selection.stacks.steps.of(item).into_iter();
         let steps = steps.flat_map(|step| {
             [
                 json!(functions.insert_full(step.function).0),
@@ -47,22 +48,23 @@ pub fn describe(
     };
     let items: Value = packed.items.iter().map(item).collect();
     let mut edges: Vec<_> = selection
-        .calls_by(|edge| selection.ends_of(edge).map(|(site, callee)| (edge.process, site.function, callee)))
+        .calls
+        .by(|edge| call_graph::ends_of(selection, edge).map(|(site, callee)| (edge.process, site.function, callee)))
         .into_iter()
         .collect();
     edges.sort_unstable();
     let edge = |((process, caller, callee), count)| {
         json!([process, functions.insert_full(caller).0, functions.insert_full(callee).0, count])
     };
-    let edges = selection.edges().map(|_| edges.into_iter().map(edge).collect::<Value>());
+    let edges = selection.calls.edges().map(|_| edges.into_iter().map(edge).collect::<Value>());
     let function = |&id: &FunctionId| {
         let function: Option<&Function> = selection.function(id);
         let name = selection.name(id).to_string();
-        let cause = selection.steps.cause_of(id).map(|cause| &profile.causes[cause.index()]);
+        let cause = selection.stacks.steps.cause_of(id).map(|cause| &profile.causes[cause.index()]);
         json!({
             "name": name,
             "short": Some(shorten(&name, LONGEST_NAME)).filter(|short| *short != name),
-            "isCut": selection.steps.is_cut(id),
+            "isCut": selection.stacks.steps.is_cut(id),
             "module": function.map(|it| it.module),
             "file": function.and_then(|it| it.file),
             "line": function.map_or(0, |it| it.line),
@@ -86,7 +88,7 @@ pub fn describe(
         "elapsed": profile.elapsed(),
         "busyCpus": summary::cpu_time(profile).map(|(_, cpus)| cpus),
         "facts": summary::facts(selection),
-        "quality": selection.quality.to_json(profile),
+        "quality": quality::to_json(selection),
         "advice": advice.iter().map(|it| json!({ "text": it.text(), "isWarning": matches!(it, Advice::Warning(_)) })).collect::<Value>(),
         "event": selection.event,
         "events": profile.events.iter().map(|it| json!({ "name": crate::text::printable(&it.name), "unit": unit_name(it.unit) })).collect::<Value>(),

@@ -7,7 +7,7 @@ use serde_json::Value;
 use serde_json::ser::Formatter;
 
 use crate::text::{is_hazardous, printable_except};
-use crate::views::Report;
+use crate::views::report::Report;
 use crate::views::table::{Cell, Table};
 
 /// JSON only demands that C0 controls be escaped. This escapes the other hazardous characters as well.

@@ -5,10 +5,9 @@ use std::io::{self, Write};
 use anstyle::AnsiColor;
 use unicode_width::UnicodeWidthStr;
 
-use super::shorten::{cut, shorten};
-use crate::views::Report;
-use crate::views::selection::show_weight;
-use crate::views::table::{Cell, Column, Style, Table};
+use crate::shorten::{cut, shorten};
+use crate::views::report::Report;
+use crate::views::table::{Cell, Column, Style, Table, show_weight};
 
 const BAR_WIDTH: usize = 10;
 

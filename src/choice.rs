@@ -1,0 +1,27 @@
+//! Settings that are chosen by name, whatever reads that name.
+
+pub struct Choice<T> {
+    pub value: T,
+    pub name: &'static str,
+    pub aliases: &'static [&'static str],
+    /// One line, or empty.
+    pub help: &'static str,
+}
+
+impl<T> Choice<T> {
+    pub const fn new(value: T, name: &'static str, help: &'static str) -> Self {
+        Self { value, name, aliases: &[], help }
+    }
+}
+
+pub trait Choices: Sized {
+    fn choices() -> Vec<Choice<Self>>;
+
+    /// Case doesn't matter.
+    fn named(name: &str) -> Option<Self> {
+        let is_it = |choice: &Choice<Self>| {
+            [choice.name].iter().chain(choice.aliases).any(|known| known.eq_ignore_ascii_case(name))
+        };
+        Self::choices().into_iter().find(is_it).map(|choice| choice.value)
+    }
+}

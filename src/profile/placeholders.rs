@@ -1,0 +1,44 @@
+//! The frames that stand for something other than the program's code.
+
+/// Stands in for a stack that couldn't be had. Its position here is its address in the module `[no stack]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Placeholder {
+    TooShort,
+    Forbidden,
+    NeverSampled,
+    /// Above a function that keeps no frame pointer, in an imported chain of them.
+    SkippedCaller,
+    /// Running where the event isn't sampled.
+    Unsampled,
+    /// Past the point where a thread can be stopped.
+    Exiting,
+}
+
+impl Placeholder {
+    pub const ALL: [Self; 6] =
+        [Self::TooShort, Self::Forbidden, Self::NeverSampled, Self::SkippedCaller, Self::Unsampled, Self::Exiting];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::TooShort => "[wait too short to catch]",
+            Self::Forbidden => "[not allowed to read the stack]",
+            Self::NeverSampled => "[ran too briefly to sample]",
+            Self::Unsampled => "[ran without samples]",
+            Self::Exiting => "[exiting]",
+            Self::SkippedCaller => "[caller skipped by frame pointers]",
+        }
+    }
+}
+
+/// The frames of the module `[instrumentation]`, by address.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Overhead {
+    Counting,
+    SettingUp,
+}
+
+impl Overhead {
+    pub fn name(address: u64) -> &'static str {
+        if address == Self::Counting as u64 { "[instrumentation overhead]" } else { "[instrumentation set-up]" }
+    }
+}

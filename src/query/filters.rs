@@ -1,0 +1,98 @@
+//! What the user asked to keep, as plain settings.
+
+use std::ops::Range;
+
+use jiff::tz::TimeZone;
+
+use super::time_range::TimeRange;
+use crate::choice::{Choice, Choices};
+use crate::pattern::Pattern;
+use crate::profile::{Module, Process};
+
+/// Which inlined functions get frames of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Inline {
+    #[default]
+    Own,
+    All,
+    None,
+}
+
+impl Choices for Inline {
+    fn choices() -> Vec<Choice<Self>> {
+        vec![
+            Choice::new(
+                Self::Own,
+                "own",
+                "Frames for your own inlined functions, but not for those of the standard library and system headers",
+            ),
+            Choice::new(Self::All, "all", "A frame for every inlined function"),
+            Choice::new(Self::None, "none", "Only the functions that exist in the binary"),
+        ]
+    }
+}
+
+/// An empty list keeps everything. Within a list any entry may match, and all the lists apply.
+#[derive(Clone, Default)]
+pub struct Filters {
+    pub event: Option<String>,
+    pub pids: Vec<u32>,
+    pub processes: Vec<Pattern>,
+    pub tids: Vec<u32>,
+    pub threads: Vec<Pattern>,
+    pub cpus: Vec<u32>,
+    pub modules: Vec<Pattern>,
+    pub times: Vec<TimeRange>,
+    pub focus: Vec<Pattern>,
+    pub hide: Vec<Pattern>,
+    pub spans: Vec<Pattern>,
+    pub requests: Vec<Pattern>,
+    /// In nanoseconds.
+    pub slower_than: Option<u64>,
+    pub inline: Inline,
+    pub no_recover: bool,
+    /// Keep the waits of threads that sat idle for the whole run.
+    pub with_idle: bool,
+    /// One run of a repeated command.
+    pub run: Option<Range<u64>>,
+}
+
+pub(super) fn allows<T>(list: &[T], matches: impl Fn(&T) -> bool) -> bool {
+    list.is_empty() || list.iter().any(matches)
+}
+
+pub(super) fn matches_module(pattern: &Pattern, module: &Module) -> bool {
+    pattern.matches(&module.name()) || pattern.matches(&module.path)
+}
+
+impl Filters {
+    /// Those of `--time`, for a profile that starts at `started`, since 1970.
+    pub fn stretches(&self, started: u64, elapsed: u64) -> Vec<Range<u64>> {
+        self.times.iter().map(|range| range.resolve(started, elapsed, &TimeZone::system())).collect()
+    }
+
+    pub fn keeps_process(&self, process: &Process) -> bool {
+        allows(&self.pids, |&pid| pid as i32 == process.pid)
+            && allows(&self.processes, |pattern| pattern.matches_task(&process.name))
+    }
+
+    /// Calls are counted for a whole process and the whole run, and know nothing of stacks.
+    pub fn suit_counts(&self) -> bool {
+        self.tids.len() + self.threads.len() + self.cpus.len() + self.times.len() + self.focus.len() + self.hide.len()
+            == 0
+            && !self.uses_marks()
+    }
+
+    pub fn uses_marks(&self) -> bool {
+        !self.spans.is_empty() || !self.requests.is_empty() || self.slower_than.is_some()
+    }
+
+    /// Whoever asks for a thread or a span wants its waits.
+    pub fn keeps_idle(&self) -> bool {
+        self.with_idle || !self.tids.is_empty() || !self.threads.is_empty() || self.uses_marks()
+    }
+
+    pub fn keeps_module(&self, module: &Module) -> bool {
+        allows(&self.modules, |pattern| matches_module(pattern, module))
+    }
+}

@@ -1,0 +1,25 @@
+//! Plain settings in, the sums that they keep out. Every view, export and page starts from a [`Selection`].
+
+mod counts;
+mod filters;
+mod idle;
+mod marked;
+mod mismatches;
+mod quality;
+mod sample_filter;
+mod selection;
+mod stacks;
+mod steps;
+mod tally;
+mod time_range;
+
+pub use filters::{Filters, Inline};
+pub use idle::idle_threads;
+pub use marked::Marked;
+pub use mismatches::{nearest, unmatched};
+pub use quality::ModuleSamples;
+pub use selection::Selection;
+pub use stacks::Stack;
+pub use steps::{Item, is_system_source};
+pub use tally::{Apart, Cost, Key};
+pub use time_range::TimeRange;
