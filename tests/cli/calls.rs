@@ -29,7 +29,7 @@ fn sites(scratch: &Scratch, callee: &str) -> Vec<String> {
 fn counts_are_exact_through_threads_signals_exceptions_forks_and_execs_in_every_link_mode() {
     for flags in ["", "-O0", "-Os -no-pie", "-static", "-static-pie", "-fcf-protection -fno-plt"] {
         let scratch = Scratch::after(&format!("CC=c++ build busy.cc {flags} 2>/dev/null"));
-        let printed = scratch.ok("sampler record --calls -- sh -c './busy; true'").stdout;
+        let printed = scratch.ok("sampler record --calls -- sh -ec './busy; true'").stdout;
         let signals = printed.strip_prefix("ok ").unwrap().trim().parse().unwrap();
         let wanted = [
             ("step", 2e7),
@@ -136,9 +136,9 @@ fn the_program_outlives_a_recorder_that_is_killed_at_any_moment() {
     let script = "for delay in 0 0.002 0.005 0.01 0.02 0.04 0.08 0.16; do
             rm -f started verdict
             sampler record -q --calls -o /dev/null -- sh -c ': > started; for run in 1 2 3 4 5 6 7 8; do ./busy spawned || exit; done; ./busy ./visitor ./visitor > result; mv result verdict' &
-            until [ -e started ]; do :; done; sleep $delay; kill -KILL $! || true
+            until [ -e started ]; do :; done; sleep $delay; kill -KILL $! || true; wait $! || echo $? >> statuses
             until_true 'test -e verdict'; cut -c1-2 verdict
-        done";
+        done; grep -qx 137 statuses; not grep -vx 137 statuses";
     assert_eq!(scratch.ok(script).stdout, "ok\n".repeat(8));
 }
 
@@ -182,7 +182,7 @@ fn diff_tells_more_calls_from_slower_calls() {
 #[test]
 fn a_pause_leaves_calls_out_and_what_can_t_be_counted_is_refused() {
     let scratch = Scratch::after(
-        "build split.c; sampler record --calls --paused -- sh -c './split 100; sampler control resume; ./split 200'",
+        "build split.c; sampler record --calls --paused -- sh -ec './split 100; sampler control resume; ./split 200'",
     );
     counts(&scratch, "").expect(&[("half", 2.0)], 0.0);
     scratch.fails("sampler record --calls --pid $$", 125, "running already");

@@ -26,7 +26,7 @@ fn a_time_namespace_shifts_neither_samples_nor_markers() {
 fn tasks_outside_the_pid_namespace_have_a_row_of_their_own_and_no_false_names() {
     let scratch = Scratch::after(
         "build split.c; build chain.c; mkfifo start done; (read < start; ./chain; echo > done) &
-         unshare --pid --fork --mount-proc sampler record --all -- sh -c 'echo > start; read line < done; ./split 300'",
+         unshare --pid --fork --mount-proc sampler record --all -- sh -ec 'echo > start; read line < done; ./split 300'; wait $!",
     );
     let processes = scratch.column("--view process", "process", "samples");
     assert!(processes.of("[outside this pid namespace]") > 100.0 && processes.of("chain") == 0.0, "{:?}", processes.0);
@@ -41,7 +41,7 @@ fn tasks_outside_the_pid_namespace_have_a_row_of_their_own_and_no_false_names() 
 fn a_containers_debug_file_outlives_its_first_process() {
     let scratch = Scratch::after(
         "build split.c; objcopy --only-keep-debug split split.debug; strip split; objcopy --add-gnu-debuglink=split.debug split
-         mkdir inside; sampler record -- unshare --mount sh -c 'mount -t tmpfs none inside; mv split* inside; inside/split 0; inside/split 300'",
+         mkdir inside; sampler record -- unshare --mount sh -ec 'mount -t tmpfs none inside; mv split* inside; inside/split 0; inside/split 300'",
     );
     scratch.shares("--process split").expect(&SPLIT, 7.0);
 }

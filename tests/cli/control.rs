@@ -16,9 +16,11 @@ fn a_delay_and_a_duration_bound_the_samples_and_the_command_runs_on() {
 #[test]
 fn a_sample_limit_is_exact_and_kill_ends_the_whole_command() {
     let scratch = Scratch::after(BUILD);
-    scratch.ok("sampler record --max-samples 150 --kill -- sh -c './split 60000 & echo $! > pid; wait'");
+    // A survivor that held our pipes would be waited for, and be gone by the time of the check.
+    scratch
+        .ok("sampler record --max-samples 150 --kill -- sh -c './split 60000 > /dev/null 2>&1 & echo $! > pid; wait'");
     assert_eq!(scratch.report("")["samples"], 150);
-    scratch.ok("! grep '^State:.[RS]' /proc/$(cat pid)/status");
+    scratch.ok("pid=$(grep . pid); cat /proc/$pid/status > state || true; not grep '^State:.[RS]' state");
 }
 
 #[test]
@@ -50,7 +52,7 @@ fn under_sudo_the_user_owns_the_file_and_steers_and_nobody_else_does() {
     let printed = scratch.ok(
         "SUDO_UID=65534 SUDO_GID=65534 sampler record --user nobody --kill -- sh -c 'id -u > uid; sleep 60' &
          until_true '[ -s uid ]'; chmod 644 sampler.data
-         ! setpriv --reuid=12345 sampler control stop
+         not setpriv --reuid=12345 sampler control stop
          nobody sampler control stop; wait $!; nobody sampler report > /dev/null; cat uid; stat -c %u sampler.data",
     );
     assert!(

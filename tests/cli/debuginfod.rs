@@ -105,7 +105,7 @@ fn a_wrong_file_is_discarded_and_a_silent_server_given_up() {
     let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", other.len()).into_bytes();
     for (answer, warning) in [([&head[..], &other].concat(), "not chain's"), (head, "no answer in 2 s")] {
         let ran = scratch.ok(&format!(
-            "{}; sampler report --view hotspot; [ -z \"$(find cache -type f)\" ]",
+            "{}; sampler report --view hotspot; find . -path './cache/*' -type f > kept; not grep . kept",
             environment(serve(answer))
         ));
         assert!(ran.stderr.contains(warning) && ran.stdout.contains("chain+0x"), "{}", ran.stderr);

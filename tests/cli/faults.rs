@@ -12,7 +12,7 @@ fn a_hundred_killed_recorders_leave_files_that_are_short_by_about_a_second() {
             sleep $2; kill -KILL $!; echo $2 > $1.lived
         }
         for wave in 0 1 2 3 4 5 6 7 8 9; do
-            for run in 0 1 2 3 4 5 6 7 8 9; do delay=$((RANDOM % 2500)); one $wave$run $((delay / 1000)).$(printf %03d $((delay % 1000))) & done; wait
+            runs=; for run in 0 1 2 3 4 5 6 7 8 9; do delay=$((RANDOM % 2500)); one $wave$run $((delay / 1000)).$(printf %03d $((delay % 1000))) & runs+=" $!"; done; wait $runs
         done 2>/dev/null"#,
     );
     for run in 0..100 {
@@ -29,7 +29,7 @@ fn a_hundred_killed_recorders_leave_files_that_are_short_by_about_a_second() {
 #[test]
 fn of_two_recorders_that_race_for_a_path_one_wins_and_the_earlier_file_is_kept() {
     let script = "sampler record -- true; cp sampler.data earlier
-        for racer in 1 2; do (sampler record -- sh -c 'until [ -e lost ]; do sleep 0.02; done' || echo $? > lost) & done; wait
+        for racer in 1 2; do (sampler record -- sh -c 'until [ -e lost ]; do sleep 0.02; done' || echo $? > lost) & racers[racer]=$!; done; wait ${racers[@]}
         cmp earlier sampler.data.old; cat lost";
     assert_eq!(Scratch::new().ok(script).stdout, "125\n");
 }
@@ -43,7 +43,7 @@ fn a_full_disk_and_a_read_only_folder_lose_nothing_earlier() {
     scratch.ok("cmp kept closed/kept; [ ! -e ran ]");
     let fill = "mount -t tmpfs -o size=32k none small; cp kept small/data; cat /dev/zero > small/filler || true
         sampler record -o small/data -- ./split 100 || status=$?; cmp kept small/data || exit 9; exit $status";
-    scratch.fails(&format!("unshare --mount bash -c '{fill}'"), 125, "No space left");
+    scratch.fails(&format!("unshare --mount bash -ec '{fill}'"), 125, "No space left");
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn a_library_that_is_truncated_while_it_is_read_costs_only_its_names() {
     let scratch = Scratch::after(
         "build split.c; build plugin.c -shared -fPIC -DNAME=hidden
          printf 'void entry(void); int main(void) { entry(); }' | cc -xc - -xnone ./plugin -o host
-         sampler record -- sh -c './host; : > plugin; ./split 300'",
+         sampler record -- sh -ec './host; : > plugin; ./split 300'",
     );
     assert_eq!(scratch.report("")["quality"]["finished"], true);
     scratch.shares("--process split").expect(&SPLIT, 6.0);
@@ -128,7 +128,7 @@ fn awful_paths_and_names_stay_text_in_every_output() {
         eval "$(sed -n 's/^Next: \(.*\)   or .*/\1/p' said)" | grep Share
         for command in report 'report --view module --format csv' 'report --by line --format json' 'annotate half --asm' \
             'flamegraph -o -' 'html -o -' 'export --format '{folded,firefox,speedscope}; do
-            sampler $command -i "$name/data"
+            sampler $command -i "$name/data" > shown; [ -s shown ]; cat shown
         done >> said 2>&1; cp "$name/data" sampler.data"#,
     );
     let said = String::from_utf8(std::fs::read(scratch.path("said")).unwrap()).unwrap();
@@ -145,9 +145,9 @@ fn nothing_that_another_user_plants_makes_root_hang_disclose_or_write() {
     for plant in ["mkfifo $map", "ln -s $PWD/secret $map", "ln -s /dev/zero $map"] {
         // The program can't replace what root owns in /tmp, or write to it.
         scratch.ok(&format!(
-            "sampler record --user 65534 -- sh -c 'until [ -e go ]; do echo $$ > pid; sleep 0.01; done; ./split 100; exec ./generated dump' &
+            "sampler record --user 65534 -- sh -ec 'until [ -e go ]; do echo $$ > pid; sleep 0.01; done; ./split 100; exec ./generated dump' &
              until_true 'grep . pid'; map=/tmp/perf-$(head -1 pid).map; until [ $map != /tmp/perf-.map ]; do map=/tmp/perf-$(head -1 pid).map; done
-             {plant}; touch go; wait $!; rm $map go pid; ! sampler report --view hotspot | grep secret"
+             {plant}; touch go; wait $!; rm $map go pid; sampler report --view hotspot > shown; grep -w half shown; not grep secret shown"
         ));
         assert!(scratch.shares("").of("half") > 0.0 && scratch.shares("").of("secret") == 0.0);
     }

@@ -8,14 +8,14 @@ fn a_replaced_recording_is_kept_and_other_files_are_left_alone() {
         "sampler record -- true; cp sampler.data first; sampler record -- true; cmp first sampler.data.old",
     );
     scratch.ok(
-        "cp sampler.data second; ! sampler record -- ./absent; cmp second sampler.data; cmp first sampler.data.old",
+        "cp sampler.data second; exits 127 sampler record -- ./absent; cmp second sampler.data; cmp first sampler.data.old",
     );
     scratch.ok("echo mine | tee notes > second.old; [ $(stat -c %a sampler.data) = 600 ]");
     scratch.fails("sampler record -o notes -- true", 125, "not a recording");
     scratch.fails("sampler record -o second -- true", 125, "second.old exists");
     scratch.fails("sampler flamegraph -o second", 1, "is a recording");
     scratch.fails("sampler record -o missing/file -- true", 125, "can't write missing/file");
-    scratch.ok("[ $(cat notes second.old | grep -c mine) = 2 ]; cmp second sampler.data; ! ls *.new");
+    scratch.ok("[ $(cat notes second.old | grep -c mine) = 2 ]; cmp second sampler.data; absent *.new");
     scratch.ok("ln -s /dev/null device; sampler record -o device -- true; [ -c device ]; [ ! -e device.old ]");
 }
 
@@ -47,7 +47,7 @@ fn a_binary_that_is_deleted_or_rebuilt_while_it_runs_keeps_its_names() {
     for flags in ["", "-Wl,--build-id=none"] {
         let scratch = Scratch::after(&format!(
             "build split.c {flags}; build chain.c {flags}
-             sampler record -- sh -c './split 500 & until [ /proc/$!/exe -ef split ]; do :; done; mv chain split; wait'"
+             sampler record -- sh -ec './split 500 & until [ /proc/$!/exe -ef split ]; do :; done; mv chain split; wait $!'"
         ));
         scratch.shares("--process split").expect(&SPLIT, 5.0);
     }

@@ -92,8 +92,8 @@ fn points_keep_waiting_apart_and_can_be_summed() {
 #[test]
 fn attaching_switches_markers_on() {
     check_marked(&Scratch::after(
-        "build marked.c; ./marked later & until_true 'test -e ready'; sampler record --pid $! &
-         until_true 'sampler control status | grep ^recording'; touch go; wait",
+        "build marked.c; ./marked later & program=$!; until_true 'test -e ready'; sampler record --pid $! &
+         until_true 'sampler control status | grep ^recording'; touch go; wait $program $!",
     ));
 }
 
@@ -156,8 +156,8 @@ fn the_header_is_strict_c99_and_one_macro_compiles_it_away() {
         printf '#include <sampler.h>\nvoid other(void) { sampler_end(); }\n' > b.c
         strict() { cc -std=c99 -Wall -Wextra -pedantic -Werror -I"$F/../../include" a.c b.c "$@"; }
         c++ -fsyntax-only -Wall -Wextra -Wold-style-cast -Wzero-as-null-pointer-constant -Werror -I"$F/../../include" -xc++ b.c
-        strict -o marked; strict -DSAMPLER_DISABLE -o bare; ! grep -q sampler-markers bare
-        (ulimit -f 1000; ./marked); sampler record -- sh -c 'ulimit -n 50; ulimit -v 20000; exec ./marked'"#,
+        strict -o marked; strict -DSAMPLER_DISABLE -o bare; grep -q sampler-markers marked; not grep -q sampler-markers bare
+        (ulimit -f 1000; ./marked); sampler record -- sh -ec 'ulimit -n 50; ulimit -v 20000; exec ./marked'"#,
     );
     assert_eq!(rows(&scratch, "--view spans", &["span", "count", "unfinished"]), json!([["a", 1, 0]]));
 }

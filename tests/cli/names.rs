@@ -111,7 +111,7 @@ fn a_stripped_binary_is_named_later_and_elsewhere() {
 #[test]
 fn damage_costs_only_what_it_touches_and_is_told() {
     let scratch = Scratch::new();
-    let said = scratch.ok("build chain.c; yes | head -c 900 > junk; objcopy --update-section .debug_info=junk chain; sampler record -- ./chain").stderr;
+    let said = scratch.ok("build chain.c; printf 'y\\n%.0s' {1..450} > junk; objcopy --update-section .debug_info=junk chain; sampler record -- ./chain").stderr;
     assert!(said.contains("chain: damaged DWARF"), "{said}");
     scratch.stacks("").expect(&[";main;outer;middle;"]);
     for (section, warning) in [(".debug_abbrev", "DWARF"), (".debug_line", "DWARF"), (".strtab", "ELF")] {

@@ -78,7 +78,7 @@ fn a_command_that_cannot_start_is_explained() {
     scratch.fails("sampler record", 125, "nothing to record");
     scratch.fails("sampler record -F 0 -- true", 125, "above zero");
     scratch.fails("sampler record -F 99 -c 5 -- true", 125, "cannot be used with");
-    scratch.ok("! ls sampler.data*");
+    scratch.ok("absent sampler.data*");
 }
 
 #[test]
@@ -105,7 +105,7 @@ fn a_signal_reaches_the_command_and_the_file_is_finished() {
 #[test]
 fn a_killed_recorder_leaves_a_readable_file() {
     let scratch = Scratch::after(
-        "build split.c; set -m; sampler record -- ./split 60000 & until_true '[ $(samples) -gt 800 ]'; kill -KILL -- -$!; ! wait $!",
+        "build split.c; set -m; sampler record -- ./split 60000 & until_true '[ $(samples) -gt 800 ]'; kill -KILL -- -$!; exits 137 wait $!",
     );
     assert_eq!(scratch.report("")["quality"]["finished"], false);
     assert!(scratch.ok("sampler report").stderr.contains("unfinished"));

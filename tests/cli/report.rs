@@ -62,7 +62,7 @@ fn hostile_names_stay_text_everywhere() {
 #[test]
 fn flamegraph_can_record_and_keeps_no_recording() {
     let scratch = Scratch::after(
-        "build split.c; mkdir tmp; TMPDIR=tmp sampler flamegraph --reverse -- ./split 200; rmdir tmp; ! ls sampler.data*",
+        "build split.c; mkdir tmp; TMPDIR=tmp sampler flamegraph --reverse -- ./split 200; rmdir tmp; absent sampler.data*",
     );
     assert!(std::fs::read_to_string(scratch.path("flamegraph.svg")).unwrap().contains("<title>half ("));
 }
@@ -70,9 +70,11 @@ fn flamegraph_can_record_and_keeps_no_recording() {
 #[test]
 fn a_closed_pipe_is_success_and_a_wrong_call_is_2() {
     let scratch = Scratch::after("cp $F/format-1.data sampler.data");
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    assert!(scratch.command("sampler report --view tree 2>&1").stdout(writer).status().unwrap().success());
+    for script in ["sampler report --view tree 2>&1", "sampler completions zsh"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        assert!(scratch.command(script).stdout(writer).status().unwrap().success(), "{script}");
+    }
     scratch.fails("sampler report --view hotpot", 2, "hotspot");
     scratch.fails("sampler report --view cpu --by line", 2, "--view hotspot");
     scratch.fails("sampler report --time 5s", 2, "2s..5s");
@@ -82,9 +84,7 @@ fn a_closed_pipe_is_success_and_a_wrong_call_is_2() {
 
 #[test]
 fn completions_and_man_pages_come_from_the_flags() {
-    let scratch = Scratch::after(
-        "sampler man pages; sampler completions bash > script; bash -n script; sampler completions zsh | true",
-    );
+    let scratch = Scratch::after("sampler man pages; sampler completions bash > script; bash -n script");
     let completed = scratch.ok(
         ". ./script; COMP_WORDS=(sampler report --slo); COMP_CWORD=2; _sampler sampler --slo report; echo $COMPREPLY",
     );

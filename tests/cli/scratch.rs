@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
@@ -12,7 +13,21 @@ pub const CHAIN: &str = ";main;outer;middle;wrapper;core;";
 
 /// Shell functions for every script. `build` compiles a fixture optimised and without frame pointers, `nobody` runs a
 /// command as an ordinary user, and `until_true` waits for a condition.
+///
+/// `exits STATUS COMMAND` wants that status, and `not` wants 1, so that neither a crash, a missing command nor grep's
+/// missing file passes for "no". `absent` wants none of its paths to exist. `wait` fails if any of the given jobs did.
 const PRELUDE: &str = r#"
+set -o pipefail; shopt -s inherit_errexit
+exits() {
+    local status=0; "${@:2}" || status=$?
+    [ $status = $1 ] || { echo "status $status, not $1: ${*:2}" >&2; return 98; }
+}
+not() { exits 1 "$@"; }
+absent() { local path; for path; do if [ -e "$path" ] || [ -L "$path" ]; then echo "$path exists" >&2; return 98; fi; done; }
+wait() {
+    [ $# != 0 ] || { builtin wait; echo 'a bare wait ignores failures: name the jobs' >&2; return 98; }
+    local job status=0; for job; do builtin wait $job || status=$?; done; return $status
+}
 build() {
     source=$1; shift
     ${CC:-cc} -O2 -g -fomit-frame-pointer -fno-optimize-sibling-calls -fno-builtin -pthread -I"$F" -I"$F/../../include" "$F/$source" -o "${source%.*}" "$@"
@@ -22,7 +37,7 @@ until_true() {
     tries=0
     until eval "$1" >/dev/null 2>&1; do tries=$((tries + 1)); [ $tries -lt 1200 ] || { echo "never true: $1" >&2; exit 99; }; sleep 0.05; done
 }
-samples() { sampler report --format json "$@" 2>/dev/null | sed -n 's/^  "samples": \([0-9]*\),/\1/p'; }
+samples() { sampler report --format json "$@" 2>/dev/null | sed -n 's/^  "samples": \([0-9]*\),/\1/p' | grep .; }
 "#;
 
 /// The fixtures' right answers are in CPU time, so a recording samples that unless it names an event, whatever counters
@@ -35,6 +50,35 @@ fn on_the_clock(script: &str) -> String {
         let has_chosen = flags.split(' ').any(|flag| flag == "-e") || before.ends_with("DEFAULT_EVENTS=1 ");
         [&*before, "sampler record ", if has_chosen { "" } else { "-e cpu-clock " }, after].concat()
     })
+}
+
+/// Finds a check whose failure `bash -e` ignores: `! COMMAND` as a statement, even in a quoted script, or `A && B`
+/// outside quotes and conditions.
+fn ignored_check(script: &str) -> Option<&'static str> {
+    let starts_statement = |before: &str| {
+        let before = before.trim_end_matches(' ');
+        let word = before.rsplit([' ', ';', '\n']).next().unwrap();
+        before.ends_with([';', '\n', '&', '|', '(', '{', '\'', '"']) || ["", "do", "then", "else"].contains(&word)
+    };
+    if script.match_indices("! ").any(|(at, _)| starts_statement(&script[..at])) {
+        return Some("`! COMMAND`: write `not COMMAND`");
+    }
+    let (mut unquoted, mut quote, mut letters) = (String::new(), None, script.chars());
+    while let Some(letter) = letters.next() {
+        match (quote, letter) {
+            (None | Some('"'), '\\') => _ = letters.next(),
+            (None, '\'' | '"') => quote = Some(letter),
+            (None, _) => unquoted.push(letter),
+            _ => quote = quote.filter(|&quote| quote != letter),
+        }
+    }
+    let is_ignored = |statement: &str| {
+        let is_condition = |word| ["if", "elif", "while", "until", "[["].contains(&word);
+        statement
+            .split_once("&&")
+            .is_some_and(|(left, right)| !left.split(' ').any(is_condition) && !right.contains("||"))
+    };
+    unquoted.split([';', '\n']).any(is_ignored).then_some("`A && B`: write `A; B`")
 }
 
 pub struct Scratch(tempfile::TempDir);
@@ -81,6 +125,9 @@ impl Scratch {
     }
 
     pub fn command_for(&self, script: &str, seconds: u32) -> Command {
+        if let Some(check) = ignored_check(script) {
+            panic!("bash -e ignores the failure of {check}\n{script}");
+        }
         let (mut command, script) = (Command::new("timeout"), format!("{PRELUDE}{}", on_the_clock(script)));
         command
             .args(["--foreground", "-sKILL", &seconds.to_string(), "bash", "-ec", &script])
@@ -97,7 +144,8 @@ impl Scratch {
     pub fn run(&self, script: &str) -> Ran {
         let output = self.command(script).output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Ran { status: output.status.code().unwrap_or(-1), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        let status = output.status.code().unwrap_or_else(|| 128 + output.status.signal().unwrap());
+        Ran { status, stdout: text(&output.stdout), stderr: text(&output.stderr) }
     }
 
     #[track_caller]
@@ -191,4 +239,38 @@ impl Column {
 pub fn line_of(fixture: &str, text: &str) -> String {
     let source = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fixtures").join(fixture));
     (source.unwrap().lines().position(|line| line.contains(text)).unwrap() + 1).to_string()
+}
+
+#[test]
+fn a_script_fails_with_any_of_its_checks() {
+    let scratch =
+        Scratch::after("touch file; ln -s nowhere link; not false; exits 7 sh -c 'exit 7'; absent *.new other");
+    for check in [
+        "not true",
+        "not ./file",
+        "not no-such-command",
+        "not grep word no-such-file",
+        "not sh -c 'kill -KILL $$'",
+        "absent other fil*",
+        "absent link",
+        "false | cat",
+        "value=$(false; echo)",
+        "false & first=$!; true & wait $first $!",
+        "false & wait",
+        "samples -i file",
+    ] {
+        assert_ne!(scratch.run(&format!("{check}; true")).status, 0, "{check}");
+    }
+}
+
+#[test]
+fn checks_that_bash_ignores_are_refused() {
+    for script in ["! a", "a; ! b", "a\n  ! b", "for a in b; do ! c; done", "sh -c '! a'", "a 'b' && c; d"] {
+        assert!(ignored_check(script).is_some(), "{script}");
+    }
+    for script in
+        ["[ ! -e a ]", "a & wait $! ", "while ! a; do b; done", "if a && b; then c; fi", "a && b || c", "a 'b && c'"]
+    {
+        assert_eq!(ignored_check(script), None, "{script}");
+    }
 }

@@ -8,7 +8,7 @@ fn attaching_finds_descendants_and_leaves_them_running() {
         "build split.c; mkdir 'a folder'; mv split 'a folder'
          sh -c \"'a folder/split' 60000 & echo \\$! > pid; wait\" &
          until_true '[ /proc/$(cat pid)/exe -ef a*/split ]'; trap 'kill $(cat pid)' EXIT
-         sampler record --pid $! --max-samples 600; kill -0 $! $(cat pid)",
+         sampler record --pid $! --max-samples 600; kill -0 $!; grep '^State:.[RS]' /proc/$(cat pid)/status",
     );
     scratch.shares("").expect(&SPLIT, 7.0);
     scratch.stacks("").expect(&[";split;", ";main;"]);
@@ -45,7 +45,7 @@ fn two_hundred_short_children_all_have_their_mappings() {
 fn each_rank_gets_its_own_file_and_they_read_as_one() {
     let scratch = Scratch::after(
         "build split.c; build chain.c
-         for rank in 0 1; do RANK=$rank sampler record -o 'rank%q{RANK}-%h' --process 'spl*' -- sh -c './chain; ./split 300'; done",
+         for rank in 0 1; do RANK=$rank sampler record -o 'rank%q{RANK}-%h' --process 'spl*' -- sh -ec './chain; ./split 300'; done",
     );
     let inputs = "-i rank0-$(uname -n) -i rank1-$(uname -n)";
     assert_eq!(
@@ -107,7 +107,7 @@ fn a_cgroup_keeps_others_out() {
     let scratch = Scratch::after(
         r#"build split.c; build chain.c
            group=$(awk '$3 == "cgroup2" { print $2; exit }' /proc/mounts)/sampler-test-$$; mkdir $group; trap "rmdir $group" EXIT
-           sampler record --cgroup $group -- sh -c "./chain; echo \$\$ > $group/cgroup.procs; ./split 400""#,
+           sampler record --cgroup $group -- sh -ec "./chain; echo \$\$ > $group/cgroup.procs; ./split 400""#,
     );
     scratch.shares("").expect(&[("half", 50.0), ("outer", 0.0)], 6.0);
     scratch.fails("sampler record --cgroup . -- true", 125, "not a cgroup");
@@ -120,7 +120,7 @@ fn a_program_in_a_container_gets_its_own_names_and_map() {
     let scratch = Scratch::after(
         r#"build generated.c -Wl,--build-id=none; build chain.c; cp chain app
            inside='mount --bind generated app; mount -t tmpfs none /tmp; exec ./app map'
-           sampler record -- unshare --mount --pid --fork sh -c "$inside""#,
+           sampler record -- unshare --mount --pid --fork sh -ec "$inside""#,
     );
     scratch.shares("--process app").expect(&[("run", 100.0), ("first", 50.0), ("outer", 0.0)], 25.0);
 }

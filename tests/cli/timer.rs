@@ -102,7 +102,7 @@ fn attaching_finds_changing_threads_and_leaves_them_untraced() {
         "build crowd.c; ./crowd 600 > out & trap \"kill $!\" EXIT; until_true 'grep ready out'
          timed --pid $! --max-samples 300
          until_true \"[ \\$(cat /proc/$!/task/*/status | grep -c '^TracerPid:.0') -ge 600 ]\"
-         [ $(cat /proc/$!/task/*/status | grep -c '^State:.[tT]') = 0 ]",
+         cat /proc/$!/task/*/status > states || true; grep -q '^State:.[RS]' states; not grep '^State:.[tT]' states",
     );
     scratch.stacks("").expect(&[";crowd;", ";spin;"]);
 }

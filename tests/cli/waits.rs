@@ -114,7 +114,7 @@ fn a_joined_thread_is_not_idle_and_each_kind_of_wait_has_its_object() {
         r#"printf '#include <pthread.h>\n#include <fcntl.h>\n#include <sys/select.h>
             void *opens(void *fifo) { fd_set set = {0}; int file = open(fifo, O_RDONLY); FD_SET(file, &set); select(file + 1, &set, 0, 0, 0); return 0; }
             int main() { pthread_t thread; pthread_create(&thread, 0, opens, "fifo"); return pthread_join(thread, 0); }' | cc -xc - -static -o joins
-        mkfifo fifo; sampler record --wall -- ./joins & until_true 'sampler control status'; sleep 0.6; sleep 0.2 > fifo; wait"#,
+        mkfifo fifo; sampler record --wall -- ./joins & until_true 'sampler control status'; sleep 0.6; sleep 0.2 > fifo; wait $!"#,
     );
     let waits = scratch.report("--view waits")["rows"].take();
     let objects = waits.as_array().unwrap().iter().filter(|row| row["function"] == "opens" && row["kind"] == "io");

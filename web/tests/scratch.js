@@ -13,6 +13,7 @@ export const folder = mkdtempSync(join(tmpdir(), "sampler-page-"));
 process.on("exit", () => rmSync(folder, { recursive: true }));
 
 const PRELUDE = `
+set -o pipefail; shopt -s inherit_errexit
 sampler() { "$SAMPLER" "$@"; }
 build() { source=$1; shift; cc -O2 -g -fno-optimize-sibling-calls -pthread -I"$F/../../include" "$F/$source" -o "\${source%.*}" "$@"; }
 `;
