@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use crate::scratch::{Scratch, line_of};
+use crate::scratch::{Fields, Scratch, line_of};
 
 fn hottest<'a>(annotation: &'a Value, list: &str) -> &'a Value {
-    annotation[list].as_array().unwrap().iter().max_by_key(|row| row["samples"].as_u64()).unwrap()
+    annotation[list].as_array().unwrap().iter().max_by_key(|row| row.at("samples").as_u64().unwrap()).unwrap()
 }
 
 #[test]
@@ -39,7 +39,8 @@ fn the_cases_of_a_switch_are_blocks_of_its_loop_and_the_source_ends_with_the_fun
                 "{flags} {case}: {blocks:?}"
             );
         }
-        assert!(!annotation["lines"].to_string().contains("neighbour"));
+        let source = annotation["lines"].to_string();
+        assert!(source.contains("case 5") && !source.contains("neighbour"), "{source}");
     }
 }
 
@@ -73,6 +74,7 @@ fn changed_files_are_never_shown_as_if_they_matched() {
     assert!(shows_source(""), "only the content counts");
     scratch.ok("cp -r src moved; sed -i '3i // new' src/split.c; cp split kept; cc -O1 -g -I$F src/split.c -o split");
     let ran = scratch.ok("sampler annotate half --asm");
+    assert!(ran.stdout.starts_with("half in split"), "{}", ran.stdout);
     assert!(!ran.stdout.contains("BURN") && !ran.stdout.contains("block 0x"), "{}", ran.stdout);
     assert!(ran.stderr.contains("split.c has changed") && ran.stderr.contains("/split has changed"), "{}", ran.stderr);
     assert!(shows_source("--source moved") && shows_source("--source $PWD/src=moved"));

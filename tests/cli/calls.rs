@@ -1,7 +1,7 @@
 //! Counting calls.
 #![cfg(target_arch = "x86_64")]
 
-use crate::scratch::{Column, Scratch, line_of};
+use crate::scratch::{Column, Fields, Scratch, line_of};
 
 fn counts(scratch: &Scratch, flags: &str) -> Column {
     scratch.column(&format!("--view calls {flags}"), "function", "calls")
@@ -11,13 +11,13 @@ fn counts(scratch: &Scratch, flags: &str) -> Column {
 fn sites(scratch: &Scratch, callee: &str) -> Vec<String> {
     let report = scratch.report("--view call-site");
     let rows =
-        report["rows"].as_array().unwrap().iter().filter(|row| row["callee"] == callee && !row["calls"].is_null());
+        report["rows"].as_array().unwrap().iter().filter(|row| row["callee"] == callee && !row.at("calls").is_null());
     let describe = |row: &serde_json::Value| {
         format!(
             "{} {}{}",
             row["caller"].as_str().unwrap(),
             row["calls"],
-            if row["tail"] == true { " tail" } else { "" }
+            if row.at("tail") == true { " tail" } else { "" }
         )
     };
     let mut sites: Vec<_> = rows.map(describe).collect();
@@ -70,12 +70,16 @@ fn libraries_that_take_turns_at_one_address_are_told_apart_and_levels_can_be_set
         "CC=c++ build busy.cc; for plugin in first=3 other=5; do build visitor.c -shared -fPIC -DNAME=${plugin%=*} -DTIMES=${plugin#*=}; mv visitor ${plugin%=*}.so; done
          sampler record --calls -- ./busy ./first.so ./other.so ./first.so",
     );
-    counts(&scratch, "").expect(&[("enter", 3.0), ("first", 2.0), ("other", 1.0), ("malloc", 0.0)], 0.0);
+    counts(&scratch, "").expect(&[("enter", 3.0), ("first", 2.0), ("other", 1.0)], 0.0);
+    counts(&scratch, "").expect_no("malloc");
     assert_eq!(sites(&scratch, "in_child")[..1], ["first 6"]);
     assert!(sites(&scratch, "in_child").contains(&"other 5".to_owned()));
 
     let said = scratch.ok("sampler record -q --calls=libc=exports,first=exports,other.so=minimal,typo=all -- ./busy ./first.so ./other.so").stderr;
-    counts(&scratch, "").expect(&[("enter", 1.0), ("first", 0.0), ("other", 0.0)], 0.0);
+    let exported = counts(&scratch, "");
+    exported.expect(&[("enter", 1.0)], 0.0);
+    exported.expect_no("first");
+    exported.expect_no("other");
     assert!(
         sites(&scratch, "malloc").contains(&"main 300".to_owned())
             && sites(&scratch, "in_child").contains(&"other 5".to_owned())
@@ -112,13 +116,13 @@ fn samples_in_stubs_unwind_and_counts_join_every_view() {
     for filter in ["--time ..1h", "--thread busy", "--focus worker"] {
         let rows = scratch.report(&format!("--view calls {filter}"))["rows"].take();
         assert!(
-            rows[0]["function"].is_string() && rows.as_array().unwrap().iter().all(|row| row["calls"].is_null()),
+            rows[0]["function"].is_string() && rows.as_array().unwrap().iter().all(|row| row.at("calls").is_null()),
             "{filter}"
         );
     }
     scratch.ok("build chain.c; sampler record --calls -- ./chain");
     let rows = scratch.report("--function core")["rows"].take();
-    assert!(rows.as_array().unwrap().iter().any(|row| row["role"] == "self" && row["calls"].is_null()), "{rows}");
+    assert!(rows.as_array().unwrap().iter().any(|row| row["role"] == "self" && row.at("calls").is_null()), "{rows}");
 }
 
 #[test]
@@ -153,11 +157,12 @@ fn a_signal_just_before_an_exec_costs_no_counts() {
 #[test]
 fn a_function_with_debug_information_needs_no_symbol_and_one_that_ran_inlined_is_not_uncalled() {
     let scratch = Scratch::after(
-        r#"printf '#include "burn.h"\nvoid inlined() { BURN(100); }\nint main() { inlined(); }' | cc -O3 -g -I$F -xc - -Wl,-x
+        r#"printf '#include "burn.h"\nvoid inlined() { BURN(100); }\nvoid never() { sink++; }\nint main() { inlined(); }' | cc -O3 -g -I$F -xc - -Wl,-x
         sampler record --calls -- ./a.out"#,
     );
     assert!(counts(&scratch, "").of("clock_ms") > 1.0);
-    assert!(!counts(&scratch, "--uncalled").0.contains_key("inlined"));
+    let uncalled = counts(&scratch, "--uncalled").0;
+    assert!(uncalled.contains_key("never") && !uncalled.contains_key("inlined"), "{uncalled:?}");
 }
 
 #[test]
@@ -200,14 +205,10 @@ fn go_is_refused_by_name_and_still_sampled() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root, and a folder that allows setuid"]
 fn an_ordinary_user_counts_too_and_a_setuid_program_keeps_its_privilege() {
     let scratch = Scratch::shared();
     let ran = scratch.ok("build split.c; cp $(command -v id) id; chmod 4755 id; nobody sampler record --calls -- sh -c './id -u; ./split 100'");
-    assert!(
-        ran.stdout == scratch.ok("nobody ./id -u").stdout && ran.stderr.contains("its privileges"),
-        "{}",
-        ran.stderr
-    );
+    assert!(ran.stdout == "0\n" && ran.stderr.contains("its privileges"), "{}", ran.stderr);
     counts(&scratch, "").expect(&[("half", 1.0)], 0.0);
 }

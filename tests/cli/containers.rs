@@ -29,9 +29,10 @@ fn tasks_outside_the_pid_namespace_have_a_row_of_their_own_and_no_false_names() 
          unshare --pid --fork --mount-proc sampler record --all -- sh -ec 'echo > start; read line < done; ./split 300'; wait $!",
     );
     let processes = scratch.column("--view process", "process", "samples");
-    assert!(processes.of("[outside this pid namespace]") > 100.0 && processes.of("chain") == 0.0, "{:?}", processes.0);
+    assert!(processes.of("[outside this pid namespace]") > 100.0, "{:?}", processes.0);
+    processes.expect_no("chain");
     scratch.shares("--process split").expect(&SPLIT, 7.0);
-    assert_eq!(scratch.shares("").of("core"), 0.0);
+    scratch.shares("").expect_no("core");
     assert!(scratch.ok("sampler report").stderr.contains("--pid=host"));
     scratch.fails("unshare --pid --fork sampler record --all -- true", 125, "another pid namespace");
 }

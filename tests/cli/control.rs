@@ -40,7 +40,7 @@ fn only_what_runs_while_resumed_is_sampled_and_it_has_its_names() {
     let states: Vec<_> = printed.stdout.lines().map(|line| line.split(':').next().unwrap()).collect();
     assert_eq!(states, ["paused", "recording", "paused", "stopped"]);
     assert_eq!(scratch.json("cat at-stop")["quality"]["finished"], true);
-    assert_eq!(scratch.shares("").of("half"), 0.0);
+    scratch.shares("").expect_no("half");
     scratch.stacks("--process chain").expect(&[";main;outer;middle;"]);
     scratch.fails("sampler control status", 1, "no recorder is writing");
 }

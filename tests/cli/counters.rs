@@ -39,7 +39,7 @@ fn the_second_default_event_costs_the_first_no_stack() {
     let stacks = |mode| {
         let scratch = Scratch::after(&format!("{PMU}; pmu {mode} record --ring-size 512K -- ./split 500"));
         let stack_of = |config| opened(&scratch).iter().find(|event| event.config == config).map(|event| event.stack);
-        (stack_of(0), stack_of(1), scratch.report("--view hotspot")["rows"][0]["cpi"].as_f64().map(f64::round))
+        (stack_of(0), stack_of(1), scratch.rows("--view hotspot")[0]["cpi"].as_f64().map(f64::round))
     };
     assert_eq!(stacks("absent"), (Some(32 << 10), None, None));
     assert_eq!(stacks("works"), (Some(32 << 10), Some(8 << 10), Some(1.0)));
@@ -126,6 +126,7 @@ fn no_stack_that_skid_has_falsified_passes_for_whole() {
         let scratch = Scratch::after(&format!("build skid.c; build chatter.c; ./skid {steps} dwarf ./chatter"));
         let [truth, skid] = ["truth.data", "skid.data"].map(|input| in_time_order(&scratch, input));
         assert!(truth.len() == 1000 && truth.iter().all(|stack| stack.starts_with("_start;")));
+        assert_eq!(skid.len(), truth.len());
         let unmarked: Vec<_> =
             std::iter::zip(&truth, &skid).filter(|(_, got)| !got.starts_with("[cut: precise event]")).collect();
         assert!((100..1000).contains(&unmarked.len()), "{} are unmarked", unmarked.len());
@@ -139,6 +140,8 @@ fn no_stack_that_skid_has_falsified_passes_for_whole() {
 fn a_chain_of_frame_pointers_is_not_cut_where_skid_crossed_a_call() {
     let scratch = Scratch::after("build skid.c; build chatter.c -O0 -fno-omit-frame-pointer; ./skid 10 fp ./chatter");
     let stacks = in_time_order(&scratch, "skid.data");
+    let in_main = stacks.iter().filter(|stack| stack.contains(";main;")).count();
+    assert!(stacks.len() == 1000 && in_main > 500, "{in_main} of {} are under main", stacks.len());
     let calls = [
         "main;left",
         "left;left_leaf",

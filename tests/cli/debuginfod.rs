@@ -39,7 +39,7 @@ fn names_are_fetched_stored_in_the_recording_and_cached() {
         environment(port)
     ));
     scratch.stacks("").expect(&[CHAIN]);
-    assert_eq!(scratch.shares("-i without").of("middle"), 0.0);
+    scratch.shares("-i without").expect_no("middle");
     let cached = scratch
         .ok(&format!("{}; ls cache/*/debuginfo; sampler report -i without --view module", environment(port)))
         .stdout;

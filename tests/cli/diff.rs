@@ -4,7 +4,9 @@ use crate::scratch::Scratch;
 
 fn changed(scratch: &Scratch, arguments: &str) -> Vec<String> {
     let diff = scratch.json(&format!("sampler diff --format json {arguments}"));
-    let rows = diff["rows"].as_array().unwrap().iter().filter(|row| row["verdict"] != "same");
+    let rows = diff["rows"].as_array().unwrap();
+    assert!(!rows.is_empty(), "nothing was compared: {diff}");
+    let rows = rows.iter().filter(|row| row["verdict"] != "same");
     rows.map(|row| format!("{} {}", row["function"].as_str().unwrap(), row["verdict"].as_str().unwrap())).collect()
 }
 

@@ -1,6 +1,6 @@
 //! Choosing events.
 
-use crate::scratch::{SPLIT, Scratch};
+use crate::scratch::{Fields, SPLIT, Scratch};
 
 fn is_supported(scratch: &Scratch, event: &str) -> bool {
     let listing = scratch.json("sampler events --format json");
@@ -23,7 +23,7 @@ fn two_events_are_kept_apart_and_counted_exactly() {
         .column("--view hotspot --event cpu-clock", "function", "page-faults")
         .expect(&[("touch_many", 3000.0)], 5.0);
     let events = &scratch.report("")["events"];
-    assert_eq!(events[1]["count"], events[1]["samples"]);
+    assert_eq!(events[1].number("count"), events[1].number("samples"));
     assert!(events[2]["samples"].as_u64().unwrap() * 10 <= events[2]["count"].as_u64().unwrap());
 }
 

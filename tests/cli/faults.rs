@@ -113,11 +113,11 @@ fn a_daemon_that_is_left_behind_neither_holds_the_recorder_nor_dies() {
 }
 
 #[test]
-#[ignore = "needs root"]
+#[ignore = "needs root, and a folder that allows setuid"]
 fn a_setuid_command_runs_as_it_would_alone_and_the_lack_of_samples_is_explained() {
     let scratch = Scratch::shared();
     let ran = scratch.ok("cp $(command -v id) id; chmod 4755 id; nobody sampler record -- ./id -u");
-    assert!(ran.stdout == scratch.ok("nobody ./id -u").stdout && ran.stderr.contains("setuid"), "{}", ran.stderr);
+    assert!(ran.stdout == "0\n" && ran.stderr.contains("setuid"), "{}", ran.stderr);
 }
 
 #[test]
@@ -149,7 +149,8 @@ fn nothing_that_another_user_plants_makes_root_hang_disclose_or_write() {
              until_true 'grep . pid'; map=/tmp/perf-$(head -1 pid).map; until [ $map != /tmp/perf-.map ]; do map=/tmp/perf-$(head -1 pid).map; done
              {plant}; touch go; wait $!; rm $map go pid; sampler report --view hotspot > shown; grep -w half shown; not grep secret shown"
         ));
-        assert!(scratch.shares("").of("half") > 0.0 && scratch.shares("").of("secret") == 0.0);
+        assert!(scratch.shares("").of("half") > 0.0);
+        scratch.shares("").expect_no("secret");
     }
     scratch.fails(
         "rm sampler.data*; nobody ln -s $PWD/secret sampler.data; sampler record -- true",

@@ -1,6 +1,6 @@
 //! Recordings on disk: what is never overwritten, and what still reads.
 
-use crate::scratch::{SPLIT, Scratch};
+use crate::scratch::{Fields, SPLIT, Scratch};
 
 #[test]
 fn a_replaced_recording_is_kept_and_other_files_are_left_alone() {
@@ -59,7 +59,7 @@ fn what_is_not_a_recording_is_explained() {
         Scratch::after(r"touch empty; echo some other file > text; mkfifo pipe; printf 'SAMPLER\0\143\0\0\0' > future");
     for (file, cause) in [
         ("absent", "sampler record -- COMMAND"),
-        ("empty", "empty"),
+        ("empty", "is empty"),
         ("text", "not a sampler recording"),
         ("pipe", "is empty"),
         (".", "not a regular file"),
@@ -104,7 +104,7 @@ fn the_recording_of_format_1_opens_whole() {
     ];
     let show = |(flags, fields): (&str, &str)| {
         let line = |row: &serde_json::Value| {
-            fields.split(' ').map(|field| format!("{} ", row[field])).collect::<String>() + "\n"
+            fields.split(' ').map(|field| format!("{} ", row.at(field))).collect::<String>() + "\n"
         };
         scratch.report(&format!("{flags} -n 8"))["rows"].as_array().unwrap().iter().map(line).collect::<String>()
     };

@@ -2,7 +2,7 @@
 //!
 //! `.ci/guest` prepares the folder that `SAMPLER_GUEST` names: the kernel, busybox, and our binary for aarch64.
 
-use crate::scratch::{CHAIN, SPLIT, Scratch, line_of};
+use crate::scratch::{CHAIN, Fields, SPLIT, Scratch, line_of};
 
 /// Each file in `/out` comes back over the console.
 const INIT: &str = r#"#!/bin/busybox sh
@@ -98,7 +98,7 @@ fn hardware_events_on_aarch64() {
     }
     let exact = scratch.report("-i period.data")["events"][1].clone();
     println!("{exact}");
-    assert_eq!(exact["samples"].as_u64(), exact["count"].as_u64().map(|count| count / 1_000_000));
+    assert_eq!(exact.number("samples"), (exact.number("count") / 1e6).floor());
     assert!(scratch.ok("sampler report -i default.data --by line").stderr.contains("skid"));
 
     let shared = scratch.report("-i shared.data")["events"][4].clone();

@@ -4,17 +4,11 @@ use std::io::{Read, Write};
 
 use serde_json::{Value, json};
 
-use crate::scratch::Scratch;
+use crate::scratch::{Fields, Scratch};
 
 /// Some fields of each row.
 fn rows(scratch: &Scratch, flags: &str, fields: &[&str]) -> Value {
-    let report = scratch.report(flags);
-    report["rows"]
-        .as_array()
-        .unwrap()
-        .iter()
-        .map(|row| fields.iter().map(|field| row[field].clone()).collect::<Value>())
-        .collect()
+    scratch.rows(flags).iter().map(|row| fields.iter().map(|field| row.at(field).clone()).collect::<Value>()).collect()
 }
 
 fn check_marked(scratch: &Scratch) {
@@ -33,7 +27,16 @@ fn check_marked(scratch: &Scratch) {
     ] {
         assert_eq!(slow(flags), slow(""), "{flags}");
     }
-    assert_eq!(["--request r2", "--span query", "--request r7 --span query"].map(slow), [0.0; 3]);
+    scratch.shares("--request 'r[0-6]'").expect_no("slow_path");
+    // These are too short, or too much asleep, to be sure of a sample. Their spans show that the filter matches.
+    for flags in ["--request r2", "--span query", "--request r7 --span query"] {
+        assert!(scratch.column(&format!("--view spans {flags}"), "span", "count").of("query") > 0.0, "{flags}");
+        let report = scratch.report(&format!("--view hotspot {flags}"));
+        assert!(
+            report["rows"].as_array().unwrap().iter().all(|row| row.at("function") != "slow_path"),
+            "{flags}: {report}"
+        );
+    }
 }
 
 #[test]
@@ -84,7 +87,7 @@ fn points_keep_waiting_apart_and_can_be_summed() {
         time(1, 1) == time(0, 0) + time(1, 0)
             && time(2, 1) == time(2, 0)
             && time(2, 0) >= 20_000_000
-            && times[9][0].is_null(),
+            && times[9].get(0) == Some(&Value::Null),
         "{times}"
     );
 }
@@ -117,7 +120,10 @@ fn threads_forks_recursion_and_libraries_share_one_memory() {
         .expect(&[("thread", 1500.0), ("child", 1.0), ("recurse", 5.0), ("plugin", 2000.0)], 0.0);
     assert_eq!(scratch.column("--view spans", "span", "unfinished").of("thread"), 0.0);
     let inside = rows(&scratch, "--view spans --request whole --span recurse", &["total", "self", "max"]);
-    assert!(inside[0][0] == inside[0][1] && inside[0][0] == inside[0][2], "{inside}");
+    assert!(
+        inside[0][0].as_u64() > Some(0) && inside[0][0] == inside[0][1] && inside[0][0] == inside[0][2],
+        "{inside}"
+    );
     assert_eq!(
         rows(&scratch, "--view spans --request whole --span plugin", &["count", "too_short"]),
         json!([[2000, true]])
@@ -144,7 +150,8 @@ fn a_crash_unbalanced_markers_and_garbage_do_no_harm() {
     assert_eq!(scratch.run("sampler record -- ./unruly unbalanced").status, 137);
     let tree = rows(&scratch, "--view requests --request whole", &["span", "finished"]);
     assert_eq!(tree, json!([["whole", false], ["", true], ["x".repeat(255), false], ["\x1b[2J", false]]));
-    assert!(!scratch.ok("sampler report --view spans").stdout.contains('\x1b'));
+    let shown = scratch.ok("sampler report --view spans").stdout;
+    assert!(shown.contains(r"\x1b[2J") && !shown.contains('\x1b'), "{shown}");
     scratch.ok("sampler record -- ./unruly garbage; for view in spans points requests; do sampler report --view $view; done; sampler html");
     assert_eq!(scratch.report("")["quality"]["finished"], true);
 }

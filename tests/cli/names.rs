@@ -87,7 +87,7 @@ fn a_debug_link_is_followed_unless_it_is_stale() {
             ))
             .stderr;
         assert!(said.contains("chain.debug is for another build"), "{said}");
-        assert_eq!(scratch.shares("").of("half"), 0.0);
+        scratch.shares("").expect_no("half");
     }
 }
 
@@ -105,7 +105,7 @@ fn a_stripped_binary_is_named_later_and_elsewhere() {
     scratch.stacks("--symbols right").expect(&[CHAIN]);
     assert!(names_from(&scratch, "--symbols right").starts_with("DWARF, by --symbols"));
     assert!(scratch.ok("sampler report --symbols wrong").stderr.contains("wrong/chain is for another build"));
-    assert_eq!(scratch.shares("--symbols wrong").of("main"), 0.0);
+    scratch.shares("--symbols wrong").expect_no("main");
 }
 
 #[test]
@@ -132,7 +132,7 @@ fn discarded_code_does_not_shadow_real_code() {
             "build discarded.c -gdwarf-{version} -ffunction-sections -Wl,--gc-sections; sampler record -- ./discarded"
         ));
         scratch.stacks("").expect(&[";main;busy;"]);
-        assert_eq!(scratch.shares("").of("filler"), 0.0);
+        scratch.shares("").expect_no("filler");
         scratch
             .column("--by line --module discarded", "line", "percent")
             .expect(&[(&line_of("discarded.c", "void busy"), 100.0)], 3.0);

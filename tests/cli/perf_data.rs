@@ -1,6 +1,6 @@
 //! Reading what perf recorded.
 
-use crate::scratch::{CHAIN, SPLIT, Scratch};
+use crate::scratch::{CHAIN, Fields, SPLIT, Scratch};
 
 const PERF: &str = "export HOME=$PWD; record() { perf record -q --no-bpf-event -F 997 \"$@\"; }";
 
@@ -31,7 +31,8 @@ fn a_rebuilt_binary_is_never_used_but_the_build_id_cache_is() {
         "{PERF}; build split.c; record -e cpu-clock --call-graph dwarf -o perf.data ./split 400; build split.c -O0"
     ));
     let names = |home| scratch.ok(&format!("HOME={home} sampler report -i perf.data --view hotspot")).stdout;
-    assert!(names("$PWD").contains("third") && !names("/nowhere").contains("third"));
+    let (cached, bare) = (names("$PWD"), names("/nowhere"));
+    assert!(cached.contains("third") && bare.contains("split+0x") && !bare.contains("third"), "{cached}{bare}");
 }
 
 #[test]
@@ -41,7 +42,8 @@ fn a_binary_that_was_overwritten_is_not_used_however_new_the_recording_looks() {
     let names = || scratch.ok("cat piped | sampler report -i - --view hotspot").stdout;
     assert!(names().contains("third"));
     scratch.ok("cp split same; cp same split");
-    assert!(!names().contains("third"));
+    let bare = names();
+    assert!(bare.contains("split+0x") && !bare.contains("third"), "{bare}");
 }
 
 #[test]
@@ -53,7 +55,8 @@ fn a_caller_that_frame_pointers_skip_is_marked_and_groups_give_each_event() {
     ));
     scratch.stacks("-i perf.data").expect(&[";main;"]);
     scratch.shares("-i perf.data --event task-clock").expect(&SPLIT, 5.0);
-    assert_eq!(scratch.report("-i bare")["quality"]["stacks"]["complete"].as_u64().map(|count| count < 10), Some(true));
+    let bare = scratch.report("-i bare");
+    assert!(bare.number("samples") > 80.0 && bare["quality"]["stacks"].number("complete") < 10.0, "{bare}");
 }
 
 #[test]
@@ -70,7 +73,7 @@ fn a_binary_that_the_user_points_to_is_used_without_a_build_id_unless_it_cannot_
     }
     scratch.stacks("-i perf.data --symbols right").expect(&[";main;"]);
     for flags in ["-i perf.data", "-i perf.data --symbols wrong"] {
-        assert_eq!(scratch.shares(flags).of("half"), 0.0, "{flags}");
+        scratch.shares(flags).expect_no("half");
     }
     assert!(scratch.ok("sampler report -i perf.data --symbols wrong").stderr.contains("another build"));
 }
@@ -84,5 +87,6 @@ fn roots_recording_gets_the_jit_map_of_a_users_process() {
          trap 'rm /tmp/perf-$(cat pid).map' EXIT; sampler import perf.data"
     ));
     let shares = scratch.shares("");
-    assert!(shares.of("first") + shares.of("second") > 80.0, "{:?}", shares.0);
+    // A map has no times, so its later name may cover both.
+    assert!(shares.or_zero("first") + shares.of("second") > 80.0, "{:?}", shares.0);
 }

@@ -54,6 +54,7 @@ fn the_command_inherits_what_it_would_alone() {
     for setup in ["true", "trap '' PIPE INT; ulimit -Sn 200; exec <&-"] {
         let [alone, sampled] =
             ["env", "sampler record -q --"].map(|runner| scratch.ok(&format!("{setup}; {runner} {look}; true")));
+        assert!(alone.stdout.contains("SigIgn") && alone.stdout.contains("PATH="), "{}", alone.stderr);
         assert_eq!((sampled.stdout, sampled.stderr), (alone.stdout, alone.stderr));
     }
     assert_eq!(scratch.ok("echo through | sampler record cat").stdout, "through\n");
@@ -63,7 +64,10 @@ fn the_command_inherits_what_it_would_alone() {
 fn the_exit_status_is_the_commands() {
     let scratch = Scratch::new();
     for (script, status) in [("exit 7", 7), ("kill -ABRT $$", 134), ("kill -40 $$", 168)] {
-        assert_eq!(scratch.run(&format!("ulimit -c 0; sampler record -- sh -c '{script}'")).status, status);
+        assert_eq!(
+            scratch.run(&format!("rm -f sampler.data; ulimit -c 0; sampler record -- sh -c '{script}'")).status,
+            status
+        );
         assert_eq!(scratch.report("")["quality"]["finished"], true);
     }
 }

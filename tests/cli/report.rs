@@ -7,6 +7,7 @@ fn filters_keep_what_they_name() {
     let scratch = Scratch::new();
     let printed = scratch.ok("build family.c; build split.c; sampler record -- ./family ./split").stdout;
     let forked = printed.split(' ').next().unwrap();
+    let all = scratch.shares("");
     for (filter, kept, dropped) in [
         (&*format!("--pid {forked}"), "in_fork", "half"),
         (&*format!("--tid {forked},1"), "in_fork", "in_left"),
@@ -18,7 +19,8 @@ fn filters_keep_what_they_name() {
         ("--hide half", "third", "half"),
     ] {
         let shares = scratch.shares(filter);
-        assert!(shares.of(kept) > 0.0 && shares.of(dropped) == 0.0, "{filter}: {:?}", shares.0);
+        assert!(shares.of(kept) > 0.0 && all.of(dropped) > 0.0, "{filter}: {:?}", shares.0);
+        shares.expect_no(dropped);
     }
     let ran = scratch.ok("sampler report --view hotspot --thread lefft --format csv");
     assert!(
@@ -43,6 +45,7 @@ fn hostile_names_stay_text_everywhere() {
         ["report", "report --view thread --format json", "report --view thread --format csv", "export --format folded"]
     {
         let ran = scratch.ok(&format!("sampler {command}"));
+        assert!(ran.stdout.contains("[2J"), "{command} doesn't show the name: {}", ran.stdout);
         assert!(!(ran.stdout + &ran.stderr).contains(['\x1b', '\u{fffd}']), "{command}");
     }
     assert_eq!(scratch.report("--view thread")["rows"][0]["thread"], "=<b>&\x1b;x 3");

@@ -44,7 +44,10 @@ fn java_needs_no_flags_and_says_what_it_adds() {
     );
     scratch.ok("sampler record --duration 1s --kill -- java -cp . Hot");
     assert!(scratch.shares("").of("Hot.grind") > 0.0);
-    assert!(!scratch.ok("sampler record --java-options never -- java -version").stderr.contains("JAVA_TOOL_OPTIONS"));
+    for (flags, is_set) in [("", true), ("--java-options never", false)] {
+        let said = scratch.ok(&format!("sampler record {flags} -- java -version")).stderr;
+        assert_eq!(said.contains("JAVA_TOOL_OPTIONS"), is_set, "{said}");
+    }
 }
 
 #[test]

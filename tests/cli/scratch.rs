@@ -92,7 +92,29 @@ pub struct Ran {
 /// Folded stacks, each between semicolons, with its number of samples.
 pub struct Stacks(pub Vec<(String, u64)>);
 
+/// The names that have a number. Asking for any other name fails, unless the test says that it may be missing.
 pub struct Column(pub BTreeMap<String, f64>);
+
+/// Indexing JSON gives null for what is missing, which then equals another null and differs from all else.
+pub trait Fields {
+    /// A field that must be there, though it may be null.
+    fn at(&self, field: &str) -> &Value;
+    fn number(&self, field: &str) -> f64;
+}
+
+impl Fields for Value {
+    #[track_caller]
+    fn at(&self, field: &str) -> &Value {
+        let Some(value) = self.get(field) else { panic!("no field {field} in {self}") };
+        value
+    }
+
+    #[track_caller]
+    fn number(&self, field: &str) -> f64 {
+        let Some(number) = self.at(field).as_f64() else { panic!("{field} is no number in {self}") };
+        number
+    }
+}
 
 impl Scratch {
     pub fn new() -> Self {
@@ -174,14 +196,27 @@ impl Scratch {
         self.json(&format!("sampler report --format json {flags}"))
     }
 
-    /// Sums the field `value` of a report's rows by their field `key`.
+    /// A report's rows, of which there must be some.
+    #[track_caller]
+    pub fn rows(&self, flags: &str) -> Vec<Value> {
+        let rows = self.report(flags).at("rows").as_array().unwrap().clone();
+        assert!(!rows.is_empty(), "no rows with {flags}");
+        rows
+    }
+
+    /// Sums the field `value` of a report's rows by their field `key`. Every row must have both. A null value means
+    /// "not known", so its row is left out, but then some other row must have a number.
     #[track_caller]
     pub fn column(&self, flags: &str, key: &str, value: &str) -> Column {
         let mut sums = BTreeMap::new();
-        for row in self.report(flags)["rows"].as_array().unwrap() {
-            let key = row[key].as_str().map_or_else(|| row[key].to_string(), str::to_owned);
-            *sums.entry(key).or_default() += row[value].as_f64().unwrap_or(0.0);
+        for row in self.rows(flags) {
+            let key = row.at(key);
+            if !row.at(value).is_null() {
+                *sums.entry(key.as_str().map_or_else(|| key.to_string(), str::to_owned)).or_default() +=
+                    row.number(value);
+            }
         }
+        assert!(!sums.is_empty(), "{value} is null in every row with {flags}");
         Column(sums)
     }
 
@@ -221,12 +256,31 @@ impl Stacks {
 }
 
 impl Column {
+    #[track_caller]
     pub fn of(&self, key: &str) -> f64 {
+        let Some(&value) = self.0.get(key) else { panic!("no {key} in {:?}", self.0) };
+        value
+    }
+
+    /// For a name that a correct run may or may not have.
+    pub fn or_zero(&self, key: &str) -> f64 {
         self.0.get(key).copied().unwrap_or(0.0)
     }
 
+    /// `key` has no number above zero, while another name has. A misspelt name passes, so show elsewhere that it appears.
+    #[track_caller]
+    pub fn expect_no(&self, key: &str) {
+        assert!(self.0.values().any(|&value| value > 0.0), "nothing at all in {:?}", self.0);
+        assert!(self.or_zero(key) == 0.0, "wanted no {key}, got {:?}", self.0);
+    }
+
+    #[track_caller]
     pub fn is_near(&self, wanted: &[(&str, f64)], within: f64) -> bool {
-        wanted.iter().all(|(key, value)| (self.of(key) - value).abs() <= within)
+        let mut is_near = true;
+        for (key, value) in wanted {
+            is_near &= (self.of(key) - value).abs() <= within;
+        }
+        is_near
     }
 
     #[track_caller]
@@ -272,5 +326,26 @@ fn checks_that_bash_ignores_are_refused() {
         ["[ ! -e a ]", "a & wait $! ", "while ! a; do b; done", "if a && b; then c; fi", "a && b || c", "a 'b && c'"]
     {
         assert_eq!(ignored_check(script), None, "{script}");
+    }
+}
+
+#[test]
+fn what_is_missing_is_no_number() {
+    let scratch = Scratch::after("cp $F/format-1.data sampler.data");
+    let calls = scratch.column("--view call-site", "callee", "calls");
+    assert_eq!(calls.of("fast_path"), 10.0);
+    let mistakes: [&dyn Fn(); 8] = [
+        &|| _ = scratch.column("--view hotspot", "typo", "weight"),
+        &|| _ = scratch.column("--view hotspot", "function", "typo"),
+        &|| _ = scratch.column("--view hotspot", "function", "module"),
+        &|| _ = scratch.column("--view calls --time ..1h", "function", "calls"),
+        &|| _ = scratch.shares("--process typo"),
+        &|| _ = calls.of("typo"),
+        // Its only row has a null.
+        &|| _ = calls.of("__libc_start_main"),
+        &|| calls.expect_no("fast_path"),
+    ];
+    for (index, mistake) in mistakes.into_iter().enumerate() {
+        assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(mistake)).is_err(), "mistake {index} passes");
     }
 }

@@ -1,6 +1,6 @@
 //! Stacks are right, or marked.
 
-use crate::scratch::{CHAIN, Scratch};
+use crate::scratch::{CHAIN, Fields, Scratch};
 
 fn tricky(flags: &str, mode: &str) -> Scratch {
     Scratch::after(&format!("build tricky.c {flags}; sampler record -- ./tricky {mode}"))
@@ -10,7 +10,9 @@ fn tricky(flags: &str, mode: &str) -> Scratch {
 fn no_frame_pointers_are_needed_and_inlining_is_shown_as_asked() {
     let scratch = Scratch::after("build chain.c; sampler record -- ./chain");
     scratch.stacks("").expect(&[";chain;_start;", CHAIN]);
-    assert_eq!(scratch.stacks("--inline none").share(|stack| stack.contains(";wrapper;")), 0.0);
+    let physical = scratch.stacks("--inline none");
+    physical.expect(&[";main;outer;middle;"]);
+    assert_eq!(physical.share(|stack| stack.contains(";wrapper;")), 0.0);
 }
 
 #[test]
@@ -46,7 +48,7 @@ fn deep_stacks_are_recovered_and_counted_as_such() {
     let scratch = tricky("", "deep");
     scratch.stacks("").expect(&[";main;mode_deep;down;"]);
     let counts = &scratch.report("")["quality"]["stacks"];
-    assert!(counts["recovered"].as_u64() > counts["complete"].as_u64(), "{counts}");
+    assert!(counts.number("recovered") > counts.number("complete"), "{counts}");
     let without = scratch.stacks("--no-recover");
     assert!(without.share(|stack| stack.starts_with(";tricky;[cut: stack too deep];down;")) > 70.0);
     assert!(scratch.ok("sampler report --no-recover").stderr.contains("stacks are cut"));
@@ -55,6 +57,7 @@ fn deep_stacks_are_recovered_and_counted_as_such() {
 #[test]
 fn ambiguous_deep_stacks_stay_cut() {
     let stacks = tricky("", "twins").stacks("");
+    assert!([";down;", ";work_a;", ";work_b;"].iter().all(|name| stacks.share(|stack| stack.contains(name)) > 0.0));
     let has = |stack: &str, caller, work| stack.contains(caller) && stack.contains(work);
     assert_eq!(stacks.share(|stack| has(stack, ";from_a;", ";work_b;") || has(stack, ";from_b;", ";work_a;")), 0.0);
     assert_eq!(
@@ -66,8 +69,9 @@ fn ambiguous_deep_stacks_stay_cut() {
 
 #[test]
 fn a_caller_that_no_sample_shows_is_never_taken_for_the_known_one() {
-    let stacks = tricky("", "latecomer").stacks("--focus at_length");
-    assert_eq!(stacks.share(|stack| stack.contains(";often;")), 0.0);
+    let scratch = tricky("", "latecomer");
+    assert!(scratch.shares("").of("often") > 0.0);
+    assert_eq!(scratch.stacks("--focus at_length").share(|stack| stack.contains(";often;")), 0.0);
 }
 
 #[test]

@@ -8,7 +8,7 @@ fn attaching_finds_descendants_and_leaves_them_running() {
         "build split.c; mkdir 'a folder'; mv split 'a folder'
          sh -c \"'a folder/split' 60000 & echo \\$! > pid; wait\" &
          until_true '[ /proc/$(cat pid)/exe -ef a*/split ]'; trap 'kill $(cat pid)' EXIT
-         sampler record --pid $! --max-samples 600; kill -0 $!; grep '^State:.[RS]' /proc/$(cat pid)/status",
+         sampler record --pid $! --max-samples 600; kill -0 $!; grep '^State:.[RSD]' /proc/$(cat pid)/status",
     );
     scratch.shares("").expect(&SPLIT, 7.0);
     scratch.stacks("").expect(&[";split;", ";main;"]);
@@ -38,7 +38,8 @@ fn six_hundred_changing_threads_without_a_main_thread_are_each_sampled_once() {
 fn two_hundred_short_children_all_have_their_mappings() {
     let scratch = Scratch::after("sampler record -F 4000 -- sh -c 'for i in $(seq 200); do env true; done'");
     let modules = scratch.column("--view module", "module", "samples");
-    assert!(modules.of("[unknown]") == 0.0 && modules.0.values().sum::<f64>() > 100.0, "{:?}", modules.0);
+    modules.expect_no("[unknown]");
+    assert!(modules.0.values().sum::<f64>() > 100.0, "{:?}", modules.0);
 }
 
 #[test]
@@ -109,7 +110,8 @@ fn a_cgroup_keeps_others_out() {
            group=$(awk '$3 == "cgroup2" { print $2; exit }' /proc/mounts)/sampler-test-$$; mkdir $group; trap "rmdir $group" EXIT
            sampler record --cgroup $group -- sh -ec "./chain; echo \$\$ > $group/cgroup.procs; ./split 400""#,
     );
-    scratch.shares("").expect(&[("half", 50.0), ("outer", 0.0)], 6.0);
+    scratch.shares("").expect(&[("half", 50.0)], 6.0);
+    scratch.shares("").expect_no("outer");
     scratch.fails("sampler record --cgroup . -- true", 125, "not a cgroup");
 }
 
@@ -122,5 +124,6 @@ fn a_program_in_a_container_gets_its_own_names_and_map() {
            inside='mount --bind generated app; mount -t tmpfs none /tmp; exec ./app map'
            sampler record -- unshare --mount --pid --fork sh -ec "$inside""#,
     );
-    scratch.shares("--process app").expect(&[("run", 100.0), ("first", 50.0), ("outer", 0.0)], 25.0);
+    scratch.shares("--process app").expect(&[("run", 100.0), ("first", 50.0)], 25.0);
+    scratch.shares("--process app").expect_no("outer");
 }

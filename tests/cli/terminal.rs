@@ -59,5 +59,6 @@ fn tables_fit_and_colour_can_be_refused() {
         assert!((0..ROWS).all(|row| !screen.row_wrapped(row)), "{}", screen.contents());
     });
     let (_, plain) = in_terminal(&scratch, "NO_COLOR=1 sampler report --view hotspot", 80, |_| {});
+    assert!([&coloured, &plain].iter().all(|shown| String::from_utf8_lossy(shown).contains("slow_path")));
     assert!(coloured.contains(&0x1b) && !plain.contains(&0x1b));
 }

@@ -122,9 +122,9 @@ fn markers_are_all_kept_even_of_threads_that_no_tick_meets() {
     let scratch = after("build marked.c; timed --wall -- ./marked");
     scratch.column("--view spans", "span", "count").expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
     assert!(scratch.column("--view spans", "span", "off_cpu").of("query") >= 90e6);
-    assert!(
-        scratch.shares("--request r7").of("slow_path") > 70.0 && scratch.shares("--request r2").of("slow_path") == 0.0
-    );
+    assert!(scratch.shares("--request r7").of("slow_path") > 70.0);
+    // One request alone may meet no tick.
+    scratch.shares("--request 'r[0-689]'").expect_no("slow_path");
     scratch.ok(&format!(
         "{TIMED}; CC=c++ build unruly.cc -DPLUGIN -shared -fPIC; mv unruly plugin.so; CC=c++ build unruly.cc; timed -- ./unruly crowd"
     ));

@@ -6,6 +6,7 @@ use crate::scratch::Scratch;
 pub fn expect_waits(scratch: &Scratch, script: &str) {
     let truth = scratch.json(script);
     let wall = scratch.column("--view hotspot --event wall", "function", "total_weight");
+    assert!(truth["naps"].is_number(), "{truth}");
     for (function, milliseconds) in truth.as_object().unwrap() {
         // On a busy machine, the recorder can miss a few of the naps.
         let (wanted, got) = (milliseconds.as_f64().unwrap(), wall.of(function) / 1e6);
@@ -93,14 +94,15 @@ fn many_switches_add_up_in_a_small_file_and_idle_threads_are_set_apart() {
         "{count} waits"
     );
     assert!(scratch.ok("sampler report --view waits").stderr.contains("3 threads that sat idle"));
-    let idle = |flags| scratch.column(&format!("--view waits {flags}"), "function", "weight").of("idles");
-    assert!(idle("") == 0.0 && idle("--idle") > 2.7 * lived);
+    let idle = |flags| scratch.column(&format!("--view waits {flags}"), "function", "weight");
+    idle("").expect_no("idles");
+    assert!(idle("--idle").of("idles") > 2.7 * lived);
 }
 
 #[test]
 fn time_that_samples_can_t_see_is_not_given_to_the_next_function() {
     let scratch = Scratch::after("build blind.c; sampler record --wall -e cpu-clock:u -- ./blind");
-    let [wall, waits] = ["wall", "wait"].map(|event| scratch.column(&format!("--event {event}"), "function", "weight"));
+    let [wall, waits] = ["wall", "wait"].map(|field| scratch.column("--view hotspot --event wall", "function", field));
     let running = |function| wall.of(function) - waits.of(function);
     assert!((1.5e8..2.7e8).contains(&running("computes")) && running("[ran without samples]") > 3.3e8, "{:?}", wall.0);
     assert!(scratch.ok("sampler report --event wall").stderr.contains("wasn't sampled"));

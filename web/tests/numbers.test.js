@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
-import { launch, open, report, rowsOf, settle, sh } from "./scratch.js";
+import { json, launch, open, report, rowsOf, settle, sh } from "./scratch.js";
 
 const browser = await launch();
 after(() => browser.close());
@@ -52,6 +52,7 @@ async function expectEveryTable(page, flags) {
 async function choose(page, filter, start) {
   const options = await page.locator(`select[name=${filter}] option`).allTextContents();
   const label = options.find((text) => text.startsWith(start));
+  assert.ok(label, `no ${filter} starts with ${start}: ${options}`);
   await page.selectOption(`select[name=${filter}]`, { label });
   return /\((\d+)\)$/.exec(label)?.[1];
 }
@@ -146,7 +147,8 @@ test("callers, trees and lines count a recursive sample once", async (t) => {
 
   await page.getByRole("link", { name: "Source", exact: true }).click();
   await settle(page);
-  const annotation = JSON.parse(sh("sampler annotate ping --process recursive --format json"));
+  const annotation = json("sampler annotate ping --process recursive --format json");
+  assert.ok(annotation.lines.length > 0 && annotation.blocks.length > 0);
   const sampled = (label) =>
     page
       .locator(`[aria-label=${label}] tr[data-own]`)
@@ -239,5 +241,6 @@ test("calls are counted as in the report, and vanish under a filter of time", as
   );
   await page.fill("input[name=from]", "1ms");
   await page.keyboard.press("Enter");
-  assert.equal((await rowsOf(page, "Callers"))[0].Calls, undefined);
+  const [caller] = await rowsOf(page, "Callers");
+  assert.ok(caller.Function && !("Calls" in caller), JSON.stringify(caller));
 });

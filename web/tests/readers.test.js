@@ -44,6 +44,7 @@ test("cycles reach pprof and the Firefox Profiler as CPU time", (t) => {
   const half = JSON.parse(cli("thread functions --json")).functions.find(({ name }) => name === "half");
   assert.ok(Math.abs(half.totalSamples - 200) < 30, JSON.stringify(half));
   const { samples } = JSON.parse(sh("cat cycles.json")).threads[0];
+  assert.ok(samples.threadCPUDelta.length > 100);
   assert.ok(samples.weightType === "tracing-ms" && samples.threadCPUDelta.every((time) => time > 0));
 });
 
@@ -57,6 +58,7 @@ test("the Firefox Profiler gets threads, times, lines and inlined frames", (t) =
   const core = JSON.parse(cli("thread functions --json")).functions.find(({ name }) => name === "core");
   assert.ok(Math.abs(core.selfSamples - hotspot("core").weight / 1e6) < 1e-3, JSON.stringify(core));
   assert.match(cli(`function annotate ${core.functionHandle}`), /chain\.c\n.*\n +4 +[\d.]+ms/s);
+  assert.match(cli("thread functions"), /core/);
   cli(`zoom push 0,${report("").elapsed / 4e9}`);
   assert.doesNotMatch(cli("thread functions"), /core/);
 });

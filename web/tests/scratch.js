@@ -29,8 +29,23 @@ export function sh(script) {
   }).toString();
 }
 
+/** Reading a field that isn't there throws, where `undefined` would equal another `undefined`. */
+function strict(object) {
+  return new Proxy(object, {
+    get(target, field) {
+      const isProbe = typeof field === "symbol" || field === "toJSON";
+      assert.ok(isProbe || field in target, `no field ${String(field)} among ${Object.keys(target)}`);
+      return target[field];
+    },
+  });
+}
+
+export function json(script) {
+  return JSON.parse(sh(script), (_, value) => (value?.constructor === Object ? strict(value) : value));
+}
+
 export function report(flags) {
-  return JSON.parse(sh(`sampler report --format json ${flags}`));
+  return json(`sampler report --format json ${flags}`);
 }
 
 export function launch() {
@@ -61,7 +76,7 @@ export function settle(page) {
 /** A table's rows by its headings, with the exact numbers that its cells have as tooltips. */
 export async function rowsOf(page, label) {
   await settle(page);
-  return page.locator(`#panel table[aria-label="${label}"]`).evaluate((table) => {
+  const rows = await page.locator(`#panel table[aria-label="${label}"]`).evaluate((table) => {
     const headings = [...table.tHead.rows[0].cells].map((cell) => cell.textContent);
     const value = (cell) =>
       cell.matches(".number, .count, .gauge") ? Number(cell.title.replaceAll(",", "")) : cell.title;
@@ -69,4 +84,5 @@ export async function rowsOf(page, label) {
       Object.fromEntries([...row.cells].map((cell, at) => [headings[at], value(cell)])),
     );
   });
+  return rows.map(strict);
 }
