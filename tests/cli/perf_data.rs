@@ -1,12 +1,22 @@
 //! Reading what perf recorded.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use crate::scratch::{CHAIN, Fields, SPLIT, Scratch};
 
 const PERF: &str = "export HOME=$PWD; record() { perf record -q --no-bpf-event -F 997 \"$@\"; }";
 
+/// perf's cache makes hard links to the system's libraries. Making or removing one changes a library's ctime, after
+/// which another test's recording without build ids no longer trusts it.
+fn alone() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 #[test]
 #[ignore = "needs perf"]
 fn files_pipes_and_zstd_give_whole_stacks_with_inlined_frames() {
+    let _alone = alone();
     let scratch = Scratch::after(&format!(
         "{PERF}; build chain.c; record -e cpu-clock --call-graph dwarf -o plain ./chain; record -e cpu-clock --call-graph dwarf -z -o packed ./chain
          record -e cpu-clock --call-graph dwarf -o - ./chain | tee piped | sampler import - -o imported"
@@ -27,6 +37,7 @@ fn files_pipes_and_zstd_give_whole_stacks_with_inlined_frames() {
 #[test]
 #[ignore = "needs perf"]
 fn a_rebuilt_binary_is_never_used_but_the_build_id_cache_is() {
+    let _alone = alone();
     let scratch = Scratch::after(&format!(
         "{PERF}; build split.c; record -e cpu-clock --call-graph dwarf -o perf.data ./split 400; build split.c -O0"
     ));
@@ -38,6 +49,7 @@ fn a_rebuilt_binary_is_never_used_but_the_build_id_cache_is() {
 #[test]
 #[ignore = "needs perf"]
 fn a_binary_that_was_overwritten_is_not_used_however_new_the_recording_looks() {
+    let _alone = alone();
     let scratch = Scratch::after(&format!("{PERF}; build split.c; record -N -e cpu-clock -o - ./split 200 > piped"));
     let names = || scratch.ok("cat piped | sampler report -i - --view hotspot").stdout;
     assert!(names().contains("third"));
@@ -49,6 +61,7 @@ fn a_binary_that_was_overwritten_is_not_used_however_new_the_recording_looks() {
 #[test]
 #[ignore = "needs perf"]
 fn a_caller_that_frame_pointers_skip_is_marked_and_groups_give_each_event() {
+    let _alone = alone();
     let scratch = Scratch::after(&format!(
         "{PERF}; build split.c -fno-omit-frame-pointer -mno-omit-leaf-frame-pointer; record -e '{{cpu-clock,task-clock}}:S' -g -o perf.data ./split 600
          build chain.c; record -e cpu-clock -g -o bare ./chain"
@@ -62,6 +75,7 @@ fn a_caller_that_frame_pointers_skip_is_marked_and_groups_give_each_event() {
 #[test]
 #[ignore = "needs perf"]
 fn a_binary_that_the_user_points_to_is_used_without_a_build_id_unless_it_cannot_be_the_one() {
+    let _alone = alone();
     let scratch = Scratch::after(&format!(
         "{PERF}; build split.c; record -z -B -N -e cpu-clock --call-graph dwarf -o perf.data ./split 400
          mkdir right wrong; cp split right; build split.c -static; mv split wrong; sampler import perf.data -o imported"
@@ -81,6 +95,7 @@ fn a_binary_that_the_user_points_to_is_used_without_a_build_id_unless_it_cannot_
 #[test]
 #[ignore = "needs perf and root"]
 fn roots_recording_gets_the_jit_map_of_a_users_process() {
+    let _alone = alone();
     let scratch = Scratch::shared();
     scratch.ok(&format!(
         "{PERF}; build generated.c; record -e cpu-clock -g -o perf.data setpriv --reuid=65534 ./generated map > pid
