@@ -39,7 +39,7 @@ fn names_are_fetched_stored_in_the_recording_and_cached() {
         environment(port)
     ));
     scratch.stacks("").expect(&[CHAIN]);
-    assert_eq!(scratch.shares("-i without").of("middle"), 0.0);
+    scratch.shares("-i without").expect_no("middle");
     let cached = scratch
         .ok(&format!("{}; ls cache/*/debuginfo; sampler report -i without --view module", environment(port)))
         .stdout;
@@ -105,7 +105,7 @@ fn a_wrong_file_is_discarded_and_a_silent_server_given_up() {
     let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", other.len()).into_bytes();
     for (answer, warning) in [([&head[..], &other].concat(), "not chain's"), (head, "no answer in 2 s")] {
         let ran = scratch.ok(&format!(
-            "{}; sampler report --view hotspot; [ -z \"$(find cache -type f)\" ]",
+            "{}; sampler report --view hotspot; find . -path './cache/*' -type f > kept; not grep . kept",
             environment(serve(answer))
         ));
         assert!(ran.stderr.contains(warning) && ran.stdout.contains("chain+0x"), "{}", ran.stderr);

@@ -54,6 +54,7 @@ fn the_command_inherits_what_it_would_alone() {
     for setup in ["true", "trap '' PIPE INT; ulimit -Sn 200; exec <&-"] {
         let [alone, sampled] =
             ["env", "sampler record -q --"].map(|runner| scratch.ok(&format!("{setup}; {runner} {look}; true")));
+        assert!(alone.stdout.contains("SigIgn") && alone.stdout.contains("PATH="), "{}", alone.stderr);
         assert_eq!((sampled.stdout, sampled.stderr), (alone.stdout, alone.stderr));
     }
     assert_eq!(scratch.ok("echo through | sampler record cat").stdout, "through\n");
@@ -63,7 +64,10 @@ fn the_command_inherits_what_it_would_alone() {
 fn the_exit_status_is_the_commands() {
     let scratch = Scratch::new();
     for (script, status) in [("exit 7", 7), ("kill -ABRT $$", 134), ("kill -40 $$", 168)] {
-        assert_eq!(scratch.run(&format!("ulimit -c 0; sampler record -- sh -c '{script}'")).status, status);
+        assert_eq!(
+            scratch.run(&format!("rm -f sampler.data; ulimit -c 0; sampler record -- sh -c '{script}'")).status,
+            status
+        );
         assert_eq!(scratch.report("")["quality"]["finished"], true);
     }
 }
@@ -78,7 +82,7 @@ fn a_command_that_cannot_start_is_explained() {
     scratch.fails("sampler record", 125, "nothing to record");
     scratch.fails("sampler record -F 0 -- true", 125, "above zero");
     scratch.fails("sampler record -F 99 -c 5 -- true", 125, "cannot be used with");
-    scratch.ok("! ls sampler.data*");
+    scratch.ok("absent sampler.data*");
 }
 
 #[test]
@@ -105,7 +109,7 @@ fn a_signal_reaches_the_command_and_the_file_is_finished() {
 #[test]
 fn a_killed_recorder_leaves_a_readable_file() {
     let scratch = Scratch::after(
-        "build split.c; set -m; sampler record -- ./split 60000 & until_true '[ $(samples) -gt 800 ]'; kill -KILL -- -$!; ! wait $!",
+        "build split.c; set -m; sampler record -- ./split 60000 & until_true '[ $(samples) -gt 800 ]'; kill -KILL -- -$!; exits 137 wait $!",
     );
     assert_eq!(scratch.report("")["quality"]["finished"], false);
     assert!(scratch.ok("sampler report").stderr.contains("unfinished"));

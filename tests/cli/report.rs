@@ -7,6 +7,7 @@ fn filters_keep_what_they_name() {
     let scratch = Scratch::new();
     let printed = scratch.ok("build family.c; build split.c; sampler record -- ./family ./split").stdout;
     let forked = printed.split(' ').next().unwrap();
+    let all = scratch.shares("");
     for (filter, kept, dropped) in [
         (&*format!("--pid {forked}"), "in_fork", "half"),
         (&*format!("--tid {forked},1"), "in_fork", "in_left"),
@@ -18,7 +19,8 @@ fn filters_keep_what_they_name() {
         ("--hide half", "third", "half"),
     ] {
         let shares = scratch.shares(filter);
-        assert!(shares.of(kept) > 0.0 && shares.of(dropped) == 0.0, "{filter}: {:?}", shares.0);
+        assert!(shares.of(kept) > 0.0 && all.of(dropped) > 0.0, "{filter}: {:?}", shares.0);
+        shares.expect_no(dropped);
     }
     let ran = scratch.ok("sampler report --view hotspot --thread lefft --format csv");
     assert!(
@@ -43,6 +45,7 @@ fn hostile_names_stay_text_everywhere() {
         ["report", "report --view thread --format json", "report --view thread --format csv", "export --format folded"]
     {
         let ran = scratch.ok(&format!("sampler {command}"));
+        assert!(ran.stdout.contains("[2J"), "{command} doesn't show the name: {}", ran.stdout);
         assert!(!(ran.stdout + &ran.stderr).contains(['\x1b', '\u{fffd}']), "{command}");
     }
     assert_eq!(scratch.report("--view thread")["rows"][0]["thread"], "=<b>&\x1b;x 3");
@@ -62,7 +65,7 @@ fn hostile_names_stay_text_everywhere() {
 #[test]
 fn flamegraph_can_record_and_keeps_no_recording() {
     let scratch = Scratch::after(
-        "build split.c; mkdir tmp; TMPDIR=tmp sampler flamegraph --reverse -- ./split 200; rmdir tmp; ! ls sampler.data*",
+        "build split.c; mkdir tmp; TMPDIR=tmp sampler flamegraph --reverse -- ./split 200; rmdir tmp; absent sampler.data*",
     );
     assert!(std::fs::read_to_string(scratch.path("flamegraph.svg")).unwrap().contains("<title>half ("));
 }
@@ -70,9 +73,11 @@ fn flamegraph_can_record_and_keeps_no_recording() {
 #[test]
 fn a_closed_pipe_is_success_and_a_wrong_call_is_2() {
     let scratch = Scratch::after("cp $F/format-1.data sampler.data");
-    let (reader, writer) = std::io::pipe().unwrap();
-    drop(reader);
-    assert!(scratch.command("sampler report --view tree 2>&1").stdout(writer).status().unwrap().success());
+    for script in ["sampler report --view tree 2>&1", "sampler completions zsh"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        assert!(scratch.command(script).stdout(writer).status().unwrap().success(), "{script}");
+    }
     scratch.fails("sampler report --view hotpot", 2, "hotspot");
     scratch.fails("sampler report --view cpu --by line", 2, "--view hotspot");
     scratch.fails("sampler report --time 5s", 2, "2s..5s");
@@ -82,9 +87,7 @@ fn a_closed_pipe_is_success_and_a_wrong_call_is_2() {
 
 #[test]
 fn completions_and_man_pages_come_from_the_flags() {
-    let scratch = Scratch::after(
-        "sampler man pages; sampler completions bash > script; bash -n script; sampler completions zsh | true",
-    );
+    let scratch = Scratch::after("sampler man pages; sampler completions bash > script; bash -n script");
     let completed = scratch.ok(
         ". ./script; COMP_WORDS=(sampler report --slo); COMP_CWORD=2; _sampler sampler --slo report; echo $COMPREPLY",
     );

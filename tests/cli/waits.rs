@@ -6,6 +6,7 @@ use crate::scratch::Scratch;
 pub fn expect_waits(scratch: &Scratch, script: &str) {
     let truth = scratch.json(script);
     let wall = scratch.column("--view hotspot --event wall", "function", "total_weight");
+    assert!(truth["naps"].is_number(), "{truth}");
     for (function, milliseconds) in truth.as_object().unwrap() {
         // On a busy machine, the recorder can miss a few of the naps.
         let (wanted, got) = (milliseconds.as_f64().unwrap(), wall.of(function) / 1e6);
@@ -93,14 +94,15 @@ fn many_switches_add_up_in_a_small_file_and_idle_threads_are_set_apart() {
         "{count} waits"
     );
     assert!(scratch.ok("sampler report --view waits").stderr.contains("3 threads that sat idle"));
-    let idle = |flags| scratch.column(&format!("--view waits {flags}"), "function", "weight").of("idles");
-    assert!(idle("") == 0.0 && idle("--idle") > 2.7 * lived);
+    let idle = |flags| scratch.column(&format!("--view waits {flags}"), "function", "weight");
+    idle("").expect_no("idles");
+    assert!(idle("--idle").of("idles") > 2.7 * lived);
 }
 
 #[test]
 fn time_that_samples_can_t_see_is_not_given_to_the_next_function() {
     let scratch = Scratch::after("build blind.c; sampler record --wall -e cpu-clock:u -- ./blind");
-    let [wall, waits] = ["wall", "wait"].map(|event| scratch.column(&format!("--event {event}"), "function", "weight"));
+    let [wall, waits] = ["wall", "wait"].map(|field| scratch.column("--view hotspot --event wall", "function", field));
     let running = |function| wall.of(function) - waits.of(function);
     assert!((1.5e8..2.7e8).contains(&running("computes")) && running("[ran without samples]") > 3.3e8, "{:?}", wall.0);
     assert!(scratch.ok("sampler report --event wall").stderr.contains("wasn't sampled"));
@@ -114,7 +116,7 @@ fn a_joined_thread_is_not_idle_and_each_kind_of_wait_has_its_object() {
         r#"printf '#include <pthread.h>\n#include <fcntl.h>\n#include <sys/select.h>
             void *opens(void *fifo) { fd_set set = {0}; int file = open(fifo, O_RDONLY); FD_SET(file, &set); select(file + 1, &set, 0, 0, 0); return 0; }
             int main() { pthread_t thread; pthread_create(&thread, 0, opens, "fifo"); return pthread_join(thread, 0); }' | cc -xc - -static -o joins
-        mkfifo fifo; sampler record --wall -- ./joins & until_true 'sampler control status'; sleep 0.6; sleep 0.2 > fifo; wait"#,
+        mkfifo fifo; sampler record --wall -- ./joins & until_true 'sampler control status'; sleep 0.6; sleep 0.2 > fifo; wait $!"#,
     );
     let waits = scratch.report("--view waits")["rows"].take();
     let objects = waits.as_array().unwrap().iter().filter(|row| row["function"] == "opens" && row["kind"] == "io");
