@@ -72,10 +72,10 @@ struct sampler_v1_thread {
 
 /* One of each for an executable or library, however many of its files include this. */
 #define SAMPLER_V1_ONE __attribute__((weak, visibility("hidden")))
-extern uint64_t sampler_v1_switch, *sampler_v1_flag;
+extern uint64_t sampler_v1_switch, *sampler_v1_flag, sampler_v1_seeker;
 extern struct sampler_v1_shared *sampler_v1_memory;
 extern __thread struct sampler_v1_thread sampler_v1_self;
-SAMPLER_V1_ONE uint64_t sampler_v1_switch = 1, *sampler_v1_flag = &sampler_v1_switch;
+SAMPLER_V1_ONE uint64_t sampler_v1_switch = 1, *sampler_v1_flag = &sampler_v1_switch, sampler_v1_seeker = 0;
 SAMPLER_V1_ONE struct sampler_v1_shared *sampler_v1_memory = 0;
 SAMPLER_V1_ONE __thread struct sampler_v1_thread sampler_v1_self = {0, 0, 0, 0};
 
@@ -89,6 +89,11 @@ static inline uint64_t sampler_v1_now(void) {
   return (uint64_t)now[0] * 1000000000u + (uint64_t)now[1];
 }
 
+static inline void sampler_v1_pause(void) {
+  long pause[2] = {0, 100000};
+  sampler_v1_syscall(SYS_nanosleep, pause, 0L);
+}
+
 static inline uint64_t sampler_v1_hex(const char *text, const char **rest) {
   uint64_t value = 0;
   for (; *text >= '0'; text++) value = value << 4 | (uint64_t)(*text > '9' ? *text - 'a' + 10 : *text - '0');
@@ -96,12 +101,12 @@ static inline uint64_t sampler_v1_hex(const char *text, const char **rest) {
 }
 
 /* The memory that another library of this process has made. Nothing here allocates, so an allocator can mark too. */
-static inline struct sampler_v1_shared *sampler_v1_find(void) {
+static inline struct sampler_v1_shared *sampler_v1_find(long maps) {
   struct sampler_v1_shared *found = 0;
   char piece[1024], line[128];
   const char *rest;
   size_t length = 0;
-  long at, count, maps = sampler_v1_syscall(SYS_openat, -100L /* AT_FDCWD */, "/proc/self/maps", 02000000L /* O_CLOEXEC */);
+  long at, count;
   while (!found && (count = sampler_v1_syscall(SYS_read, maps, piece, sizeof piece)) > 0)
     for (at = 0; at < count && !found; at++) {
       if (length < sizeof line) line[length++] = piece[at];
@@ -111,42 +116,83 @@ static inline struct sampler_v1_shared *sampler_v1_find(void) {
       if (strstr(line, " rw-s 00000000 ") && strstr(line, " /memfd:sampler-markers-1 ")) {
         uint64_t start = sampler_v1_hex(line, &rest);
         if (sampler_v1_hex(rest + 1, &rest) - start == SAMPLER_V1_FIRST_RING) found = (struct sampler_v1_shared *)start;
+        /* Other copies of this header may map theirs before they fill it in. */
+        if (found && SAMPLER_V1_LOAD(found->magic) != SAMPLER_V1_MAGIC) found = 0;
       }
     }
-  sampler_v1_syscall(SYS_close, maps);
   return found;
 }
 
-/* Until a recorder answers, markers are kept for a moment, in case one is on its way. */
+/* Mapping the file is the last step, as a fork, another library or a recorder may use it from then on. */
+static inline struct sampler_v1_shared *sampler_v1_map(long file) {
+  /* Until a recorder answers, markers are kept for a moment, in case one is on its way. */
+  uint64_t first_words[5] = {SAMPLER_V1_MAGIC, 1 /* version */, 1 /* is_on */, 0 /* is_seen */, sampler_v1_now() + 250000000u};
+  long size = SAMPLER_V1_SIZE, header = SAMPLER_V1_FIRST_RING, page = SAMPLER_V1_PAGE, start;
+  if (sampler_v1_syscall(SYS_ftruncate, file, size) != 0 ||
+      sampler_v1_syscall(SYS_write, file, first_words, sizeof first_words) != (long)sizeof first_words)
+    return 0;
+  sampler_v1_syscall(SYS_flock, file, 1L /* LOCK_SH */);
+  sampler_v1_syscall(SYS_fcntl, file, 1033L /* F_ADD_SEALS */, 7L /* SEAL, SHRINK, GROW */);
+  /* After the header comes a private page that a fork wipes: the pid, and where each ring is mapped. */
+  start = sampler_v1_syscall(SYS_mmap, 0L, header + page, 3L /* READ, WRITE */, 0x22L /* PRIVATE, ANONYMOUS */, -1L, 0L);
+  if (start == -1) return 0;
+  if (sampler_v1_syscall(SYS_madvise, start + header, page, 18L /* MADV_WIPEONFORK */) == 0 &&
+      sampler_v1_syscall(SYS_mmap, start, header, 3L, 0x11L /* SHARED, FIXED */, file, 0L) == start)
+    return (struct sampler_v1_shared *)start;
+  sampler_v1_syscall(SYS_munmap, start, header + page);
+  return 0;
+}
+
 static inline struct sampler_v1_shared *sampler_v1_create(void) {
   struct sampler_v1_shared *memory;
   char name[16];
   unsigned long most[2] = {0, 0};
-  long size = SAMPLER_V1_SIZE, header = SAMPLER_V1_FIRST_RING, start = -1, low, file;
+  long low, file;
   sampler_v1_syscall(SYS_prlimit64, 0L, 1L /* RLIMIT_FSIZE */, 0L, most);
-  low = most[0] < (unsigned long)size ? -1 : sampler_v1_syscall(SYS_memfd_create, "sampler-markers-1", 3L /* CLOEXEC, SEALING */);
+  if (most[0] < (unsigned long)SAMPLER_V1_SIZE) return 0;
+  if ((low = sampler_v1_syscall(SYS_memfd_create, "sampler-markers-1", 3L /* CLOEXEC, SEALING */)) < 0) return 0;
   file = sampler_v1_syscall(SYS_fcntl, low, 1030L /* F_DUPFD_CLOEXEC */, 200L);
   if (file < 0) file = low;
   else sampler_v1_syscall(SYS_close, low);
-  if (file >= 0 && sampler_v1_syscall(SYS_ftruncate, file, size) == 0)
-    start = sampler_v1_syscall(SYS_mmap, 0L, header + SAMPLER_V1_PAGE, 3L /* READ, WRITE */, 1L /* MAP_SHARED */, file, 0L);
-  if (start == -1) return sampler_v1_syscall(SYS_close, file), (struct sampler_v1_shared *)0;
-  sampler_v1_syscall(SYS_fcntl, file, 1033L /* F_ADD_SEALS */, 7L /* SEAL, SHRINK, GROW */);
-  sampler_v1_syscall(SYS_flock, file, 1L /* LOCK_SH */);
-  /* After the header comes a private page that a fork wipes: the pid, and where each ring is mapped. */
-  if (sampler_v1_syscall(SYS_mmap, start + header, (long)SAMPLER_V1_PAGE, 3L, 0x32L /* PRIVATE, FIXED, ANONYMOUS */, -1L, 0L) == -1 ||
-      sampler_v1_syscall(SYS_madvise, start + header, (long)SAMPLER_V1_PAGE, 18L /* MADV_WIPEONFORK */) != 0)
-    return 0;
-  memory = (struct sampler_v1_shared *)start;
-  memory->version = 1;
-  memory->deadline = sampler_v1_now() + 250000000u;
-  memory->is_on = 1;
-  SAMPLER_V1_STORE(memory->magic, SAMPLER_V1_MAGIC);
+  if (!(memory = sampler_v1_map(file))) return sampler_v1_syscall(SYS_close, file), memory;
   /* A recorder hears of every change of a thread's name. */
   sampler_v1_syscall(SYS_prctl, 16L /* PR_GET_NAME */, name, 0L, 0L, 0L);
   sampler_v1_syscall(SYS_prctl, 15L /* PR_SET_NAME */, "sampler-markers", 0L, 0L, 0L);
   sampler_v1_syscall(SYS_prctl, 15L, name, 0L, 0L, 0L);
   return memory;
+}
+
+/* Libraries share no variable, so they take turns by a lock on the process's list of mappings. A fork has another list. */
+static inline void sampler_v1_find_or_create(uint64_t give_up) {
+  struct sampler_v1_shared *memory, *none = 0;
+  long maps = sampler_v1_syscall(SYS_openat, -100L /* AT_FDCWD */, "/proc/self/maps", 02000000L /* O_CLOEXEC */);
+  while (sampler_v1_syscall(SYS_flock, maps, 6L /* LOCK_EX, LOCK_NB */) != 0 && errno == EWOULDBLOCK && sampler_v1_now() < give_up)
+    sampler_v1_pause();
+  if ((memory = sampler_v1_find(maps)) != 0 || (memory = sampler_v1_create()) != 0) {
+    if (!__atomic_compare_exchange_n(&sampler_v1_memory, &none, memory, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) memory = none;
+    SAMPLER_V1_STORE(sampler_v1_flag, &memory->is_on);
+  } else {
+    SAMPLER_V1_STORE(sampler_v1_switch, 0);
+  }
+  /* Closing isn't enough if a fork has copied the descriptor. */
+  sampler_v1_syscall(SYS_flock, maps, 8L /* LOCK_UN */);
+  sampler_v1_syscall(SYS_close, maps);
+}
+
+static inline int sampler_v1_is_settled(void) { return SAMPLER_V1_LOAD(sampler_v1_memory) || !SAMPLER_V1_LOAD(sampler_v1_switch); }
+
+/* One thread seeks the memory, and the others wait. After a second they do it themselves: a spare memory beats a hang. */
+static inline struct sampler_v1_shared *sampler_v1_obtain(void) {
+  /* A handler would wait for the thread that it has interrupted. Blocking ILL, TRAP, BUS, FPE, SEGV or SYS makes them fatal. */
+  uint64_t signals = ~(uint64_t)0x400004d8, mask, give_up = sampler_v1_now() + 1000000000u;
+  long is_blocked = sampler_v1_syscall(SYS_rt_sigprocmask, 0L /* SIG_BLOCK */, &signals, &mask, sizeof mask) == 0;
+  /* The seeker is noted by its pid, so that a fork doesn't wait for a thread of its parent. */
+  uint64_t pid = (uint64_t)sampler_v1_syscall(SYS_getpid);
+  if (__atomic_exchange_n(&sampler_v1_seeker, pid, __ATOMIC_RELAXED) == pid)
+    while (!sampler_v1_is_settled() && sampler_v1_now() < give_up) sampler_v1_pause();
+  if (!sampler_v1_is_settled()) sampler_v1_find_or_create(give_up);
+  if (is_blocked) sampler_v1_syscall(SYS_rt_sigprocmask, 2L /* SIG_SETMASK */, &mask, 0L, sizeof mask);
+  return SAMPLER_V1_LOAD(sampler_v1_memory);
 }
 
 static inline uint64_t *sampler_v1_pid(struct sampler_v1_shared *memory) {
@@ -184,22 +230,14 @@ static inline int sampler_v1_put(struct sampler_v1_thread *self, uint64_t now, u
 
 /* A thread's first marker. Says whether it has a ring now. */
 static __attribute__((noinline, cold, unused)) int sampler_v1_join(struct sampler_v1_thread *self) {
-  struct sampler_v1_shared *memory = SAMPLER_V1_LOAD(sampler_v1_memory), *none = 0;
+  struct sampler_v1_shared *memory = SAMPLER_V1_LOAD(sampler_v1_memory);
   uint64_t pid, owner, used, at;
-  long pause[2] = {0, 100000};
   int saved_errno = errno;
-  if (!memory) {
-    if (!(memory = sampler_v1_find()) && !(memory = sampler_v1_create())) {
-      SAMPLER_V1_STORE(sampler_v1_switch, 0);
-      return errno = saved_errno, 0;
-    }
-    if (!__atomic_compare_exchange_n(&sampler_v1_memory, &none, memory, 0, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) memory = none;
-    SAMPLER_V1_STORE(sampler_v1_flag, &memory->is_on);
-  }
+  if (!memory && !(memory = sampler_v1_obtain())) return errno = saved_errno, 0;
   /* `sampler record` starts its command with a timer slack one above the usual, so that not even the first marker is missed. */
   if (!SAMPLER_V1_LOAD(memory->is_seen) && sampler_v1_syscall(SYS_prctl, 30L /* PR_GET_TIMERSLACK */, 0L, 0L, 0L, 0L) == 50001)
     while (!SAMPLER_V1_LOAD(memory->is_seen) && sampler_v1_now() < SAMPLER_V1_LOAD(memory->deadline))
-      sampler_v1_syscall(SYS_nanosleep, pause, 0L);
+      sampler_v1_pause();
 
   if (self->refusals % 1024 == 0) {
     pid = (uint64_t)sampler_v1_syscall(SYS_getpid);

@@ -2,7 +2,7 @@
 
 use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering::*};
@@ -13,7 +13,7 @@ const PAGE: usize = 1 << 16;
 const FIRST_RING: usize = 3 * PAGE;
 const STRIDE: usize = RING_SIZE as usize + PAGE;
 const SIZE: usize = FIRST_RING + RINGS * STRIDE;
-const READ_WRITE: c_int = 3;
+const MAGIC: u64 = u64::from_le_bytes(*b"SMPLMARK");
 
 #[repr(C, align(128))]
 pub struct Ring {
@@ -44,7 +44,7 @@ pub struct Shared {
 extern "C" {
     fn clock_gettime(clock: c_int, time: *mut [c_long; 2]) -> c_int;
     fn fcntl(file: c_int, command: c_int, ...) -> c_int;
-    fn flock(file: c_int, operation: c_int) -> c_int;
+    pub fn flock(file: c_int, operation: c_int) -> c_int;
     fn getrlimit(resource: c_int, limits: *mut [c_ulong; 2]) -> c_int;
     fn madvise(address: *mut c_void, size: usize, advice: c_int) -> c_int;
     fn memfd_create(name: *const c_char, flags: c_int) -> c_int;
@@ -76,6 +76,10 @@ pub fn thread_id() -> u64 {
     unsafe { syscall(if cfg!(target_arch = "x86_64") { 186 } else { 178 }) as u64 }
 }
 
+pub fn pause() {
+    std::thread::sleep(std::time::Duration::from_micros(100));
+}
+
 /// `sampler record` starts its command with a timer slack one above the usual.
 pub fn expects_recorder() -> bool {
     const GET_TIMERSLACK: c_int = 30;
@@ -89,15 +93,16 @@ pub struct Memory(pub *mut u8);
 
 impl Memory {
     /// The one that another library of this process has made. Nothing here allocates, so an allocator can mark too.
-    pub fn find() -> Option<Self> {
+    pub fn find(mut maps: &File) -> Option<Self> {
         let header = |line: &str| {
             let (range, rest) = line.split_once(' ')?;
             let (start, end) = range.split_once('-')?;
             let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
             let is_ours = rest.starts_with("rw-s 00000000 ") && rest.contains(" /memfd:sampler-markers-1 ");
-            (is_ours && end - start == FIRST_RING).then_some(Self(start as *mut u8))
+            let found = (is_ours && end - start == FIRST_RING).then_some(Self(start as *mut u8));
+            // Some copies of `sampler.h` map theirs before they fill it in.
+            found.filter(|found| found.shared().magic.load(Acquire) == MAGIC)
         };
-        let mut maps = File::open("/proc/self/maps").ok()?;
         let (mut piece, mut line, mut length) = ([0; 1024], [0; 128], 0);
         loop {
             let count = maps.read(&mut piece).ok().filter(|&count| count > 0)?;
@@ -115,39 +120,51 @@ impl Memory {
         }
     }
 
-    /// Until a recorder answers, markers are kept for a moment, in case one is on its way.
+    /// Mapping the file is the last step, as a fork, another library or a recorder may use it from then on.
+    fn map(mut file: &File) -> Option<Self> {
+        const ADD_SEALS: c_int = 1033;
+        const SEAL_SHRINK_GROW: c_int = 7;
+        const LOCK_SHARED: c_int = 1;
+        const READ_WRITE: c_int = 3;
+        const PRIVATE_ANONYMOUS: c_int = 0x22;
+        const SHARED_FIXED: c_int = 0x11;
+        const WIPE_ON_FORK: c_int = 18;
+        file.set_len(SIZE as u64).ok()?;
+        // Until a recorder answers, markers are kept for a moment, in case one is on its way.
+        file.write_all([MAGIC, 1, 1, 0, now() + 250_000_000].map(u64::to_ne_bytes).as_flattened()).ok()?;
+        // SAFETY: every mapping that changes is the one made here.
+        unsafe {
+            flock(file.as_raw_fd(), LOCK_SHARED);
+            fcntl(file.as_raw_fd(), ADD_SEALS, SEAL_SHRINK_GROW);
+            let start = Some(mmap(null_mut(), FIRST_RING + PAGE, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0))
+                .filter(|&start| start as isize != -1)?;
+            if madvise(start.add(FIRST_RING), PAGE, WIPE_ON_FORK) == 0
+                && mmap(start, FIRST_RING, READ_WRITE, SHARED_FIXED, file.as_raw_fd(), 0) == start
+            {
+                return Some(Self(start.cast()));
+            }
+            munmap(start, FIRST_RING + PAGE);
+            None
+        }
+    }
+
     pub fn create() -> Option<Self> {
         const FILE_SIZE_LIMIT: c_int = 1;
         const CLOEXEC_AND_SEALING: c_int = 3;
         const DUPFD_CLOEXEC: c_int = 1030;
-        const ADD_SEALS: c_int = 1033;
-        const SEAL_SHRINK_GROW: c_int = 7;
-        const SHARED: c_int = 1;
-        const PRIVATE_FIXED_ANONYMOUS: c_int = 0x32;
-        const WIPE_ON_FORK: c_int = 18;
         const SET_NAME: c_int = 15;
         const GET_NAME: c_int = 16;
         let (mut limits, mut name) = ([0; 2], [0_u8; 16]);
-        // SAFETY: each pointer is to as many bytes as its call uses, and every mapping that changes is the one made here.
+        // SAFETY: each pointer is to as many bytes as its call uses, and each descriptor is new.
         unsafe {
             getrlimit(FILE_SIZE_LIMIT, &mut limits);
             let own = |file: c_int| (file >= 0).then(|| File::from_raw_fd(file));
             let low = (limits[0] >= SIZE as c_ulong)
                 .then(|| own(memfd_create(c"sampler-markers-1".as_ptr(), CLOEXEC_AND_SEALING)))??;
             let file = own(fcntl(low.as_raw_fd(), DUPFD_CLOEXEC, 200)).unwrap_or(low);
-            file.set_len(SIZE as u64).ok()?;
-            let start = Some(mmap(null_mut(), FIRST_RING + PAGE, READ_WRITE, SHARED, file.as_raw_fd(), 0))
-                .filter(|&start| start as isize != -1)?;
-            let (file, private) = (file.into_raw_fd(), start.add(FIRST_RING));
-            fcntl(file, ADD_SEALS, SEAL_SHRINK_GROW);
-            flock(file, SHARED);
-            let is_mapped = mmap(private, PAGE, READ_WRITE, PRIVATE_FIXED_ANONYMOUS, -1, 0) == private;
-            (is_mapped && madvise(private, PAGE, WIPE_ON_FORK) == 0).then_some(())?;
-            let memory = Self(start.cast());
-            memory.shared().version.store(1, Relaxed);
-            memory.shared().deadline.store(now() + 250_000_000, Relaxed);
-            memory.shared().is_on.store(1, Relaxed);
-            memory.shared().magic.store(u64::from_le_bytes(*b"SMPLMARK"), Release);
+            let memory = Self::map(&file)?;
+            // A recorder finds the memory by this descriptor.
+            let _ = file.into_raw_fd();
             // A recorder hears of every change of a thread's name.
             prctl(GET_NAME, name.as_mut_ptr(), 0_usize, 0_usize, 0_usize);
             prctl(SET_NAME, c"sampler-markers".as_ptr(), 0_usize, 0_usize, 0_usize);

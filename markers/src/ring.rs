@@ -2,9 +2,10 @@
 
 use std::cell::Cell;
 use std::ptr::{from_ref, null_mut};
-use std::sync::atomic::{compiler_fence, AtomicPtr, AtomicU64, Ordering::*};
+use std::sync::atomic::{compiler_fence, AtomicPtr, AtomicU32, AtomicU64, Ordering::*};
 
 use crate::memory::{self, Memory, Ring, RING_SIZE};
+use crate::turn::{BlockedSignals, LockedMaps};
 use crate::Kind;
 
 const LONGEST_TEXT: usize = 255;
@@ -13,6 +14,8 @@ const LONGEST_TEXT: usize = 255;
 static SWITCH: AtomicU64 = AtomicU64::new(1);
 static FLAG: AtomicPtr<AtomicU64> = AtomicPtr::new(from_ref(&SWITCH).cast_mut());
 static MEMORY: AtomicPtr<u8> = AtomicPtr::new(null_mut());
+/// The process in which a thread has set out to get `MEMORY`. A fork must not wait for a thread of its parent.
+static SEEKER: AtomicU32 = AtomicU32::new(0);
 
 #[derive(Clone, Copy)]
 struct Writer {
@@ -98,16 +101,32 @@ impl Writer {
     }
 }
 
+fn find_or_create(give_up: u64) {
+    let maps = LockedMaps::open(give_up);
+    let Some(Memory(start)) = maps.as_ref().and_then(|maps| Memory::find(&maps.0)).or_else(Memory::create) else {
+        return SWITCH.store(0, Relaxed);
+    };
+    let _ = MEMORY.compare_exchange(null_mut(), start, AcqRel, Acquire);
+    FLAG.store(from_ref(&Memory(MEMORY.load(Acquire)).shared().is_on).cast_mut(), Release);
+}
+
+/// One thread seeks the memory, and the others wait. After a second they do it themselves: a spare memory beats a hang.
 fn shared_memory() -> Option<Memory> {
-    if MEMORY.load(Acquire).is_null() {
-        let Some(Memory(start)) = Memory::find().or_else(Memory::create) else {
-            SWITCH.store(0, Relaxed);
-            return None;
-        };
-        let _ = MEMORY.compare_exchange(null_mut(), start, AcqRel, Acquire);
-        FLAG.store(from_ref(&Memory(MEMORY.load(Acquire)).shared().is_on).cast_mut(), Release);
+    let known = || Some(MEMORY.load(Acquire)).filter(|start| !start.is_null()).map(Memory);
+    let is_settled = || known().is_some() || SWITCH.load(Relaxed) == 0;
+    if !is_settled() {
+        let _blocked = BlockedSignals::new();
+        let (pid, give_up) = (std::process::id(), memory::now() + 1_000_000_000);
+        if SEEKER.swap(pid, Relaxed) == pid {
+            while !is_settled() && memory::now() < give_up {
+                memory::pause();
+            }
+        }
+        if !is_settled() {
+            find_or_create(give_up);
+        }
     }
-    Some(Memory(MEMORY.load(Acquire)))
+    known()
 }
 
 /// A thread's first marker.
@@ -119,7 +138,7 @@ fn join() -> Option<Writer> {
         && memory::now() < shared.deadline.load(Relaxed)
         && memory::expects_recorder()
     {
-        std::thread::sleep(std::time::Duration::from_micros(100));
+        memory::pause();
     }
     let claim = || {
         let pid = u64::from(std::process::id());

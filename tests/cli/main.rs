@@ -14,6 +14,7 @@ mod guest;
 mod markers;
 mod names;
 mod perf_data;
+mod races;
 mod record;
 mod report;
 mod runtimes;
