@@ -1,11 +1,12 @@
 //! Starts a command as it would have started alone, holding it back until its events are open.
 #![allow(unsafe_code)]
 
-use std::ffi::{CString, OsString};
+use std::ffi::{CStr, CString, OsString, c_char};
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::ffi::OsStringExt;
 use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow};
@@ -80,9 +81,26 @@ fn find_user(name: &str) -> Result<(User, Vec<unistd::Gid>)> {
     Ok((user, groups))
 }
 
+/// Strings as `exec` takes them. nix's wrapper makes this array itself, on the heap, which a fork must not use.
+struct ExecArray {
+    /// Into `strings`, and then null.
+    pointers: Vec<*const c_char>,
+    strings: Vec<CString>,
+}
+
+impl ExecArray {
+    fn new(strings: impl Iterator<Item = Vec<u8>>) -> Result<Self> {
+        let strings = strings.map(CString::new).collect::<Result<Vec<_>, _>>()?;
+        let pointers = strings.iter().map(|string| string.as_ptr()).chain([std::ptr::null()]).collect();
+        Ok(Self { pointers, strings })
+    }
+}
+
 impl Child {
-    /// Forks. The process must still have only one thread.
+    /// Forks a child that waits for `release`. Other threads may be running.
     pub fn hold(command: &Command, signals: &Signals) -> Result<Self> {
+        /// A child forked in between would keep another's end of `report` open, and stall that one's `release`.
+        static FORKING: Mutex<()> = Mutex::new(());
         let user = command.user.as_deref().map(find_user).transpose()?.filter(|_| unistd::geteuid().is_root());
         let mut changes = command.environment.clone();
         if let Some((user, _)) = &user {
@@ -91,18 +109,16 @@ impl Child {
             changes.extend(values.map(|(name, value)| (name.into(), value.to_owned())));
         }
         let kept = std::env::vars_os().filter(|(name, _)| changes.iter().all(|(changed, _)| changed != name));
-        let variables = kept
-            .chain(changes.iter().cloned())
-            .map(|(name, value)| CString::new([name.into_vec(), value.into_vec()].join(&b'=')));
-        let environment = variables.collect::<Result<Vec<_>, _>>()?;
-        let arguments = command
-            .arguments
-            .iter()
-            .map(|word| CString::new(word.clone().into_vec()))
-            .collect::<Result<Vec<_>, _>>()?;
+        let variables = kept.chain(changes.iter().cloned());
+        let environment =
+            ExecArray::new(variables.map(|(name, value)| [name.into_vec(), value.into_vec()].join(&b'=')))?;
+        let arguments = ExecArray::new(command.arguments.iter().map(|word| word.clone().into_vec()))?;
+        let program = arguments.strings.first().context("there is no command to run")?;
+        let _forking = FORKING.lock().unwrap_or_else(PoisonError::into_inner);
         let pipe = || unistd::pipe2(OFlag::O_CLOEXEC).map(|(read, write)| (File::from(read), File::from(write)));
         let ((mut gate_exit, gate), (report, mut report_entry)) = (pipe()?, pipe()?);
-        // SAFETY: with a single thread, the child may do anything. It never returns.
+        // SAFETY: the child only makes system calls, on what was prepared above. It takes no lock, doesn't use the heap,
+        // and never returns.
         match unsafe { unistd::fork() }.context("can't start a process")? {
             ForkResult::Parent { child } => {
                 // SAFETY: this installs no handler. An ignored SIGCHLD, if we inherited one, would discard the status.
@@ -113,7 +129,7 @@ impl Child {
                 drop(gate);
                 let mut verdict = [0];
                 if gate_exit.read_exact(&mut verdict).is_ok() && verdict == [1] {
-                    let Err(errno) = become_command(&arguments, &environment, user.as_ref(), signals);
+                    let Err(errno) = become_command(program, &arguments, &environment, user.as_ref(), signals);
                     let _ = report_entry.write_all(&(errno as i32).to_ne_bytes());
                 }
                 // SAFETY: leaves without running the destructors of the parent's state.
@@ -235,9 +251,11 @@ impl Drop for Child {
     }
 }
 
+/// Runs between the fork and the exec, so it must be async-signal-safe.
 fn become_command(
-    arguments: &[CString],
-    environment: &[CString],
+    program: &CStr,
+    arguments: &ExecArray,
+    environment: &ExecArray,
     user: Option<&(User, Vec<unistd::Gid>)>,
     signals: &Signals,
 ) -> Result<std::convert::Infallible, Errno> {
@@ -256,5 +274,7 @@ fn become_command(
         let _ = nix::sys::prctl::set_timerslack(TIMER_SLACK);
     }
     signals.restore();
-    unistd::execvpe(&arguments[0], arguments, environment)
+    // SAFETY: both arrays hold live C strings and end with null. glibc and musl search `PATH` on the stack.
+    unsafe { libc::execvpe(program.as_ptr(), arguments.pointers.as_ptr(), environment.pointers.as_ptr()) };
+    Err(Errno::last())
 }

@@ -1,4 +1,11 @@
-//! What must hold while other threads, forks and signal handlers are at work: a process's first marker.
+//! What must hold while other threads, forks and signal handlers are at work: a process's first marker, and a launch.
+
+use std::sync::mpsc;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use sampler::sampler::{Child, Command, Signals};
 
 use crate::scratch::Scratch;
 
@@ -53,5 +60,38 @@ fn a_stalled_thread_or_a_released_header_in_the_race_costs_no_marker() {
     ] {
         scratch.ok(&format!("sampler record -- ./racers {arguments}"));
         assert_eq!(scratch.column("--view spans", "span", "count").of("racer"), spans, "{arguments}");
+    }
+}
+
+#[test]
+fn a_command_is_started_without_the_heap() {
+    let scratch = Scratch::after("build no_heap_in_fork.c -shared -fPIC; echo 'exit 3' > bare; chmod +x bare");
+    let status = |rest| scratch.run(&format!("LD_PRELOAD=$PWD/no_heap_in_fork sampler record {rest}")).status;
+    assert_eq!(["-- true", "--user $(id -u) -- true", "-- ./bare", "-- missing"].map(status), [0, 0, 3, 127]);
+}
+
+#[test]
+fn commands_that_threads_hold_at_once_start_one_by_one() {
+    let signals = Signals::block(|| ()).unwrap();
+    let command = Command { arguments: vec!["true".into()], environment: Vec::new(), user: None };
+    for _ in 0..30 {
+        let children = std::thread::scope(|scope| {
+            [(); 8].map(|()| scope.spawn(|| Child::hold(&command, &signals).unwrap())).map(|one| one.join().unwrap())
+        });
+        let (pids, (sender, started)) = (children.each_ref().map(Child::pid), mpsc::channel());
+        std::thread::spawn(move || {
+            let released = children.map(|mut child| child.release().map(|()| child));
+            let _ = sender.send(released);
+        });
+        let Ok(children) = started.recv_timeout(Duration::from_secs(20)) else {
+            pids.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+            panic!("starting one command waited for another");
+        };
+        for mut child in children.map(Result::unwrap) {
+            while child.poll().is_none() {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            assert_eq!(child.poll(), Some(0));
+        }
     }
 }
