@@ -2,6 +2,7 @@
 
 mod cfi;
 mod go;
+mod guarded;
 mod headers;
 mod image;
 pub mod instructions;
