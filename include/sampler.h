@@ -29,7 +29,8 @@
 
 #else
 
-/* Nothing named sampler_v1 is for use by programs. docs/markers.md describes the shared memory. */
+/* Nothing named sampler_v1 is for use by programs. docs/markers.md describes the shared memory, and
+ * markers/src/layout.rs declares it. */
 #include <errno.h>
 #include <stdint.h>
 
@@ -52,7 +53,9 @@ enum {
   SAMPLER_V1_SECTION, SAMPLER_V1_POINT, SAMPLER_V1_WAIT, SAMPLER_V1_GAP, SAMPLER_V1_NOTHING,
   SAMPLER_V1_RINGS = 1024, SAMPLER_V1_RING_SIZE = 1 << 20, SAMPLER_V1_PAGE = 1 << 16,
   SAMPLER_V1_FIRST_RING = 3 * SAMPLER_V1_PAGE, SAMPLER_V1_STRIDE = SAMPLER_V1_RING_SIZE + SAMPLER_V1_PAGE,
-  SAMPLER_V1_SIZE = SAMPLER_V1_FIRST_RING + SAMPLER_V1_RINGS * SAMPLER_V1_STRIDE
+  SAMPLER_V1_SIZE = SAMPLER_V1_FIRST_RING + SAMPLER_V1_RINGS * SAMPLER_V1_STRIDE,
+  SAMPLER_V1_VERSION = 1, SAMPLER_V1_LONGEST_TEXT = 255, SAMPLER_V1_TIMER_SLACK = 50001,
+  SAMPLER_V1_UNSEEN_TIME = 250000000, SAMPLER_V1_UNSEEN_BYTES = 1 << 16
 };
 
 struct sampler_v1_ring {
@@ -80,6 +83,8 @@ SAMPLER_V1_ONE struct sampler_v1_shared *sampler_v1_memory = 0;
 SAMPLER_V1_ONE __thread struct sampler_v1_thread sampler_v1_self = {0, 0, 0, 0};
 
 #define SAMPLER_V1_MAGIC 0x4b52414d4c504d53u
+#define SAMPLER_V1_NAME "sampler-markers-1"
+#define SAMPLER_V1_ANNOUNCEMENT "sampler-markers"
 #define SAMPLER_V1_LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
 #define SAMPLER_V1_STORE(place, value) __atomic_store_n(&(place), (value), __ATOMIC_RELEASE)
 
@@ -113,7 +118,7 @@ static inline struct sampler_v1_shared *sampler_v1_find(long maps) {
       if (piece[at] != '\n') continue;
       line[length - 1] = 0;
       length = 0;
-      if (strstr(line, " rw-s 00000000 ") && strstr(line, " /memfd:sampler-markers-1 ")) {
+      if (strstr(line, " rw-s 00000000 ") && strstr(line, " /memfd:" SAMPLER_V1_NAME " ")) {
         uint64_t start = sampler_v1_hex(line, &rest);
         if (sampler_v1_hex(rest + 1, &rest) - start == SAMPLER_V1_FIRST_RING) found = (struct sampler_v1_shared *)start;
         /* Other copies of this header may map theirs before they fill it in. */
@@ -126,7 +131,7 @@ static inline struct sampler_v1_shared *sampler_v1_find(long maps) {
 /* Mapping the file is the last step, as a fork, another library or a recorder may use it from then on. */
 static inline struct sampler_v1_shared *sampler_v1_map(long file) {
   /* Until a recorder answers, markers are kept for a moment, in case one is on its way. */
-  uint64_t first_words[5] = {SAMPLER_V1_MAGIC, 1 /* version */, 1 /* is_on */, 0 /* is_seen */, sampler_v1_now() + 250000000u};
+  uint64_t first_words[5] = {SAMPLER_V1_MAGIC, SAMPLER_V1_VERSION, 1 /* is_on */, 0 /* is_seen */, sampler_v1_now() + SAMPLER_V1_UNSEEN_TIME};
   long size = SAMPLER_V1_SIZE, header = SAMPLER_V1_FIRST_RING, page = SAMPLER_V1_PAGE, start;
   if (sampler_v1_syscall(SYS_ftruncate, file, size) != 0 ||
       sampler_v1_syscall(SYS_write, file, first_words, sizeof first_words) != (long)sizeof first_words)
@@ -150,14 +155,14 @@ static inline struct sampler_v1_shared *sampler_v1_create(void) {
   long low, file;
   sampler_v1_syscall(SYS_prlimit64, 0L, 1L /* RLIMIT_FSIZE */, 0L, most);
   if (most[0] < (unsigned long)SAMPLER_V1_SIZE) return 0;
-  if ((low = sampler_v1_syscall(SYS_memfd_create, "sampler-markers-1", 3L /* CLOEXEC, SEALING */)) < 0) return 0;
+  if ((low = sampler_v1_syscall(SYS_memfd_create, SAMPLER_V1_NAME, 3L /* CLOEXEC, SEALING */)) < 0) return 0;
   file = sampler_v1_syscall(SYS_fcntl, low, 1030L /* F_DUPFD_CLOEXEC */, 200L);
   if (file < 0) file = low;
   else sampler_v1_syscall(SYS_close, low);
   if (!(memory = sampler_v1_map(file))) return sampler_v1_syscall(SYS_close, file), memory;
   /* A recorder hears of every change of a thread's name. */
   sampler_v1_syscall(SYS_prctl, 16L /* PR_GET_NAME */, name, 0L, 0L, 0L);
-  sampler_v1_syscall(SYS_prctl, 15L /* PR_SET_NAME */, "sampler-markers", 0L, 0L, 0L);
+  sampler_v1_syscall(SYS_prctl, 15L /* PR_SET_NAME */, SAMPLER_V1_ANNOUNCEMENT, 0L, 0L, 0L);
   sampler_v1_syscall(SYS_prctl, 15L, name, 0L, 0L, 0L);
   return memory;
 }
@@ -212,7 +217,7 @@ static inline unsigned char *sampler_v1_ring_bytes(struct sampler_v1_shared *mem
 
 static inline size_t sampler_v1_length(const char *text) {
   size_t length = text ? strlen(text) : 0;
-  return length < 255 ? length : 255;
+  return length < SAMPLER_V1_LONGEST_TEXT ? length : (size_t)SAMPLER_V1_LONGEST_TEXT;
 }
 
 /* Says whether there was room. A record may run over the ring's end, into the page after it. */
@@ -235,7 +240,7 @@ static __attribute__((noinline, cold, unused)) int sampler_v1_join(struct sample
   int saved_errno = errno;
   if (!memory && !(memory = sampler_v1_obtain())) return errno = saved_errno, 0;
   /* `sampler record` starts its command with a timer slack one above the usual, so that not even the first marker is missed. */
-  if (!SAMPLER_V1_LOAD(memory->is_seen) && sampler_v1_syscall(SYS_prctl, 30L /* PR_GET_TIMERSLACK */, 0L, 0L, 0L, 0L) == 50001)
+  if (!SAMPLER_V1_LOAD(memory->is_seen) && sampler_v1_syscall(SYS_prctl, 30L /* PR_GET_TIMERSLACK */, 0L, 0L, 0L, 0L) == SAMPLER_V1_TIMER_SLACK)
     while (!SAMPLER_V1_LOAD(memory->is_seen) && sampler_v1_now() < SAMPLER_V1_LOAD(memory->deadline))
       sampler_v1_pause();
 
@@ -283,7 +288,7 @@ static __attribute__((noinline, unused)) void sampler_v1_mark(int kind, const ch
   __atomic_store_n(&ring->is_busy, 1, __ATOMIC_RELAXED);
   __atomic_signal_fence(__ATOMIC_SEQ_CST);
   now = sampler_v1_now();
-  if (now > SAMPLER_V1_LOAD(memory->deadline) || (ring->head > 65536 && !SAMPLER_V1_LOAD(memory->is_seen)))
+  if (now > SAMPLER_V1_LOAD(memory->deadline) || (ring->head > SAMPLER_V1_UNSEEN_BYTES && !SAMPLER_V1_LOAD(memory->is_seen)))
     SAMPLER_V1_STORE(memory->is_on, 0);
   /* The recorder is told how the markers that were dropped changed the nesting. */
   if (ring->has_gap && sampler_v1_put(self, now, SAMPLER_V1_GAP, ring->pops << 32 | ring->pushes, 0, 0))

@@ -9,7 +9,8 @@ use tracing_core::{Event, Level, Subscriber};
 use tracing_subscriber::layer::Context;
 use tracing_subscriber::registry::LookupSpan;
 
-use crate::{ring, Kind};
+use crate::layout::{Kind, LONGEST_TEXT};
+use crate::ring;
 
 /// See [`layer`].
 #[derive(Debug, Default)]
@@ -31,7 +32,7 @@ pub fn layer() -> Layer {
 }
 
 /// As much of a text as a marker holds, without allocating. Formatting stops when it is full.
-struct Excerpt([u8; 255], usize);
+struct Excerpt([u8; LONGEST_TEXT], usize);
 
 impl Write for Excerpt {
     fn write_str(&mut self, text: &str) -> fmt::Result {
@@ -48,7 +49,7 @@ impl Write for Excerpt {
 
 impl Excerpt {
     fn of(text: fmt::Arguments<'_>) -> Self {
-        let mut excerpt = Self([0; 255], 0);
+        let mut excerpt = Self([0; LONGEST_TEXT], 0);
         let _ = excerpt.write_fmt(text);
         excerpt
     }
@@ -112,7 +113,7 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for La
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         let is_error = ring::is_on() && *event.metadata().level() == Level::ERROR;
         let Some(span) = is_error.then(|| context.event_span(event)).flatten() else { return };
-        let mut reason = Excerpt([0; 255], 0);
+        let mut reason = Excerpt([0; LONGEST_TEXT], 0);
         event.record(&mut Visitor(|key: &str, value: fmt::Arguments<'_>| {
             let gap = if reason.1 == 0 { "" } else { ", " };
             let _ = if matches!(key, "message" | "error") {

@@ -14,6 +14,8 @@
 
 #[cfg(feature = "tracing")]
 mod layer;
+#[doc(hidden)]
+pub mod layout;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
 mod memory;
 #[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
@@ -34,28 +36,7 @@ use std::marker::PhantomData;
 
 #[cfg(feature = "tracing")]
 pub use layer::{layer, Layer};
-
-/// Their numbers are part of the layout.
-#[derive(Clone, Copy)]
-#[allow(dead_code)]
-enum Kind {
-    Begin = 1,
-    End,
-    RequestBegin,
-    RequestEnd,
-    Field,
-    Fail,
-    Section,
-    Point,
-    Wait,
-    Gap,
-    Nothing,
-    Open,
-    Enter,
-    Exit,
-    Close,
-    Identify,
-}
+use layout::Kind;
 
 #[inline(always)]
 fn mark(kind: Kind, first: &str, second: &str) {

@@ -3,43 +3,12 @@
 use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
 use std::fs::File;
 use std::io::{Read, Write};
+use std::mem::size_of_val;
 use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
-use std::ptr::null_mut;
-use std::sync::atomic::{AtomicU64, Ordering::*};
+use std::ptr::{from_ref, null_mut};
+use std::sync::atomic::Ordering::*;
 
-pub const RINGS: usize = 1024;
-pub const RING_SIZE: u64 = 1 << 20;
-const PAGE: usize = 1 << 16;
-const FIRST_RING: usize = 3 * PAGE;
-const STRIDE: usize = RING_SIZE as usize + PAGE;
-const SIZE: usize = FIRST_RING + RINGS * STRIDE;
-const MAGIC: u64 = u64::from_le_bytes(*b"SMPLMARK");
-
-#[repr(C, align(128))]
-pub struct Ring {
-    pub owner: AtomicU64,
-    pub head: AtomicU64,
-    pub dropped: AtomicU64,
-    pub pops: AtomicU64,
-    pub pushes: AtomicU64,
-    pub has_gap: AtomicU64,
-    pub is_busy: AtomicU64,
-    _unused: AtomicU64,
-    pub tail: AtomicU64,
-}
-
-#[repr(C)]
-pub struct Shared {
-    magic: AtomicU64,
-    version: AtomicU64,
-    pub is_on: AtomicU64,
-    pub is_seen: AtomicU64,
-    pub deadline: AtomicU64,
-    pub rings_used: AtomicU64,
-    pub dropped: AtomicU64,
-    _reader: AtomicU64,
-    pub rings: [Ring; RINGS],
-}
+use crate::layout::{self, Header, Private, Shared, FIRST_RING, MAGIC, PAGE, SIZE, STRIDE};
 
 extern "C" {
     fn clock_gettime(clock: c_int, time: *mut [c_long; 2]) -> c_int;
@@ -71,9 +40,9 @@ pub fn now() -> u64 {
     time[0] as u64 * 1_000_000_000 + time[1] as u64
 }
 
-pub fn thread_id() -> u64 {
+pub fn thread_id() -> i32 {
     // SAFETY: gettid takes no arguments.
-    unsafe { syscall(if cfg!(target_arch = "x86_64") { 186 } else { 178 }) as u64 }
+    unsafe { syscall(if cfg!(target_arch = "x86_64") { 186 } else { 178 }) as i32 }
 }
 
 pub fn pause() {
@@ -84,7 +53,7 @@ pub fn pause() {
 pub fn expects_recorder() -> bool {
     const GET_TIMERSLACK: c_int = 30;
     // SAFETY: the request takes no pointer.
-    unsafe { prctl(GET_TIMERSLACK, 0_usize, 0_usize, 0_usize, 0_usize) == 50_001 }
+    unsafe { prctl(GET_TIMERSLACK, 0_usize, 0_usize, 0_usize, 0_usize) == layout::TIMER_SLACK as c_int }
 }
 
 /// The start of a mapping that is never unmapped.
@@ -98,10 +67,11 @@ impl Memory {
             let (range, rest) = line.split_once(' ')?;
             let (start, end) = range.split_once('-')?;
             let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
-            let is_ours = rest.starts_with("rw-s 00000000 ") && rest.contains(" /memfd:sampler-markers-1 ");
+            let (name, _deleted) = rest.strip_prefix("rw-s 00000000 ")?.split_once(" /memfd:")?.1.split_once(' ')?;
+            let is_ours = name.as_bytes() == layout::NAME.to_bytes();
             let found = (is_ours && end - start == FIRST_RING).then_some(Self(start as *mut u8));
             // Some copies of `sampler.h` map theirs before they fill it in.
-            found.filter(|found| found.shared().magic.load(Acquire) == MAGIC)
+            found.filter(|found| found.shared().header.magic.load(Acquire) == MAGIC)
         };
         let (mut piece, mut line, mut length) = ([0; 1024], [0; 128], 0);
         loop {
@@ -130,10 +100,16 @@ impl Memory {
         const SHARED_FIXED: c_int = 0x11;
         const WIPE_ON_FORK: c_int = 18;
         file.set_len(SIZE as u64).ok()?;
-        // Until a recorder answers, markers are kept for a moment, in case one is on its way.
-        file.write_all([MAGIC, 1, 1, 0, now() + 250_000_000].map(u64::to_ne_bytes).as_flattened()).ok()?;
-        // SAFETY: every mapping that changes is the one made here.
+        let header = Header {
+            magic: MAGIC.into(),
+            version: u64::from(layout::VERSION).into(),
+            is_on: 1.into(),
+            deadline: (now() + layout::UNSEEN_TIME).into(),
+            ..Header::default()
+        };
+        // SAFETY: the header is all words and ours alone, and every mapping that changes is the one made here.
         unsafe {
+            file.write_all(std::slice::from_raw_parts(from_ref(&header).cast(), size_of_val(&header))).ok()?;
             flock(file.as_raw_fd(), LOCK_SHARED);
             fcntl(file.as_raw_fd(), ADD_SEALS, SEAL_SHRINK_GROW);
             let start = Some(mmap(null_mut(), FIRST_RING + PAGE, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0))
@@ -160,14 +136,14 @@ impl Memory {
             getrlimit(FILE_SIZE_LIMIT, &mut limits);
             let own = |file: c_int| (file >= 0).then(|| File::from_raw_fd(file));
             let low = (limits[0] >= SIZE as c_ulong)
-                .then(|| own(memfd_create(c"sampler-markers-1".as_ptr(), CLOEXEC_AND_SEALING)))??;
+                .then(|| own(memfd_create(layout::NAME.as_ptr(), CLOEXEC_AND_SEALING)))??;
             let file = own(fcntl(low.as_raw_fd(), DUPFD_CLOEXEC, 200)).unwrap_or(low);
             let memory = Self::map(&file)?;
             // A recorder finds the memory by this descriptor.
             let _ = file.into_raw_fd();
             // A recorder hears of every change of a thread's name.
             prctl(GET_NAME, name.as_mut_ptr(), 0_usize, 0_usize, 0_usize);
-            prctl(SET_NAME, c"sampler-markers".as_ptr(), 0_usize, 0_usize, 0_usize);
+            prctl(SET_NAME, layout::ANNOUNCEMENT.as_ptr(), 0_usize, 0_usize, 0_usize);
             prctl(SET_NAME, name.as_ptr(), 0_usize, 0_usize, 0_usize);
             Some(memory)
         }
@@ -179,20 +155,18 @@ impl Memory {
         unsafe { &*self.0.cast() }
     }
 
-    /// It is in a private page that a fork wipes.
     #[inline]
-    pub fn pid(self) -> &'static AtomicU64 {
-        // SAFETY: that page follows the header, and is mapped for good.
+    pub fn private(self) -> &'static Private {
+        // SAFETY: that page follows the header, is mapped for good, and is all atomics.
         unsafe { &*self.0.add(FIRST_RING).cast() }
     }
 
     /// The program may have closed the file, so a ring is mapped by duplicating the header and dropping what lies before it.
     pub fn open_ring(self, index: usize) -> Option<*mut u8> {
         const MAY_MOVE: c_int = 1;
-        let offset = (index < RINGS).then_some(FIRST_RING + index * STRIDE)?;
-        // SAFETY: the private page has a word for each ring after the pid, and only the new mapping is cut.
+        let (known, offset) = (self.private().ring_addresses.get(index)?, layout::ring_offset(index));
+        // SAFETY: only the new mapping is cut.
         unsafe {
-            let known: &AtomicU64 = &*self.0.add(FIRST_RING + 8 + 8 * index).cast();
             if known.load(Relaxed) == 0 {
                 let copy =
                     Some(mremap(self.0.cast(), 0, offset + STRIDE, MAY_MOVE)).filter(|&copy| copy as isize != -1)?;

@@ -4,11 +4,9 @@ use std::cell::Cell;
 use std::ptr::{from_ref, null_mut};
 use std::sync::atomic::{compiler_fence, AtomicPtr, AtomicU32, AtomicU64, Ordering::*};
 
-use crate::memory::{self, Memory, Ring, RING_SIZE};
+use crate::layout::{self, Kind, Owner, RecordHeader, Ring, Shared, LONGEST_TEXT, RING_SIZE};
+use crate::memory::{self, Memory};
 use crate::turn::{BlockedSignals, LockedMaps};
-use crate::Kind;
-
-const LONGEST_TEXT: usize = 255;
 
 /// Stands in for the shared flag until the first marker, and for good if there can be no memory.
 static SWITCH: AtomicU64 = AtomicU64::new(1);
@@ -38,24 +36,27 @@ pub fn is_on() -> bool {
 
 #[inline(never)]
 pub fn mark(kind: Kind, number: u64, first: &[u8], second: &[u8]) {
-    let Some(writer) = WRITER.get().filter(|writer| writer.pid == writer.memory.pid().load(Relaxed)).or_else(join)
+    let Some(writer) =
+        WRITER.get().filter(|writer| writer.pid == writer.memory.private().pid.load(Relaxed)).or_else(join)
     else {
         return;
     };
-    let (ring, shared) = (writer.ring, writer.memory.shared());
+    let (ring, header) = (writer.ring, &writer.memory.shared().header);
     // A signal handler has interrupted another marker.
     if ring.is_busy.load(Relaxed) != 0 {
-        shared.dropped.fetch_add(1, Relaxed);
+        header.dropped.fetch_add(1, Relaxed);
         return;
     }
     ring.is_busy.store(1, Relaxed);
     compiler_fence(SeqCst);
     let now = memory::now();
-    if now > shared.deadline.load(Relaxed) || (ring.head.load(Relaxed) > 65536 && shared.is_seen.load(Relaxed) == 0) {
-        shared.is_on.store(0, Relaxed);
+    if now > header.deadline.load(Relaxed)
+        || (ring.head.load(Relaxed) > layout::UNSEEN_BYTES && header.is_seen.load(Relaxed) == 0)
+    {
+        header.is_on.store(0, Relaxed);
     }
     // The recorder is told how the markers that were dropped changed the nesting.
-    let nesting = || ring.pops.load(Relaxed) << 32 | ring.pushes.load(Relaxed);
+    let nesting = || layout::gap_number(ring.pops.load(Relaxed), ring.pushes.load(Relaxed));
     if ring.has_gap.load(Relaxed) != 0 && writer.put(now, Kind::Gap, nesting(), [&[], &[]]) {
         [&ring.has_gap, &ring.pops, &ring.pushes].into_iter().for_each(|field| field.store(0, Relaxed));
     }
@@ -78,19 +79,23 @@ impl Writer {
     #[inline]
     fn put(self, now: u64, kind: Kind, number: u64, texts: [&[u8]; 2]) -> bool {
         let [first, second] = texts.map(|text| text.len().min(LONGEST_TEXT));
-        let (head, size) = (self.ring.head.load(Relaxed), (24 + first + second).next_multiple_of(8) as u64);
+        let record = RecordHeader {
+            time: now,
+            kind: kind as u16,
+            first_length: first as u16,
+            second_length: second as u16,
+            number,
+        };
+        let (head, size) = (self.ring.head.load(Relaxed), record.record_size() as u64);
         if head.wrapping_add(size).wrapping_sub(self.ring.tail.load(Acquire)) > RING_SIZE {
             return false;
         }
         // SAFETY: only this thread writes here, and a record that runs over the ring's end fits in the page after it.
         unsafe {
             let to = self.bytes.add((head % RING_SIZE) as usize);
-            to.cast::<[u64; 3]>().write_unaligned([
-                now,
-                kind as u64 | (first as u64) << 16 | (second as u64) << 32,
-                number,
-            ]);
-            for (text, offset, length) in [(texts[0], 24, first), (texts[1], 24 + first, second)] {
+            to.cast::<[u64; 3]>().write_unaligned(record.to_words());
+            let to = to.add(RecordHeader::SIZE);
+            for (text, offset, length) in [(texts[0], 0, first), (texts[1], first, second)] {
                 if length > 0 {
                     to.add(offset).copy_from_nonoverlapping(text.as_ptr(), length);
                 }
@@ -107,7 +112,7 @@ fn find_or_create(give_up: u64) {
         return SWITCH.store(0, Relaxed);
     };
     let _ = MEMORY.compare_exchange(null_mut(), start, AcqRel, Acquire);
-    FLAG.store(from_ref(&Memory(MEMORY.load(Acquire)).shared().is_on).cast_mut(), Release);
+    FLAG.store(from_ref(&Memory(MEMORY.load(Acquire)).shared().header.is_on).cast_mut(), Release);
 }
 
 /// One thread seeks the memory, and the others wait. After a second they do it themselves: a spare memory beats a hang.
@@ -133,23 +138,22 @@ fn shared_memory() -> Option<Memory> {
 #[cold]
 fn join() -> Option<Writer> {
     let memory = shared_memory()?;
-    let shared = memory.shared();
-    while shared.is_seen.load(Acquire) == 0
-        && memory::now() < shared.deadline.load(Relaxed)
+    let Shared { header, rings } = memory.shared();
+    while header.is_seen.load(Acquire) == 0
+        && memory::now() < header.deadline.load(Relaxed)
         && memory::expects_recorder()
     {
         memory::pause();
     }
     let claim = || {
         let pid = u64::from(std::process::id());
-        let owner = pid << 32 | memory::thread_id();
-        memory.pid().store(pid, Relaxed);
-        let mut used = shared.rings.iter().take(shared.rings_used.load(Acquire) as usize);
+        let owner = Owner { pid: pid as i32, tid: memory::thread_id() }.to_word();
+        memory.private().pid.store(pid, Relaxed);
+        let mut used = rings.iter().take(header.rings_used.load(Acquire) as usize);
         let take = |ring: &Ring| ring.owner.compare_exchange(0, owner, AcqRel, Relaxed).is_ok();
-        let index =
-            used.position(|ring| ring.owner.load(Relaxed) == owner).or_else(|| shared.rings.iter().position(take))?;
-        shared.rings_used.fetch_max(index as u64 + 1, AcqRel);
-        Some(Writer { memory, ring: &shared.rings[index], bytes: memory.open_ring(index)?, pid })
+        let index = used.position(|ring| ring.owner.load(Relaxed) == owner).or_else(|| rings.iter().position(take))?;
+        header.rings_used.fetch_max(index as u64 + 1, AcqRel);
+        Some(Writer { memory, ring: &rings[index], bytes: memory.open_ring(index)?, pid })
     };
     let writer = (REFUSALS.get() % 1024 == 0).then(claim).flatten();
     WRITER.set(writer);
@@ -158,7 +162,7 @@ fn join() -> Option<Writer> {
         (0..9).for_each(|_| mark(Kind::Nothing, 0, b"trial", &[]));
     } else {
         REFUSALS.set(REFUSALS.get().wrapping_add(1));
-        shared.dropped.fetch_add(1, Relaxed);
+        header.dropped.fetch_add(1, Relaxed);
     }
     writer
 }

@@ -19,7 +19,8 @@ pub struct Marks {
     /// Each less the one before it.
     times: Vec<i64>,
     threads: Vec<ThreadId>,
-    kinds: Vec<MarkKind>,
+    /// Each one less than its number in a ring.
+    kinds: Vec<u8>,
     numbers: Vec<u64>,
     /// Positions in `texts`.
     firsts: Vec<u32>,
@@ -45,7 +46,7 @@ impl Marks {
         let [first, second] = texts.map(|text| self.texts.insert_full(text).0 as u32);
         self.times.push(time.wrapping_sub(std::mem::replace(&mut self.last_time, time)) as i64);
         self.threads.push(thread);
-        self.kinds.push(kind);
+        self.kinds.push(kind as u8 - 1);
         self.numbers.push(number);
         self.firsts.push(first);
         self.seconds.push(second);
@@ -68,7 +69,7 @@ impl Marks {
             Some(Mark {
                 time,
                 thread: *self.threads.get(at)?,
-                kind: *self.kinds.get(at)?,
+                kind: MarkKind::from_number(u16::from(*self.kinds.get(at)?) + 1)?,
                 number: *self.numbers.get(at)?,
                 texts,
             })
@@ -87,7 +88,7 @@ pub struct MarkFacts {
 
 impl MarkFacts {
     pub(super) fn add(&mut self, marks: Marks) {
-        self.count += marks.kinds.iter().filter(|&&kind| kind != MarkKind::Gap).count() as u64;
+        self.count += marks.kinds.iter().filter(|&&kind| kind != MarkKind::Gap as u8 - 1).count() as u64;
         self.dropped = self.dropped.saturating_add(marks.dropped);
         self.problems.extend(marks.problems);
         self.costs.extend(marks.costs);

@@ -1,37 +1,10 @@
 //! A marker, as a program writes it to its ring. `docs/markers.md` describes the bytes.
 
-use serde::{Deserialize, Serialize};
+pub use sampler_markers::layout::Kind as MarkKind;
+use sampler_markers::layout::{LONGEST_TEXT, RecordHeader, gap_number};
 
 use crate::cursor::Cursor;
 use crate::text::Text;
-
-pub const MARKER_HEADER: usize = 24;
-const LONGEST_TEXT: u16 = 255;
-
-/// The order is that of their numbers, from 1, in a ring and in a recording.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum MarkKind {
-    Begin,
-    End,
-    RequestBegin,
-    RequestEnd,
-    Field,
-    Fail,
-    Section,
-    Point,
-    Wait,
-    /// Markers were dropped. Its number has how many spans they ended in the upper half, and began in the lower.
-    Gap,
-    /// It only shows what a marker costs.
-    Nothing,
-    /// From here on, the number is the id of a span that isn't tied to a thread. This has its parent's as the second text.
-    Open,
-    Enter,
-    Exit,
-    Close,
-    /// The span is a request, with this id.
-    Identify,
-}
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Marker {
@@ -43,42 +16,18 @@ pub struct Marker {
 impl Marker {
     /// Whatever was open on the thread has ended unseen.
     pub fn total_gap() -> Self {
-        Self { kind: MarkKind::Gap, number: u64::from(u32::MAX) << 32, texts: Default::default() }
+        Self { kind: MarkKind::Gap, number: gap_number(u32::MAX.into(), 0), texts: Default::default() }
     }
 
-    /// A record's time and size, or `None` for garbage.
-    pub fn frame(header: &[u8; MARKER_HEADER]) -> Option<(u64, usize)> {
-        let mut fields = Cursor(header);
-        let (time, kind, first, second) = (fields.u64()?, fields.u16()?, fields.u16()?, fields.u16()?);
-        let is_sound = (1..256).contains(&kind) && first.max(second) <= LONGEST_TEXT;
-        is_sound.then(|| (time, (MARKER_HEADER + usize::from(first + second)).next_multiple_of(8)))
+    /// False for garbage. A kind that a later version added is plausible.
+    pub fn is_plausible(header: &RecordHeader) -> bool {
+        (1..256).contains(&header.kind) && usize::from(header.first_length.max(header.second_length)) <= LONGEST_TEXT
     }
 
-    /// `None` for a kind that a later version added.
-    pub fn parse(record: &[u8]) -> Option<Self> {
-        use MarkKind::*;
-        let kinds = [
-            Begin,
-            End,
-            RequestBegin,
-            RequestEnd,
-            Field,
-            Fail,
-            Section,
-            Point,
-            Wait,
-            Gap,
-            Nothing,
-            Open,
-            Enter,
-            Exit,
-            Close,
-            Identify,
-        ];
-        let mut fields = Cursor::at(record, 8)?;
-        let (kind, first, second, _unused, number) =
-            (fields.u16()?, fields.u16()?, fields.u16()?, fields.u16()?, fields.u64()?);
-        let texts = [fields.take(first.into())?.into(), fields.take(second.into())?.into()];
-        Some(Self { kind: *kinds.get(usize::from(kind).checked_sub(1)?)?, number, texts })
+    /// From a record's header and the bytes after it. `None` for a kind that a later version added.
+    pub fn parse(header: &RecordHeader, rest: &[u8]) -> Option<Self> {
+        let mut rest = Cursor(rest);
+        let texts = [rest.take(header.first_length.into())?.into(), rest.take(header.second_length.into())?.into()];
+        Some(Self { kind: MarkKind::from_number(header.kind)?, number: header.number, texts })
     }
 }

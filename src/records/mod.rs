@@ -8,7 +8,7 @@ mod parse;
 
 pub use batch::Batch;
 pub use fields::{ByteOrder, Fields};
-pub use marker::{MARKER_HEADER, MarkKind, Marker};
+pub use marker::{MarkKind, Marker};
 pub use parse::{HEADER_SIZE, Layout, event_id, record_size, record_time};
 
 use perf_event_open_sys::bindings as sys;

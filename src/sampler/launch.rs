@@ -15,8 +15,8 @@ use nix::fcntl::OFlag;
 use nix::libc;
 use nix::sys::signal::{SigHandler, Signal, kill, signal};
 use nix::unistd::{self, ForkResult, Pid, Uid, User};
+use sampler_markers::layout::TIMER_SLACK;
 
-use super::markers::TIMER_SLACK;
 use super::{Signals, proc};
 use crate::text::{Text, os_text};
 

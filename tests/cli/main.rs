@@ -11,6 +11,7 @@ mod events;
 mod faults;
 mod files;
 mod guest;
+mod marker_layout;
 mod markers;
 mod names;
 mod perf_data;

@@ -2,141 +2,145 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::*};
 
-use crate::records::{MARKER_HEADER, Marker};
+use sampler_markers::layout::{Owner, RING_SIZE, RINGS, RecordHeader, Ring, STRIDE, Shared};
 
-const RINGS: usize = 1024;
-const RING_SIZE: u64 = 1 << 20;
-const PAGE: usize = 1 << 16;
-const FIRST_RING: usize = 3 * PAGE;
-const STRIDE: usize = RING_SIZE as usize + PAGE;
-pub const SIZE: usize = FIRST_RING + RINGS * STRIDE;
-
-/// The words of the header, which the rings' own follow.
-const IS_ON: usize = 2;
-const IS_SEEN: usize = 3;
-const DEADLINE: usize = 4;
-const RINGS_USED: usize = 5;
-const UNPLACED: usize = 6;
-const READER: usize = 7;
-const HEADER_WORDS: usize = 16;
-const OWNER: usize = 0;
-const HEAD: usize = 1;
-const DROPPED: usize = 2;
-const TAIL: usize = 8;
+use crate::records::Marker;
 
 /// A program switches its markers off when it hasn't heard from us for this long.
 const PROMISE: u64 = 3_000_000_000;
 
-/// A pid and a tid, as the program knows them.
-pub type Owner = (i32, i32);
+/// The memory that a program shares.
+#[derive(Clone, Copy)]
+pub struct View<'a> {
+    pub shared: &'a Shared,
+    /// From the first ring's bytes on.
+    pub ring_words: &'a [AtomicU64],
+}
 
 #[derive(Default)]
 pub struct Buffer {
-    /// By ring: how far it has been read, and the drops that it had counted by then.
-    read: Vec<(u64, u64)>,
+    /// By ring.
+    read: Vec<Progress>,
+    /// The drops outside any ring that have been counted.
     unplaced: u64,
+}
+
+/// How far a ring has been read, and the drops that it had counted by then.
+#[derive(Clone, Copy, Default)]
+struct Progress {
+    tail: u64,
+    dropped: u64,
+}
+
+/// A marker, with its time and thread as the program knows them.
+pub struct Written {
+    pub time: u64,
+    pub owner: Owner,
+    pub marker: Marker,
 }
 
 #[derive(Default)]
 pub struct Drained {
-    pub markers: Vec<(u64, Owner, Marker)>,
+    pub markers: Vec<Written>,
     pub dropped: u64,
     /// Some ring is filling quickly.
     pub is_busy: bool,
 }
 
-fn ring(words: &[AtomicU64], index: usize) -> &[AtomicU64] {
-    &words[HEADER_WORDS * (1 + index)..][..HEADER_WORDS]
+impl<'a> View<'a> {
+    fn used_rings(self) -> &'a [Ring] {
+        &self.shared.rings[..self.shared.header.rings_used.load(Acquire).min(RINGS as u64) as usize]
+    }
+
+    /// A ring's words, from a position to the end of the page after the ring.
+    fn words_at(self, index: usize, position: u64) -> impl Iterator<Item = u64> {
+        let words = &self.ring_words[index * STRIDE / 8..][..STRIDE / 8];
+        words[(position % RING_SIZE) as usize / 8..].iter().map(|word| word.load(Relaxed))
+    }
 }
 
-fn used(words: &[AtomicU64]) -> usize {
-    words[RINGS_USED].load(Acquire).min(RINGS as u64) as usize
-}
-
-fn owner(ring: &[AtomicU64]) -> Owner {
-    let both = ring[OWNER].load(Acquire);
-    ((both >> 32) as i32, both as i32)
+fn owner(ring: &Ring) -> Option<Owner> {
+    Owner::from_word(ring.owner.load(Acquire))
 }
 
 impl Buffer {
     /// `None` while another recorder reads it. With `is_old`, what the rings hold is from before our time.
-    pub fn adopt(words: &[AtomicU64], now: u64, is_old: bool) -> Option<Self> {
-        let (reader, us) = (words[READER].load(Acquire), u64::from(std::process::id()));
-        let is_free = reader == 0 || reader == us || words[DEADLINE].load(Relaxed) < now;
-        words[READER].compare_exchange(if is_free { reader } else { 0 }, us, AcqRel, Relaxed).ok()?;
-        let position = |index| {
-            let ring = ring(words, index);
-            ring[TAIL].store(ring[HEAD].load(Acquire), Release);
-            (ring[TAIL].load(Relaxed), ring[DROPPED].load(Relaxed))
+    pub fn adopt(view: View<'_>, now: u64, is_old: bool) -> Option<Self> {
+        let header = &view.shared.header;
+        let (reader, us) = (header.reader.load(Acquire), u64::from(std::process::id()));
+        let is_free = reader == 0 || reader == us || header.deadline.load(Relaxed) < now;
+        header.reader.compare_exchange(if is_free { reader } else { 0 }, us, AcqRel, Relaxed).ok()?;
+        let skip = |ring: &Ring| {
+            ring.tail.store(ring.head.load(Acquire), Release);
+            Progress { tail: ring.tail.load(Relaxed), dropped: ring.dropped.load(Relaxed) }
         };
         Some(if is_old || reader != 0 {
-            Self { read: (0..used(words)).map(position).collect(), unplaced: words[UNPLACED].load(Relaxed) }
+            Self { read: view.used_rings().iter().map(skip).collect(), unplaced: header.dropped.load(Relaxed) }
         } else {
             Self::default()
         })
     }
 
     /// Says whether markers were on until now.
-    pub fn steer(words: &[AtomicU64], is_on: bool, now: u64) -> bool {
-        words[DEADLINE].store(now + PROMISE, Relaxed);
-        let was_on = words[IS_ON].swap(is_on.into(), AcqRel) != 0;
-        words[IS_SEEN].store(1, Release);
+    pub fn steer(view: View<'_>, is_on: bool, now: u64) -> bool {
+        let header = &view.shared.header;
+        header.deadline.store(now + PROMISE, Relaxed);
+        let was_on = header.is_on.swap(is_on.into(), AcqRel) != 0;
+        header.is_seen.store(1, Release);
         was_on
     }
 
-    pub fn leave(words: &[AtomicU64]) {
-        words[IS_ON].store(0, Relaxed);
-        words[READER].store(0, Release);
+    pub fn leave(view: View<'_>) {
+        view.shared.header.is_on.store(0, Relaxed);
+        view.shared.header.reader.store(0, Release);
     }
 
-    pub fn owners(words: &[AtomicU64]) -> impl Iterator<Item = Owner> {
-        (0..used(words)).map(|index| owner(ring(words, index))).filter(|&owner| owner != (0, 0))
+    pub fn owners(view: View<'_>) -> impl Iterator<Item = Owner> {
+        view.used_rings().iter().filter_map(owner)
     }
 
     /// Takes the markers from before `horizon`, up to about `most` in all. A later one may depend on another ring's.
-    pub fn drain(&mut self, words: &[AtomicU64], horizon: u64, most: usize, into: &mut Drained) {
+    pub fn drain(&mut self, view: View<'_>, horizon: u64, most: usize, into: &mut Drained) {
         let gain = |seen: &mut u64, now: u64| now.wrapping_sub(std::mem::replace(seen, now)).min(1 << 32);
-        into.dropped += gain(&mut self.unplaced, words[UNPLACED].load(Relaxed));
-        self.read.resize(used(words).max(self.read.len()), (0, 0));
-        let mut record = Vec::new();
-        for (index, (tail, dropped)) in self.read.iter_mut().enumerate() {
-            let (ring, data) = (ring(words, index), &words[(FIRST_RING + index * STRIDE) / 8..][..STRIDE / 8]);
-            let (head, owner) = (ring[HEAD].load(Acquire), owner(ring));
-            into.dropped += gain(dropped, ring[DROPPED].load(Relaxed));
+        into.dropped += gain(&mut self.unplaced, view.shared.header.dropped.load(Relaxed));
+        self.read.resize(view.used_rings().len().max(self.read.len()), Progress::default());
+        let mut texts = Vec::new();
+        for (index, (Progress { tail, dropped }, ring)) in self.read.iter_mut().zip(&view.shared.rings).enumerate() {
+            let (head, owner) = (ring.head.load(Acquire), owner(ring).unwrap_or(Owner { pid: 0, tid: 0 }));
+            into.dropped += gain(dropped, ring.dropped.load(Relaxed));
             into.is_busy |= head.wrapping_sub(*tail) > RING_SIZE / 32;
             while *tail != head && into.markers.len() < most {
-                let bytes = || {
-                    data[(*tail % RING_SIZE) as usize / 8..].iter().flat_map(|word| word.load(Relaxed).to_le_bytes())
-                };
-                record.clear();
-                record.extend(bytes().take(MARKER_HEADER));
-                let is_sound = |&(time, size): &(u64, usize)| {
-                    (size as u64..=RING_SIZE).contains(&head.wrapping_sub(*tail)) && time < horizon + PROMISE
-                };
-                let Some((time, size)) = record.first_chunk().and_then(Marker::frame).filter(is_sound) else {
-                    into.markers.push((horizon, owner, Marker::total_gap()));
+                let mut words = view.words_at(index, *tail);
+                let header = RecordHeader::from_words(std::array::from_fn(|_| words.next().unwrap_or(0)));
+                let (time, size) = (header.time, header.record_size());
+                let is_whole = (size as u64..=RING_SIZE).contains(&head.wrapping_sub(*tail));
+                if !(Marker::is_plausible(&header) && is_whole && time < horizon + PROMISE) {
+                    into.markers.push(Written { time: horizon, owner, marker: Marker::total_gap() });
                     (into.dropped, *tail) = (into.dropped + 1, head);
                     break;
-                };
+                }
                 if time >= horizon {
                     break;
                 }
-                record.extend(bytes().take(size).skip(MARKER_HEADER));
-                into.markers.extend(Marker::parse(&record).map(|marker| (time, owner, marker)));
+                texts.clear();
+                texts.extend(words.take((size - RecordHeader::SIZE) / 8).flat_map(u64::to_le_bytes));
+                into.markers.extend(Marker::parse(&header, &texts).map(|marker| Written { time, owner, marker }));
                 *tail = tail.wrapping_add(size as u64);
             }
-            ring[TAIL].store(*tail, Release);
+            ring.tail.store(*tail, Release);
         }
     }
 
     /// Lets other threads have the rings of those that have ended, once they are empty.
-    pub fn release(&mut self, words: &[AtomicU64], has_ended: impl Fn(Owner) -> bool) {
-        for (index, (tail, dropped)) in self.read.iter_mut().enumerate() {
-            let ring = ring(words, index);
-            if owner(ring) != (0, 0) && ring[HEAD].load(Acquire) == *tail && has_ended(owner(ring)) {
+    pub fn release(&mut self, view: View<'_>, has_ended: impl Fn(Owner) -> bool) {
+        for (progress, ring) in self.read.iter_mut().zip(&view.shared.rings) {
+            if owner(ring).is_some_and(|owner| ring.head.load(Acquire) == progress.tail && has_ended(owner)) {
                 // Starting from the top again keeps to the pages that are in memory already.
-                (*tail, *dropped) = (0, 0);
-                ring.iter().rev().for_each(|word| word.store(0, Release));
+                *progress = Progress::default();
+                let Ring { owner, head, dropped, pops, pushes, has_gap, is_busy, unused, tail, more_unused } = ring;
+                // The owner goes last, as that lets another thread take the ring.
+                let words = [tail, unused, is_busy, has_gap, pushes, pops, dropped, head, owner];
+                more_unused.iter().chain(words).for_each(|word| word.store(0, Release));
             }
         }
     }
@@ -145,14 +149,16 @@ impl Buffer {
 /// Drains two rings whose headers and first records are `noise`.
 #[cfg(any(test, fuzzing))]
 pub fn drain_noise(noise: &[u64]) -> Drained {
-    static MEMORY: std::sync::LazyLock<std::sync::Mutex<Vec<AtomicU64>>> = std::sync::LazyLock::new(|| {
-        (0..(FIRST_RING + 2 * STRIDE) / 8).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().into()
-    });
-    let (words, mut drained, mut buffer) = (MEMORY.lock().unwrap(), Drained::default(), Buffer::default());
-    let places = [16 + HEAD, 32 + HEAD, 16 + DROPPED, UNPLACED].into_iter().chain(FIRST_RING / 8..).take(400);
-    places.zip(noise.iter().chain(std::iter::repeat(&0))).for_each(|(at, &word)| words[at].store(word, Relaxed));
-    words[RINGS_USED].store(2, Relaxed);
-    (0..2).for_each(|_| buffer.drain(&words, 1000, 100, &mut drained));
+    use std::sync::{LazyLock, Mutex};
+    static WORDS: LazyLock<Mutex<Vec<AtomicU64>>> =
+        LazyLock::new(|| (0..2 * STRIDE / 8).map(|_| AtomicU64::new(0)).collect::<Vec<_>>().into());
+    let (ring_words, mut drained, mut buffer) = (WORDS.lock().unwrap(), Drained::default(), Buffer::default());
+    let shared = Shared { header: Default::default(), rings: std::array::from_fn(|_| Ring::default()) };
+    let Shared { header, rings: [first, second, ..] } = &shared;
+    let places = [&first.head, &second.head, &first.dropped, &header.dropped].into_iter().chain(&*ring_words).take(400);
+    places.zip(noise.iter().chain(std::iter::repeat(&0))).for_each(|(place, &word)| place.store(word, Relaxed));
+    header.rings_used.store(2, Relaxed);
+    (0..2).for_each(|_| buffer.drain(View { shared: &shared, ring_words: &ring_words }, 1000, 100, &mut drained));
     drained
 }
 
@@ -169,7 +175,7 @@ mod tests {
         let found: Vec<_> = drained
             .markers
             .iter()
-            .map(|(time, _, marker)| format!("{time} {:?} {}", marker.kind, marker.texts[0]))
+            .map(|Written { time, marker, .. }| format!("{time} {:?} {}", marker.kind, marker.texts[0]))
             .collect();
         assert_eq!((found, drained.dropped), (vec!["5 Begin hi".to_owned(), "7 End ".to_owned()], 3));
     }

@@ -5,16 +5,13 @@ use std::fs::{self, File};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::atomic::AtomicU64;
 
 use memmap2::MmapRaw;
 use nix::fcntl::{FcntlArg, SealFlag, fcntl};
+use sampler_markers::layout::{FIRST_RING, PATH_PREFIX, SIZE, VERSION};
 
-use super::buffer::SIZE;
+use super::buffer::View;
 use crate::text::os_text;
-
-/// The version of the layout follows.
-pub const NAME: &str = "/memfd:sampler-markers-";
 
 pub struct Memory {
     file: File,
@@ -24,7 +21,7 @@ pub struct Memory {
 
 /// The version in the name of the file that a link under `/proc` leads to, if that is a marked program's.
 fn version(link: &Path) -> Option<u32> {
-    os_text(fs::read_link(link).ok()?).decoded().strip_prefix(NAME)?.strip_suffix(" (deleted)")?.parse().ok()
+    os_text(fs::read_link(link).ok()?).decoded().strip_prefix(PATH_PREFIX)?.strip_suffix(" (deleted)")?.parse().ok()
 }
 
 impl Memory {
@@ -32,7 +29,7 @@ impl Memory {
     pub fn of_process(tid: i32) -> Vec<Result<Self, u32>> {
         let links = fs::read_dir(format!("/proc/{tid}/fd")).into_iter().flatten().flatten().map(|entry| entry.path());
         let open = |link: std::path::PathBuf| match version(&link)? {
-            1 => Self::open(&link).map(Ok),
+            VERSION => Self::open(&link).map(Ok),
             later => Some(Err(later)),
         };
         links.filter_map(open).collect()
@@ -49,9 +46,14 @@ impl Memory {
         (mapping.len() == SIZE).then_some(Self { file, mapping, inode: found.ino() })
     }
 
-    pub fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the mapping is aligned, lives as long as `self`, and is of a file that can't shrink.
-        unsafe { std::slice::from_raw_parts(self.mapping.as_ptr().cast(), self.mapping.len() / 8) }
+    pub fn view(&self) -> View<'_> {
+        let start = self.mapping.as_ptr();
+        // SAFETY: the mapping is aligned, has `SIZE` bytes, lives as long as `self`, and is of a file that can't shrink.
+        // Both parts are all atomics.
+        unsafe {
+            let ring_words = std::slice::from_raw_parts(start.add(FIRST_RING).cast(), (SIZE - FIRST_RING) / 8);
+            View { shared: &*start.cast(), ring_words }
+        }
     }
 
     /// The program's lock lasts for as long as it or any fork has the memory mapped.

@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use sampler_markers::layout::{self, Owner, PATH_PREFIX, TIMER_SLACK};
 
-use self::buffer::{Buffer, Drained, Owner};
+use self::buffer::{Buffer, Drained, Written};
 use self::memory::Memory;
-pub use self::memory::NAME;
 use super::proc;
 use crate::machine::{self, UNKNOWN_CPU};
 use crate::records::{Input, Marker, Record, Stamp};
@@ -18,10 +18,7 @@ use crate::records::{Input, Marker, Record, Stamp};
 #[cfg(any(test, fuzzing))]
 pub use self::buffer::drain_noise;
 
-/// A thread takes this name for a moment, once its program has the memory.
-pub const ANNOUNCEMENT: &[u8] = b"sampler-markers";
-/// The timer slack that tells a launched program to wait for us before its first marker.
-pub const TIMER_SLACK: u64 = 50_001;
+pub const ANNOUNCEMENT: &[u8] = layout::ANNOUNCEMENT.to_bytes();
 /// Bounds the time that a round keeps the kernel's rings waiting.
 const MOST_A_ROUND: usize = 200_000;
 
@@ -61,8 +58,8 @@ impl Program {
         *known.entry(inner).or_insert_with(|| {
             let mut threads = proc::family(&[self.pid])
                 .into_iter()
-                .flat_map(|pid| proc::threads_of(pid).into_iter().map(move |tid| (pid, tid)));
-            threads.find(|&(_, tid)| proc::inner_ids(tid).last() == Some(&inner.1))
+                .flat_map(|pid| proc::threads_of(pid).into_iter().map(move |tid| Owner { pid, tid }));
+            threads.find(|thread| proc::inner_ids(thread.tid).last() == Some(&inner.tid))
         })
     }
 }
@@ -75,7 +72,7 @@ impl Markers {
 
     /// For a process that was running before we came.
     pub fn attach(&mut self, pid: i32) {
-        if proc::has_mapping(pid, memory::NAME) {
+        if proc::has_mapping(pid, PATH_PREFIX) {
             self.adopt(pid, pid, true);
         }
     }
@@ -97,16 +94,16 @@ impl Markers {
         for found in memories {
             let problem = match found {
                 Ok(memory) if self.programs.iter().any(|known| known.memory.inode == memory.inode) => continue,
-                Ok(memory) => match Buffer::adopt(memory.words(), now, is_old) {
+                Ok(memory) => match Buffer::adopt(memory.view(), now, is_old) {
                     Some(buffer) => {
                         let outer = (proc::inner_ids(tid).len() > 1).then(FxHashMap::default);
                         let mut program = Program { memory, buffer, pid, clock_offset, outer };
                         let is_gone =
-                            |(pid, tid): Owner| !std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists();
+                            |Owner { pid, tid }| !std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists();
                         program
                             .buffer
-                            .release(program.memory.words(), |owner| program.outer.is_none() && is_gone(owner));
-                        let was_on = Buffer::steer(program.memory.words(), self.is_on, now);
+                            .release(program.memory.view(), |owner| program.outer.is_none() && is_gone(owner));
+                        let was_on = Buffer::steer(program.memory.view(), self.is_on, now);
                         self.programs.push(program);
                         if was_on || is_old || !self.is_on {
                             continue;
@@ -142,22 +139,23 @@ impl Markers {
         let (is_sweep, mut inputs) = (now > self.next_sweep, Vec::new());
         self.next_sweep = if is_sweep { now + 100_000_000 } else { self.next_sweep };
         self.programs.retain_mut(|program| {
-            let (is_abandoned, words) = (is_sweep && program.memory.is_abandoned(), program.memory.words());
+            let (is_abandoned, view) = (is_sweep && program.memory.is_abandoned(), program.memory.view());
             let clock_offset = program.clock_offset;
             let theirs = |time: u64| time.wrapping_add_signed(clock_offset);
-            let was_on = Buffer::steer(words, self.is_on, theirs(now));
+            let was_on = Buffer::steer(view, self.is_on, theirs(now));
             program.buffer.drain(
-                words,
+                view,
                 theirs(if is_abandoned { machine::monotonic_now() } else { now }),
                 MOST_A_ROUND,
                 &mut drained,
             );
             if was_on != self.is_on {
-                drained.markers.extend(Buffer::owners(words).map(|owner| (theirs(now), owner, Marker::total_gap())));
+                let gap = |owner| Written { time: theirs(now), owner, marker: Marker::total_gap() };
+                drained.markers.extend(Buffer::owners(view).map(gap));
             }
-            for (time, inner, marker) in drained.markers.drain(..) {
+            for Written { time, owner: inner, marker } in drained.markers.drain(..) {
                 match program.outer(inner) {
-                    Some((pid, tid)) => inputs.push(Input {
+                    Some(Owner { pid, tid }) => inputs.push(Input {
                         stamp: Stamp { time: time.wrapping_add_signed(-clock_offset), pid, tid, cpu: UNKNOWN_CPU },
                         record: Record::Marker(marker),
                     }),
@@ -165,7 +163,7 @@ impl Markers {
                 }
             }
             let outer = |inner| program.outer.as_ref().map_or(Some(inner), |known| *known.get(&inner)?);
-            program.buffer.release(program.memory.words(), |inner| {
+            program.buffer.release(program.memory.view(), |inner| {
                 outer(inner).is_some_and(|owner| self.ended[0].contains(&owner))
             });
             program
@@ -196,7 +194,9 @@ impl Markers {
             Record::Name { name, exec: false } if name.bytes() == ANNOUNCEMENT && !self.is_spoken_for(input.stamp) => {
                 self.adopt(input.stamp.pid, input.stamp.tid, false)
             }
-            Record::Exit if !self.programs.is_empty() => _ = self.ended[1].insert((input.stamp.pid, input.stamp.tid)),
+            Record::Exit if !self.programs.is_empty() => {
+                _ = self.ended[1].insert(Owner { pid: input.stamp.pid, tid: input.stamp.tid })
+            }
             _ => {}
         }
         accept(input);
@@ -216,6 +216,6 @@ impl Markers {
 
 impl Drop for Markers {
     fn drop(&mut self) {
-        self.programs.iter().for_each(|program| Buffer::leave(program.memory.words()));
+        self.programs.iter().for_each(|program| Buffer::leave(program.memory.view()));
     }
 }
