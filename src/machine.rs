@@ -31,6 +31,7 @@ pub fn clock_offset(task: impl std::fmt::Display) -> i64 {
     if fs::metadata(format!("/proc/{task}/ns/time")).is_ok_and(|namespace| namespace.ino() == FIRST_NAMESPACE) {
         return 0;
     }
+    // procfs-core has no parser for it. The first line is `monotonic SECONDS NANOSECONDS`.
     let offsets = fs::read_to_string(format!("/proc/{task}/timens_offsets")).unwrap_or_default();
     let mut numbers = offsets.split_whitespace().skip(1).map(|number| number.parse::<i64>().unwrap_or(0));
     numbers.next().unwrap_or(0).saturating_mul(1_000_000_000).saturating_add(numbers.next().unwrap_or(0))

@@ -9,6 +9,8 @@ use memmap2::Mmap;
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
+use procfs_core::FromBufRead;
+use procfs_core::process::MemoryMaps;
 
 use super::guarded::{self, Guarded};
 
@@ -64,13 +66,13 @@ extern "C" fn fill_with_zeros(signal: libc::c_int, info: *mut libc::siginfo_t, _
 /// The vDSO of this process. `/proc/self/mem` would do, but is closed to a binary that was given capabilities.
 pub fn own_vdso() -> Option<&'static [u8]> {
     let maps = std::fs::read("/proc/self/maps").ok()?;
-    let line = str::from_utf8(maps.split(|&byte| byte == b'\n').find(|line| line.ends_with(b" [vdso]"))?).ok()?;
-    let (start, end) = line.split(' ').next()?.split_once('-')?;
-    let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
+    // procfs-core only gets this line, as it refuses the whole list if one path isn't UTF-8.
+    let line = maps.split(|&byte| byte == b'\n').find(|line| line.ends_with(b" [vdso]"))?;
+    let (start, end) = MemoryMaps::from_buf_read(line).ok()?.iter().next()?.address;
     // SAFETY: the auxiliary vector confirms that this is the vDSO, which is readable, constant and never unmapped.
     unsafe {
-        (libc::getauxval(libc::AT_SYSINFO_EHDR) == start as u64)
-            .then(|| std::slice::from_raw_parts(start as *const u8, end - start))
+        (libc::getauxval(libc::AT_SYSINFO_EHDR) == start)
+            .then(|| std::slice::from_raw_parts(start as *const u8, (end - start) as usize))
     }
 }
 

@@ -6,7 +6,7 @@ use std::io::ErrorKind;
 use nix::errno::Errno;
 use nix::libc;
 
-use super::proc;
+use super::proc::{self, KernelEntry, SystemCall};
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
 use crate::records::{Awaited, Blocked};
@@ -18,21 +18,18 @@ const MOST_FILES: usize = 3;
 
 /// `None` if the thread is running, or gone.
 pub fn look(pid: i32, tid: i32, buffer: &mut Vec<u8>) -> Option<Blocked> {
-    let line = match fs::read_to_string(format!("/proc/{pid}/task/{tid}/syscall")) {
+    let entry = match KernelEntry::read(format_args!("{pid}/task/{tid}")) {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => return Some(Blocked::Forbidden),
-        outcome => outcome.ok()?,
+        outcome => outcome.ok()??,
     };
-    // The call's number, its six arguments, sp and pc. Outside a call the number is -1, and there are no arguments.
-    let (number, rest) = line.split_once(' ')?;
-    let words = rest.split_whitespace().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-    let [arguments @ .., sp, pc] = &words.collect::<Option<Vec<_>>>()?[..] else { return None };
-    let (sp, pc) = (RuntimeAddress(*sp), RuntimeAddress(*pc));
-    let awaited = match arguments {
+    let (KernelEntry::Call(SystemCall { sp, pc, .. }) | KernelEntry::Other { sp, pc }) = entry;
+    let (sp, pc) = (RuntimeAddress(sp), RuntimeAddress(pc));
+    let awaited = match entry {
         // A 32-bit process has other numbers for its calls.
         _ if (sp.0 | pc.0) >> 32 == 0 => Awaited::Other(None),
-        &[first, second, third, ..] => classify(tid, number.parse().ok()?, [first, second, third]),
-        _ if is_stopped(tid) => Awaited::Other(Some("stopped".into())),
-        _ => Awaited::Io(Some("page fault".into())),
+        KernelEntry::Call(call) => classify(tid, call),
+        KernelEntry::Other { .. } if is_stopped(tid) => Awaited::Other(Some("stopped".into())),
+        KernelEntry::Other { .. } => Awaited::Io(Some("page fault".into())),
     };
     match proc::read_memory(tid, sp, MOST_STACK, buffer) {
         Err(Errno::EPERM) => Some(Blocked::Forbidden),
@@ -51,7 +48,7 @@ fn restarted(tid: i32) -> Option<libc::c_long> {
     kinds.into_iter().find(|(part, _)| place.contains(part)).map(|(_, number)| number)
 }
 
-fn classify(tid: i32, number: libc::c_long, [first, second, third]: [u64; 3]) -> Awaited {
+fn classify(tid: i32, SystemCall { number, arguments: [first, second, third, ..], .. }: SystemCall) -> Awaited {
     use libc::*;
     let number = (number == SYS_restart_syscall).then(|| restarted(tid)).flatten().unwrap_or(number);
     let file = |descriptor: i32| fs::read_link(format!("/proc/{tid}/fd/{descriptor}")).ok().map(os_text);

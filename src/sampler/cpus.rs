@@ -11,6 +11,7 @@ const RECHECK: u64 = 200_000_000;
 
 pub fn online() -> Result<Vec<u32>> {
     let list = fs::read_to_string("/sys/devices/system/cpu/online").ok().and_then(|list| parse_list(&list).ok());
+    // procfs-core drops the CPUs' numbers, which have gaps when some are offline.
     let from_stat = || {
         let stat = fs::read_to_string("/proc/stat").ok()?;
         Some(stat.lines().filter_map(|line| line.strip_prefix("cpu")?.split(' ').next()?.parse().ok()).collect())

@@ -10,22 +10,18 @@ use super::{proc, syscalls};
 /// The longest that an orphan stays a zombie.
 const REAPING: Duration = Duration::from_millis(40);
 
-fn parent_of(pid: i32) -> Option<u32> {
-    proc::status_field(pid, "PPid")?.parse().ok()
-}
-
 /// Every command has been forked by the first call. Their statuses are left for those who wait for them.
 pub fn adopt() -> &'static [i32] {
     static COMMANDS: OnceLock<Vec<i32>> = OnceLock::new();
     COMMANDS.get_or_init(|| {
-        let us = std::process::id();
-        let mut commands = proc::family(&[us as i32]);
-        commands.retain(|&pid| parent_of(pid) == Some(us));
+        let us = std::process::id() as i32;
+        let mut commands = proc::family(&[us]);
+        commands.retain(|&pid| proc::parent_of(pid) == Some(us));
         let spared = commands.clone();
         let reap = move || {
             loop {
                 std::thread::sleep(REAPING);
-                let is_orphan = |pid: &i32| !spared.contains(pid) && parent_of(*pid) == Some(us);
+                let is_orphan = |pid: &i32| !spared.contains(pid) && proc::parent_of(*pid) == Some(us);
                 while syscalls::first_ended_child().filter(is_orphan).is_some_and(syscalls::reap) {}
             }
         };

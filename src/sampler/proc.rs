@@ -1,8 +1,11 @@
 //! Asks about running processes: their state and memory, and what the kernel would have reported since they began.
+//!
+//! procfs-core parses what it can. It has nothing for `fdinfo`, `environ` or `auxv`, and each other parser here says why
+//! it exists.
 
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{IoSliceMut, Read};
+use std::io::{self, IoSliceMut, Read};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -12,7 +15,7 @@ use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
 use crate::address::{FileOffset, RuntimeAddress};
-use crate::records::{FileIdentity, Input, Map, Record, Stamp};
+use crate::records::{FileIdentity, Input, Map, Record, Stamp, Words};
 use crate::text::Text;
 
 fn numbers_in(folder: &str) -> Vec<i32> {
@@ -29,6 +32,8 @@ pub fn threads_of(pid: i32) -> Vec<i32> {
 }
 
 /// `/proc/PID/status`. The process's name is in there too, and needn't be UTF-8.
+///
+/// procfs-core refuses such a name, and is too slow for the timer engine, which asks for a field while a thread is stopped.
 pub struct Status(Vec<u8>);
 
 impl Status {
@@ -44,10 +49,19 @@ impl Status {
         let value = lines.find_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b":"))?;
         Some(String::from_utf8_lossy(value).trim().to_owned())
     }
+
+    /// A set of signals or capabilities.
+    pub fn bits(&self, name: &str) -> Option<u64> {
+        u64::from_str_radix(&self.field(name)?, 16).ok()
+    }
 }
 
 pub fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<String> {
     Status::read(pid)?.field(name)
+}
+
+pub fn parent_of(pid: i32) -> Option<i32> {
+    status_field(pid, "PPid")?.parse().ok()
 }
 
 pub fn task_name(pid: i32, tid: i32) -> Option<Text> {
@@ -61,7 +75,21 @@ pub fn descriptor_flags(tid: i32, descriptor: i32) -> Option<i32> {
     i32::from_str_radix(info.lines().find_map(|line| line.strip_prefix("flags:"))?.trim(), 8).ok()
 }
 
-#[derive(Clone, Copy)]
+/// A variable's values in the environment that a program started with, which may have it more than once.
+pub fn environment_values(pid: i32, name: &str) -> Vec<Text> {
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    let settings = environment.split(|&byte| byte == 0);
+    settings.filter_map(|setting| Some(setting.strip_prefix(name.as_bytes())?.strip_prefix(b"=")?.into())).collect()
+}
+
+/// An entry of a 64-bit program's auxiliary vector, such as `AT_EXECFN`.
+pub fn auxiliary_value(tid: i32, wanted: u64) -> Option<u64> {
+    let vector = fs::read(format!("/proc/{tid}/auxv")).ok()?;
+    let words: Vec<_> = Words(vector.as_chunks().0).iter().collect();
+    words.as_chunks().0.iter().find_map(|&[kind, value]| (kind == wanted).then_some(value))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct SystemCall {
     pub number: nix::libc::c_long,
     pub arguments: [u64; 6],
@@ -69,13 +97,43 @@ pub struct SystemCall {
     pub pc: u64,
 }
 
+/// Where a blocked or stopped thread entered the kernel.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum KernelEntry {
+    Call(SystemCall),
+    /// By a fault or an interrupt.
+    Other {
+        sp: u64,
+        pc: u64,
+    },
+}
+
+impl KernelEntry {
+    /// For a task named as under `/proc`. `None` if it is running.
+    pub fn read(task: impl std::fmt::Display) -> io::Result<Option<Self>> {
+        Ok(Self::parse(&fs::read_to_string(format!("/proc/{task}/syscall"))?))
+    }
+
+    /// Outside a call the number is -1 and there are no arguments, which procfs-core refuses.
+    fn parse(line: &str) -> Option<Self> {
+        let (number, rest) = line.split_once(' ')?;
+        let words = rest.split_whitespace().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
+        Some(match words.collect::<Option<Vec<_>>>()?[..] {
+            [sp, pc] => Self::Other { sp, pc },
+            [ref arguments @ .., sp, pc] => {
+                Self::Call(SystemCall { number: number.parse().ok()?, arguments: arguments.try_into().ok()?, sp, pc })
+            }
+            _ => return None,
+        })
+    }
+}
+
 /// The one that a thread is blocked or stopped in.
 pub fn system_call(tid: i32) -> Option<SystemCall> {
-    let line = fs::read_to_string(format!("/proc/{tid}/syscall")).ok()?;
-    let (number, rest) = line.split_once(' ')?;
-    let words = rest.split_whitespace().map(|word| u64::from_str_radix(word.strip_prefix("0x")?, 16).ok());
-    let [arguments @ .., sp, pc]: [u64; 8] = words.collect::<Option<Vec<_>>>()?.try_into().ok()?;
-    Some(SystemCall { number: number.parse().ok()?, arguments, sp, pc })
+    match KernelEntry::read(tid).ok()?? {
+        KernelEntry::Call(call) => Some(call),
+        KernelEntry::Other { .. } => None,
+    }
 }
 
 /// Whether running the file would change the user or the group, or grant capabilities.
@@ -106,10 +164,6 @@ pub fn inner_ids(tid: i32) -> Vec<i32> {
     status_field(tid, "NSpid").unwrap_or_default().split_whitespace().filter_map(|id| id.parse().ok()).collect()
 }
 
-pub fn has_mapping(pid: i32, name: &str) -> bool {
-    fs::read(format!("/proc/{pid}/maps")).is_ok_and(|maps| String::from_utf8_lossy(&maps).contains(name))
-}
-
 /// A process lives until its last thread ends, even if its first is long a zombie.
 pub fn is_alive(pid: i32) -> bool {
     status_field(pid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']) || threads_of(pid).len() > 1)
@@ -126,8 +180,7 @@ pub fn processes_of(ids: &[u32]) -> Result<Vec<i32>> {
 /// `roots` and every process below them, parents first. The recorder is left out, as it is when attached to its shell.
 pub fn family(roots: &[i32]) -> Vec<i32> {
     let others = all_processes().into_iter().filter(|&pid| pid as u32 != std::process::id() && !roots.contains(&pid));
-    let mut others: Vec<(i32, i32)> =
-        others.filter_map(|pid| Some((pid, status_field(pid, "PPid")?.parse().ok()?))).collect();
+    let mut others: Vec<(i32, i32)> = others.filter_map(|pid| Some((pid, parent_of(pid)?))).collect();
     let mut family = roots.to_vec();
     let mut next = 0;
     while let Some(&parent) = family.get(next) {
@@ -138,8 +191,7 @@ pub fn family(roots: &[i32]) -> Vec<i32> {
 }
 
 pub fn is_our_descendant(pid: i32) -> bool {
-    let mut line = std::iter::successors(Some(pid as u32), |pid| status_field(pid, "PPid")?.parse().ok());
-    line.any(|ancestor| ancestor == std::process::id())
+    std::iter::successors(Some(pid), |&pid| parent_of(pid)).any(|ancestor| ancestor as u32 == std::process::id())
 }
 
 /// A thread's root folder, as a path that we can use while it lives: `/` if it sees the files that we see.
@@ -215,6 +267,8 @@ pub fn describe(pid: i32, mut accept: impl FnMut(Input<'static>)) {
 }
 
 /// `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE   PATH`, where the path is the rest of the line. Also says if it is code.
+///
+/// procfs-core refuses the whole list if one path isn't UTF-8, and changes or panics on some others.
 fn mapping(line: &[u8]) -> Option<(Map, bool)> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
@@ -246,7 +300,52 @@ fn mapping(line: &[u8]) -> Option<(Map, bool)> {
 
 #[cfg(test)]
 mod tests {
+    use procfs_core::FromRead;
+    use procfs_core::process::{self as library, MMapPath, MemoryMaps};
+
     use super::*;
+
+    #[test]
+    fn a_status_with_a_name_that_is_not_utf8_is_read_here_but_not_by_procfs() {
+        let rename_and_read = || {
+            let tid = nix::unistd::gettid();
+            assert!(library::Status::from_file(format!("/proc/{tid}/status")).is_ok());
+            nix::sys::prctl::set_name(c"caf\xe9) 1").unwrap();
+            assert!(library::Status::from_file(format!("/proc/{tid}/status")).is_err());
+            assert_eq!(status_field(tid, "Tgid"), Some(std::process::id().to_string()));
+            // Its parser of `stat`, which we use, copes.
+            assert_eq!(library::Stat::from_file(format!("/proc/{tid}/stat")).unwrap().state, 'R');
+        };
+        std::thread::spawn(rename_and_read).join().unwrap();
+    }
+
+    #[test]
+    fn odd_paths_are_read_here_but_not_by_procfs() {
+        for path in [&b"/caf\xe9"[..], b"/ends with a space ", b"/SYSV.so"] {
+            let line = [b"7f00-7fff r-xp 00002000 fe:01 42       ", path].concat();
+            assert_eq!(mapping(&line).unwrap().0.path.bytes(), path);
+            let theirs = std::panic::catch_unwind(|| Some(MemoryMaps::from_read(&line[..]).ok()?.0.pop()?.pathname));
+            assert_ne!(theirs.ok().flatten(), Some(MMapPath::Path(Text::from(path).as_path().into())));
+        }
+    }
+
+    #[test]
+    fn a_thread_outside_a_call_is_read_here_but_not_by_procfs() {
+        let outside = "-1 0x7ff0 0x401000\n";
+        assert_eq!(KernelEntry::parse(outside), Some(KernelEntry::Other { sp: 0x7ff0, pc: 0x40_1000 }));
+        assert!(library::Syscall::from_read(outside.as_bytes()).is_err());
+        let call = SystemCall { number: 202, arguments: [1, 2, 3, 4, 5, 10], sp: 0x7ff0, pc: 0x40_1000 };
+        assert_eq!(KernelEntry::parse("202 0x1 0x2 0x3 0x4 0x5 0xa 0x7ff0 0x401000\n"), Some(KernelEntry::Call(call)));
+        assert_eq!(["running\n", "0 0x1 0x2 0x3\n", ""].map(KernelEntry::parse), [None; 3]);
+    }
+
+    #[test]
+    fn the_environment_and_the_auxiliary_vector_are_searched_by_key() {
+        let us = std::process::id() as i32;
+        assert_eq!(environment_values(us, "PATH"), [crate::text::os_text(std::env::var_os("PATH").unwrap())]);
+        assert_eq!(environment_values(us, "PAT"), []);
+        assert_eq!(auxiliary_value(us, nix::libc::AT_PAGESZ), Some(crate::machine::page_size() as u64));
+    }
 
     #[test]
     fn a_path_is_the_rest_of_the_line() {

@@ -45,7 +45,7 @@ impl Facts {
     pub fn gather() -> Self {
         let is_in_user_namespace =
             fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| !map.contains("4294967295"));
-        let capabilities = proc::status_field("self", "CapEff").and_then(|bits| u64::from_str_radix(&bits, 16).ok());
+        let capabilities = proc::Status::read("self").and_then(|status| status.bits("CapEff"));
         Self {
             paranoid: machine::kernel_setting("perf_event_paranoid"),
             capabilities: capabilities.filter(|_| !is_in_user_namespace).unwrap_or(0),

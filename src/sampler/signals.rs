@@ -26,8 +26,7 @@ impl Signals {
         // With SIGXFSZ blocked, a file that hits its limit fails like a full disk.
         let others = [Signal::SIGCHLD, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP, Signal::SIGXFSZ];
         let set: SigSet = ENDING.into_iter().chain(others).collect();
-        let ignored =
-            proc::status_field("self", "SigIgn").and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0);
+        let ignored = proc::Status::read("self").and_then(|status| status.bits("SigIgn")).unwrap_or(0);
         let original_mask = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
         let descriptor = SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
         Ok(Self { descriptor, original_mask, ignored, before_suspend })

@@ -8,6 +8,8 @@
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use nix::libc;
+use procfs_core::FromRead;
+use procfs_core::process::Status;
 
 use crate::cursor::Cursor;
 
@@ -84,7 +86,7 @@ fn instructions(answer: &OwnedFd, format: &OwnedFd) -> [u64; 12] {
 impl Lookup {
     /// `None` if the system doesn't allow it. A seccomp filter might kill us for trying.
     pub fn new() -> Option<Self> {
-        std::fs::read_to_string("/proc/self/status").ok()?.lines().find(|line| *line == "Seccomp:\t0")?;
+        Status::from_file("/proc/self/status").ok()?.seccomp.filter(|&mode| mode == 0)?;
         let (answer, format) = (cell(ANSWER_SIZE, 0)?, cell(FORMAT.len(), F_RDONLY_PROG)?);
         // The kernel keeps `snprintf` for programs under a licence that is compatible with its own.
         let (code, licence) = (instructions(&answer, &format), c"Dual MIT/GPL");

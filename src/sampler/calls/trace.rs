@@ -150,10 +150,8 @@ fn plant(pid: Pid, shared: &Shared) -> Result<()> {
     if let Some(reason) = instrument::refusal(&image) {
         bail!(reason);
     }
-    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-    let asks_for_shadow =
-        |setting: &[u8]| setting.starts_with(b"GLIBC_TUNABLES=") && setting.windows(6).any(|word| word == b"=SHSTK");
-    if environment.split(|&byte| byte == 0).any(asks_for_shadow) {
+    let asks_for_shadow = |tunables: &Text| tunables.bytes().windows(6).any(|word| word == b"=SHSTK");
+    if proc::environment_values(pid.as_raw(), "GLIBC_TUNABLES").iter().any(asks_for_shadow) {
         bail!("it runs with a shadow stack");
     }
     let proc::SystemCall { sp, pc: entry, .. } =

@@ -13,7 +13,7 @@ use self::buffer::{Buffer, Drained, Written};
 use self::memory::Memory;
 use super::proc;
 use crate::machine::{self, UNKNOWN_CPU};
-use crate::records::{Input, Marker, Record, Stamp};
+use crate::records::{Input, Map, Marker, Record, Stamp};
 
 #[cfg(any(test, fuzzing))]
 pub use self::buffer::drain_noise;
@@ -49,6 +49,11 @@ pub struct Markers {
     problems: FxHashSet<String>,
 }
 
+/// Whether a mapping is of a marked program's memory, in any version.
+pub fn is_memory(map: &Map) -> bool {
+    map.path.bytes().starts_with(PATH_PREFIX.as_bytes())
+}
+
 impl Program {
     fn outer(&mut self, inner: Owner) -> Option<Owner> {
         let Some(known) = &mut self.outer else { return Some(inner) };
@@ -72,7 +77,7 @@ impl Markers {
 
     /// For a process that was running before we came.
     pub fn attach(&mut self, pid: i32) {
-        if proc::has_mapping(pid, PATH_PREFIX) {
+        if proc::mappings(pid).memfds.iter().any(is_memory) {
             self.adopt(pid, pid, true);
         }
     }

@@ -1,7 +1,7 @@
 //! Leaves a main thread's arguments, environment and padding out of its samples. They are often most of the copy.
 
-use std::fs;
-
+use procfs_core::FromRead;
+use procfs_core::process::Stat;
 use rustc_hash::FxHashMap;
 
 use crate::arch::Arch;
@@ -35,8 +35,6 @@ fn stack_pointer(sample: &Sample<'_>) -> Option<u64> {
     sample.registers.iter().nth((sample.register_mask & ((1 << bit) - 1)).count_ones() as usize)
 }
 
-/// `startstack`, the 28th field of `stat`. The name before it may hold anything but ends at the last `)`.
 fn first_stack_pointer(pid: i32) -> Option<u64> {
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?.split_whitespace().nth(25)?.parse().ok()
+    Some(Stat::from_file(format!("/proc/{pid}/stat")).ok()?.startstack)
 }

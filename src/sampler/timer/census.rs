@@ -57,6 +57,7 @@ impl Census {
         self.commands.is_some_and(|commands| commands.contains(&pid))
     }
 
+    /// Either file ends with the id, and procfs-core only knows `loadavg`.
     fn read_counter(&self) -> Option<i32> {
         let mut line = [0; 128];
         let length = self.counter.as_ref()?.read_at(&mut line, 0).ok()?;

@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
-use sampler_markers::layout::PATH_PREFIX;
-
 use super::outbox::Outbox;
 use crate::machine;
 use crate::records::{FileIdentity, Map, Record, Stamp};
-use crate::sampler::proc;
+use crate::sampler::{markers, proc};
 
 /// The list is read at most this often, as a multiple of the time that reading it takes.
 const THRIFT: u64 = 200;
@@ -104,7 +102,7 @@ impl Mappings {
         }
         let is_kept = |old: &Map| found.code.iter().any(|map| map.identity == old.identity);
         self.is_changeable |= self.code != found.code && !self.code.iter().all(is_kept);
-        let of_markers = found.memfds.into_iter().filter(|map| map.path.bytes().starts_with(PATH_PREFIX.as_bytes()));
+        let of_markers = found.memfds.into_iter().filter(markers::is_memory);
         let mut memories: Vec<_> = of_markers.map(|map| map.identity).collect();
         memories.dedup();
         let has_new_markers = memories.iter().any(|memory| !self.markers.contains(memory));

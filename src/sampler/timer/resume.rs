@@ -16,7 +16,6 @@ use super::transfer::Transfer;
 use crate::address::RuntimeAddress;
 use crate::arch::Arch;
 use crate::cursor::Cursor;
-use crate::records::Words;
 use crate::sampler::proc::{self, SystemCall};
 use crate::text::Text;
 use crate::untrusted::under;
@@ -113,9 +112,7 @@ impl Errand {
 fn exec_again(tracee: Tracee) -> Option<()> {
     let (tid, mut buffer) = (tracee.0, Vec::new());
     let registers = Registers::read(tracee).filter(|registers| registers.arch() == Arch::HOST)?;
-    let vector = fs::read(format!("/proc/{tid}/auxv")).ok()?;
-    let vector: Vec<_> = Words(vector.as_chunks().0).iter().collect();
-    let [_, name] = *vector.as_chunks().0.iter().find(|[kind, _]| *kind == libc::AT_EXECFN)?;
+    let name = proc::auxiliary_value(tid, libc::AT_EXECFN)?;
 
     // The name is that of a script where the program is its interpreter, and may be a closed descriptor's.
     let path = Text::from(Cursor(proc::read_memory(tid, RuntimeAddress(name), 4096, &mut buffer).ok()?).c_string());

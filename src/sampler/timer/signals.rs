@@ -23,7 +23,7 @@ impl Coming {
     /// `stopped_by` is a signal that has left the queue already, or 0.
     pub fn for_thread(tid: i32, stopped_by: c_int) -> Self {
         let Some(status) = Status::read(tid) else { return Self::Real };
-        let set = |name| status.field(name).and_then(|bits| u64::from_str_radix(&bits, 16).ok()).unwrap_or(0);
+        let set = |name| status.bits(name).unwrap_or(0);
         let coming = (set("SigPnd") | set("ShdPnd")) & !set("SigBlk") | bit(stopped_by);
         let ignored = set("SigIgn") | IGNORED_BY_DEFAULT.map(bit).iter().sum::<u64>() & !set("SigCgt");
         match coming {
