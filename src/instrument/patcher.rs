@@ -28,8 +28,15 @@ pub struct Patcher<'a> {
     pub patches: Vec<(LinkAddress, Patch)>,
     /// The functions that can make a tail call which isn't counted as one.
     pub leaky: BTreeSet<LinkAddress>,
-    /// For each bypassed function: where its stub starts, and where that goes on after counting.
-    bypasses: BTreeMap<LinkAddress, (u32, u32)>,
+    /// By function.
+    bypasses: BTreeMap<LinkAddress, Bypass>,
+}
+
+/// Offsets in the stubs.
+struct Bypass {
+    start: u32,
+    /// Where the stub goes on after counting.
+    onward: u32,
 }
 
 impl<'a> Patcher<'a> {
@@ -68,14 +75,14 @@ impl<'a> Patcher<'a> {
         for &entry in &choices.bypassed {
             let start = self.stubs.end();
             self.stubs.count(COUNT, entry, None);
-            self.bypasses.insert(entry, (start, self.stubs.leave(entry)));
+            self.bypasses.insert(entry, Bypass { start, onward: self.stubs.leave(entry) });
             for call in self.survey.calls_of(entry).iter().filter(|call| choices.detour_at(call.from).is_none()) {
                 self.aim(call.end, None, start);
             }
         }
         for link in std::mem::take(&mut self.stubs.loose_calls) {
             match self.bypasses.get(&link.to) {
-                Some(&(start, _)) => self.stubs.aim(link, start),
+                Some(&Bypass { start, .. }) => self.stubs.aim(link, start),
                 None => self.stubs.links.push(link),
             }
         }
@@ -123,7 +130,7 @@ impl<'a> Patcher<'a> {
     /// Where in the stubs a jump has to go instead, if anywhere.
     fn destination(&mut self, choices: &Choices, from: LinkAddress, to: LinkAddress) -> Option<u32> {
         let is_foreign = |entry| !self.functions.holds(self.survey, entry, from);
-        if let Some(&(_, onward)) = self.bypasses.get(&to) {
+        if let Some(&Bypass { onward, .. }) = self.bypasses.get(&to) {
             return is_foreign(to).then(|| self.stubs.tail_call(to, from, onward));
         }
         let Detour { entry, moved, .. } = choices.detour_at(to)?;

@@ -33,8 +33,7 @@ pub struct Features {
     pub(super) build_ids: FxHashMap<Text, Option<Vec<u8>>>,
     /// Each event's ids and name, in the order of the attributes.
     event_names: Vec<(Vec<u64>, Text)>,
-    /// Of the first and last sample.
-    pub(super) sample_times: Option<(u64, u64)>,
+    pub(super) last_sample_time: Option<u64>,
     /// One moment, in nanoseconds since 1970 and on the records' clock.
     pub clock: Option<(u64, u64)>,
 }
@@ -67,7 +66,10 @@ impl Features {
                     self.event_names.push((attributes::ids(fields.take(8 * u64::from(id_count))?, fields.order), name));
                 }
             }
-            SAMPLE_TIMES => self.sample_times = Some((fields.u64()?, fields.u64()?)),
+            SAMPLE_TIMES => {
+                let (_first, last) = (fields.u64()?, fields.u64()?);
+                self.last_sample_time = Some(last);
+            }
             CLOCK => {
                 let (_version, _clock) = (fields.u32()?, fields.u32()?);
                 self.clock = Some((fields.u64()?, fields.u64()?));

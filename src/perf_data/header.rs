@@ -55,6 +55,13 @@ pub struct Header {
     pub is_unfinished: bool,
 }
 
+/// A stretch of the file.
+#[derive(Clone, Copy)]
+struct Section {
+    offset: u64,
+    size: u64,
+}
+
 impl Header {
     pub fn read(source: Source) -> Result<Self> {
         let mut start = Vec::new();
@@ -73,8 +80,8 @@ impl Header {
                     );
                 };
                 let (mut header, length) = (Self { order, ..Self::default() }, file.metadata()?.len());
-                let (offset, size) = match is_pipe_mode(&start) {
-                    true => (PIPE_HEADER, length.saturating_sub(PIPE_HEADER)),
+                let Section { offset, size } = match is_pipe_mode(&start) {
+                    true => Section { offset: PIPE_HEADER, size: length.saturating_sub(PIPE_HEADER) },
                     false => header.read_sections(&file, length, order.read(&start[8..])).context(DAMAGED)?,
                 };
                 file.seek(SeekFrom::Start(offset))?;
@@ -86,16 +93,17 @@ impl Header {
         }
     }
 
-    /// Returns the offset and size of the records.
-    fn read_sections(&mut self, file: &File, length: u64, mut fields: Fields<'_>) -> Option<(u64, u64)> {
+    /// Returns the section of the records.
+    fn read_sections(&mut self, file: &File, length: u64, mut fields: Fields<'_>) -> Option<Section> {
         let order = self.order;
-        let place = |fields: &mut Fields<'_>| fields.u64().zip(fields.u64());
-        let load = |(offset, size): (u64, u64), limit: u64| {
+        let place = |fields: &mut Fields<'_>| Some(Section { offset: fields.u64()?, size: fields.u64()? });
+        let load = |Section { offset, size }, limit: u64| {
             let mut bytes = vec![0; (size <= limit.min(length)).then_some(size)? as usize];
             file.read_exact_at(&mut bytes, offset).ok().map(|()| bytes)
         };
         let (header_size, entry_size) = (fields.u64()?, fields.u64().filter(|&size| size > 16)?);
-        let (entries, (offset, size), _event_types) = (place(&mut fields)?, place(&mut fields)?, place(&mut fields)?);
+        let (entries, Section { offset, size }, _event_types) =
+            (place(&mut fields)?, place(&mut fields)?, place(&mut fields)?);
         let mut room = LARGEST_SECTION;
         for entry in load(entries, LARGEST_SECTION)?.chunks_exact(entry_size as usize) {
             let (own, ids) = entry.split_at(entry.len() - 16);
@@ -107,14 +115,14 @@ impl Header {
         let present = length.checked_sub(offset)?;
         if size == 0 || size > present {
             self.is_unfinished = true;
-            return Some((offset, present));
+            return Some(Section { offset, size: present });
         }
         // The first headers ended before the bitmap of features. Each that is present has a place after the records.
         let bitmap = fields.u64().filter(|_| header_size >= 104).unwrap_or(0);
         for (index, feature) in (0..64).filter(|bit| bitmap >> bit & 1 == 1).enumerate() {
-            let entry =
-                load((offset + size + 16 * index as u64, 16), 16).and_then(|entry| place(&mut order.read(&entry)));
-            let entry = entry.filter(|&(offset, size)| offset.saturating_add(size) <= length);
+            let entry = load(Section { offset: offset + size + 16 * index as u64, size: 16 }, 16)
+                .and_then(|entry| place(&mut order.read(&entry)));
+            let entry = entry.filter(|entry| entry.offset.saturating_add(entry.size) <= length);
             self.is_unfinished |= entry.is_none();
             if let Some(content) =
                 entry.filter(|_| features::USED.contains(&feature)).and_then(|at| load(at, LARGEST_SECTION))
@@ -122,6 +130,6 @@ impl Header {
                 self.features.add(feature, order.read(&content));
             }
         }
-        Some((offset, size))
+        Some(Section { offset, size })
     }
 }

@@ -8,7 +8,7 @@ use super::blocks::{Memory, Raw};
 use super::header::{Header, Source};
 use super::queue::{Queue, Waiting};
 use super::stream::{Flaw, Stream};
-use super::translate::{self, Translator};
+use super::translate::{self, Lost, Translator};
 use super::{Features, events, kind};
 use crate::profile::{Imported, MOST_EVENTS, Run, StackMode};
 use crate::records::{ByteOrder, Input, Record, Stamp};
@@ -19,10 +19,15 @@ const MOST_WAITING: usize = 256 << 20;
 /// A counter for each of 1,024 events on each of 4,096 CPUs.
 const MOST_IDS: usize = 4 << 20;
 
+struct Part {
+    stream: Stream,
+    /// The time of its latest record, until it has ended.
+    latest: Option<u64>,
+}
+
 pub struct Reader {
     order: ByteOrder,
-    /// Each with the time of its latest record, until it has ended.
-    streams: Vec<(Stream, Option<u64>)>,
+    streams: Vec<Part>,
     memory: Memory,
     queue: Queue,
     translator: Translator,
@@ -46,7 +51,10 @@ impl Reader {
     pub fn open(source: Source, written: u64) -> Result<(Self, Description)> {
         let Header { order, attributes, features, data, size, is_unfinished } = Header::read(source)?;
         let memory = Memory::default();
-        let streams = data.into_iter().map(|input| (Stream::new(input, order, &memory), Some(0))).collect();
+        let streams = data
+            .into_iter()
+            .map(|input| Part { stream: Stream::new(input, order, &memory), latest: Some(0) })
+            .collect();
         let (queue, mut translator) = (Queue::default(), Translator::default());
         translator.features = features;
         let mut reader = Self { order, streams, memory, queue, translator, has_started: false, size, is_unfinished };
@@ -67,10 +75,10 @@ impl Reader {
             .iter_mut()
             .for_each(|one| one.layout.arch = features.arch(one.layout.register_mask).unwrap_or_default());
         let origin = self.queue.earliest.unwrap_or(0);
-        let started = match (features.clock, features.sample_times) {
-            (Some((calendar, clock)), _) => calendar.wrapping_add(origin).wrapping_sub(clock),
-            (None, times) => {
-                written.saturating_sub(times.map_or(self.queue.latest, |(_, last)| last).saturating_sub(origin))
+        let started = match features.clock {
+            Some((calendar, clock)) => calendar.wrapping_add(origin).wrapping_sub(clock),
+            None => {
+                written.saturating_sub(features.last_sample_time.unwrap_or(self.queue.latest).saturating_sub(origin))
             }
         };
         let has = |field| attributes.iter().any(|one| one.layout.has(field));
@@ -102,7 +110,7 @@ impl Reader {
         for waiting in std::iter::from_fn(|| self.queue.pop()).take(4096) {
             self.translator.translate(&waiting, &mut accept);
         }
-        let (reported, counted) = self.translator.lost;
+        let Lost { reported, counted } = self.translator.lost;
         if !has_more && counted > reported {
             accept(Input { stamp: Stamp::default(), record: Record::LostSamples(counted - reported) });
         }
@@ -111,11 +119,11 @@ impl Reader {
 
     /// The bytes that have been read, and all of them if that is known.
     pub fn progress(&self) -> (u64, Option<u64>) {
-        (self.streams.iter().map(|(stream, _)| stream.bytes_read).sum(), self.size)
+        (self.streams.iter().map(|part| part.stream.bytes_read).sum(), self.size)
     }
 
     pub fn finish(self) -> Imported {
-        let has = |flaw| self.streams.iter().any(|(stream, _)| stream.flaw == Some(flaw));
+        let has = |flaw| self.streams.iter().any(|part| part.stream.flaw == Some(flaw));
         let mut skipped = self.translator.skipped.describe(&self.translator.attributes);
         skipped.extend(has(Flaw::Text).then(|| "text after the last record".to_owned()));
         Imported { is_whole: !(self.is_unfinished || has(Flaw::CutShort) || has(Flaw::Garbage)), skipped }
@@ -128,12 +136,12 @@ impl Reader {
                 self.queue.release_older_half();
                 break;
             }
-            let open = self.streams.iter().enumerate().filter_map(|(index, (_, latest))| Some(((*latest)?, index)));
+            let open = self.streams.iter().enumerate().filter_map(|(index, part)| Some((part.latest?, index)));
             let Some((latest, index)) = open.min() else {
                 self.queue.release_all();
                 break;
             };
-            self.streams[index].1 = match self.streams[index].0.next()? {
+            self.streams[index].latest = match self.streams[index].stream.next()? {
                 None => None,
                 Some(record) if record.kind < kind::ATTRIBUTES => Some(self.enqueue(record).unwrap_or(latest)),
                 Some(record) => self.take_in(&record).map(|()| Some(latest))?,

@@ -10,6 +10,14 @@ use super::skipped::Skipped;
 use crate::address::RuntimeAddress;
 use crate::records::{ByteOrder, FileIdentity, Input, Record, Sample, Words};
 
+#[derive(Clone, Copy, Default)]
+pub struct Lost {
+    /// By the rings.
+    pub reported: u64,
+    /// By the counters at the end, which includes those.
+    pub counted: u64,
+}
+
 #[derive(Default)]
 pub struct Translator {
     pub attributes: Vec<Attributes>,
@@ -19,8 +27,7 @@ pub struct Translator {
     pub skipped: Skipped,
     /// The last value read of each counter, and where it counts each thread apart, of each thread.
     readings: FxHashMap<(u64, i32), u64>,
-    /// What the rings reported lost, and what the counters said at the end, which includes that.
-    pub lost: (u64, u64),
+    pub lost: Lost,
     chain: Vec<[u8; 8]>,
 }
 
@@ -102,10 +109,10 @@ impl Translator {
                 Record::Program(name)
             }
             Record::LostSamples(count) if raw.kind == sys::PERF_RECORD_LOST_SAMPLES && is_synthetic => {
-                return self.lost.1 = self.lost.1.saturating_add(count);
+                return self.lost.counted = self.lost.counted.saturating_add(count);
             }
             Record::LostSamples(count) => {
-                self.lost.0 = self.lost.0.saturating_add(count);
+                self.lost.reported = self.lost.reported.saturating_add(count);
                 Record::LostSamples(count)
             }
             other => other,

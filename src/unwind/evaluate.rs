@@ -16,12 +16,18 @@ pub enum Missing {
     Register,
 }
 
+/// A value to take for one address outside the copy.
+#[derive(Clone, Copy)]
+pub struct Assumption {
+    pub address: u64,
+    pub value: u64,
+}
+
 pub struct Frame<'a> {
     pub arch: Arch,
     pub registers: &'a Registers,
     pub memory: Memory<'a>,
-    /// A value to take for one address outside the copy.
-    pub assumed: Option<(u64, u64)>,
+    pub assumed: Option<Assumption>,
 }
 
 impl Frame<'_> {
@@ -68,7 +74,7 @@ impl Frame<'_> {
     }
 
     fn read(&self, address: u64) -> Result<u64, Missing> {
-        let assumed = || self.assumed.filter(|&(at, _)| at == address).map(|(_, value)| value);
+        let assumed = || self.assumed.filter(|word| word.address == address).map(|word| word.value);
         self.memory.read(address).or_else(assumed).ok_or(Missing::Memory(address))
     }
 

@@ -4,7 +4,7 @@
 //! other registers can be brought up to date in the rare case that a later step needs them.
 
 use super::code::{Code, CodeAddress, Step};
-use super::evaluate::{Frame, Missing};
+use super::evaluate::{Assumption, Frame, Missing};
 use super::machine::{Memory, Registers};
 use super::row::{RowId, Rule, Simple, Source};
 use super::rules::Rules;
@@ -201,7 +201,7 @@ impl Walker {
         &mut self,
         at: &mut Position<'_>,
         row: RowId,
-        assumed: Option<(u64, u64)>,
+        assumed: Option<Assumption>,
         found_cfa: &mut u64,
     ) -> Result<(), Missing> {
         self.catch_up(at);
@@ -240,7 +240,7 @@ impl Walker {
                 continue;
             };
             let mut trial = *at;
-            if self.general_step(&mut trial, row, Some((wanted, value)), found_cfa).is_ok()
+            if self.general_step(&mut trial, row, Some(Assumption { address: wanted, value }), found_cfa).is_ok()
                 && code.site(trial.address, &mut self.rules).is_some_and(|site| site.rule != Rule::NotAReturnAddress)
             {
                 *at = trial;

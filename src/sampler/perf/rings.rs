@@ -36,10 +36,17 @@ impl Lane {
     }
 }
 
-/// Each ring belongs to an idle event on the recorder itself, so it outlives any thread that writes to it.
+struct CpuRing {
+    lane: Lane,
+    cpu: u32,
+    /// An idle event on the recorder itself, so that the ring outlives any thread that writes to it.
+    owner: Counter,
+    ring: Ring,
+}
+
 pub struct Rings {
     /// Task rings first: they win a tie.
-    rings: Vec<(Lane, u32, Counter, Ring)>,
+    rings: Vec<CpuRing>,
     scratch: Vec<u8>,
     queue: BinaryHeap<Reverse<(u64, usize)>>,
 }
@@ -107,34 +114,34 @@ impl Rings {
             attributes.__bindgen_anon_2.wakeup_watermark = watermark as u32;
             let counter = Counter::open(attributes, Scope::Task(0), cpu).map_err(RingError::Open)?;
             let ring = Ring::map(&counter, size as usize).map_err(RingError::Map)?;
-            Ok((lane, cpu, counter, ring))
+            Ok(CpuRing { lane, cpu, owner: counter, ring })
         });
         Ok(Self { rings: rings.collect::<Result<_, _>>()?, scratch: Vec::new(), queue: BinaryHeap::new() })
     }
 
     pub fn connect(&self, counter: &Counter, lane: Lane, cpu: u32) -> Result<(), Errno> {
-        let (_, _, owner, _) = self.rings.iter().find(|ring| (ring.0, ring.1) == (lane, cpu)).ok_or(Errno::ENODEV)?;
-        counter.write_to(owner)
+        let found = self.rings.iter().find(|one| one.lane == lane && one.cpu == cpu).ok_or(Errno::ENODEV)?;
+        counter.write_to(&found.owner)
     }
 
     pub fn may_hide_loss(&self, lane: Lane) -> bool {
-        self.rings.iter().any(|(its_lane, .., ring)| *its_lane == lane && ring.may_hide_loss())
+        self.rings.iter().any(|one| one.lane == lane && one.ring.may_hide_loss())
     }
 
     /// These become readable when their ring wants draining.
     pub fn descriptors(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        self.rings.iter().map(|(_, _, owner, _)| owner.as_fd())
+        self.rings.iter().map(|one| one.owner.as_fd())
     }
 
     /// One round. `horizon` is a moment that has passed, or `u64::MAX` once nothing more is being written.
     pub fn drain(&mut self, horizon: u64, mut accept: impl FnMut(Lane, &[u8])) {
         let next = |ring: &Ring, index| ring.peek().filter(|&time| time < horizon).map(|time| Reverse((time, index)));
-        for (index, (.., ring)) in self.rings.iter_mut().enumerate() {
+        for (index, CpuRing { ring, .. }) in self.rings.iter_mut().enumerate() {
             ring.acquire();
             self.queue.extend(next(ring, index));
         }
         while let Some(Reverse((_, index))) = self.queue.pop() {
-            let (lane, .., ring) = &mut self.rings[index];
+            let CpuRing { lane, ring, .. } = &mut self.rings[index];
             ring.take(&mut self.scratch, |record| accept(*lane, record));
             match next(ring, index) {
                 Some(entry) => self.queue.push(entry),

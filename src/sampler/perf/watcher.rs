@@ -15,6 +15,19 @@ use crate::sampler::{blocked, proc};
 /// The most time that one round spends looking, so that the rings aren't neglected.
 const BUDGET: Duration = Duration::from_millis(2);
 
+struct Look {
+    began: u64,
+    /// Has the time when it was over.
+    stamp: Stamp,
+    found: Blocked,
+}
+
+impl Look {
+    fn into_input(self) -> Input<'static> {
+        Input { stamp: self.stamp, record: Record::Blocked(Box::new(self.found)) }
+    }
+}
+
 #[derive(Default)]
 pub struct Watcher {
     /// The processes whose families are recorded.
@@ -22,8 +35,7 @@ pub struct Watcher {
     /// When each blocked thread that hasn't been looked at switched out, and those threads in order.
     unseen: FxHashMap<i32, Stamp>,
     queue: VecDeque<Stamp>,
-    /// Each with the time when it began, and stamped with the time when it was over.
-    looks: FxHashMap<i32, (u64, Stamp, Blocked)>,
+    looks: FxHashMap<i32, Look>,
     buffer: Vec<u8>,
 }
 
@@ -53,7 +65,7 @@ impl Watcher {
         let stamp = input.stamp;
         // A busy thread has often gone on to another wait by the time that we look, which is as good.
         let mut take_look = || match self.looks.entry(stamp.tid) {
-            Entry::Occupied(look) if look.get().0 <= stamp.time => Some(look.remove()),
+            Entry::Occupied(look) if look.get().began <= stamp.time => Some(look.remove()),
             _ => None,
         };
         match input.record {
@@ -64,8 +76,8 @@ impl Watcher {
             }
             Record::SwitchIn | Record::SwitchOut { .. } | Record::Exit => {
                 self.unseen.remove(&stamp.tid);
-                if let Some((_, stamp, look)) = take_look().filter(|(_, looked, _)| looked.time < stamp.time) {
-                    accept(Input { stamp, record: Record::Blocked(Box::new(look)) });
+                if let Some(look) = take_look().filter(|look| look.stamp.time < stamp.time) {
+                    accept(look.into_input());
                 }
             }
             Record::Sampling(false) => self.unseen.clear(),
@@ -76,17 +88,16 @@ impl Watcher {
 
     /// The threads of the last round's looks haven't run since. Passes those on, and takes new ones.
     pub fn end_round(&mut self, accept: &mut impl FnMut(Input<'_>)) {
-        self.looks
-            .drain()
-            .for_each(|(_, (_, stamp, look))| accept(Input { stamp, record: Record::Blocked(Box::new(look)) }));
+        self.looks.drain().for_each(|(_, look)| accept(look.into_input()));
         self.queue.retain(|stamp| self.unseen.get(&stamp.tid) == Some(stamp));
         let start = Instant::now();
         // The newest first: a wait that has lasted a while will probably still be there next time.
         while let Some(stamp) = self.queue.pop_back_if(|_| start.elapsed() < BUDGET) {
             self.unseen.remove(&stamp.tid);
             let began = machine::monotonic_now();
-            if let Some(look) = blocked::look(stamp.pid, stamp.tid, &mut self.buffer) {
-                self.looks.insert(stamp.tid, (began, Stamp { time: machine::monotonic_now(), ..stamp }, look));
+            if let Some(found) = blocked::look(stamp.pid, stamp.tid, &mut self.buffer) {
+                let stamp = Stamp { time: machine::monotonic_now(), ..stamp };
+                self.looks.insert(stamp.tid, Look { began, stamp, found });
             }
         }
     }
@@ -101,7 +112,7 @@ mod tests {
         for (woke_at, counts) in [(95, false), (101, true)] {
             let (mut watcher, mut passed) = (Watcher::default(), Vec::new());
             let stamp = |time| Stamp { time, pid: 1, tid: 1, cpu: 0 };
-            watcher.looks.insert(1, (90, stamp(100), Blocked::Forbidden));
+            watcher.looks.insert(1, Look { began: 90, stamp: stamp(100), found: Blocked::Forbidden });
             let mut accept = |input: Input<'_>| passed.push(matches!(input.record, Record::Blocked(_)));
             watcher.pass(Input { stamp: stamp(woke_at), record: Record::SwitchIn }, &mut accept);
             watcher.end_round(&mut accept);

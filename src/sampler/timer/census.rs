@@ -23,6 +23,13 @@ pub struct Kin {
     pub parent: i32,
 }
 
+/// An id whose task hasn't been seen yet.
+struct Missing {
+    id: i32,
+    /// The tick that found it.
+    since: u32,
+}
+
 pub struct Census {
     pub roots: Vec<i32>,
     /// For a launched command: the recorder's children that aren't its orphans.
@@ -31,8 +38,8 @@ pub struct Census {
     counter: Option<File>,
     last_id: Option<i32>,
     tick: u32,
-    /// The ids to try again, each with the tick that found it.
-    missing: Vec<(i32, u32)>,
+    /// The ids to try again.
+    missing: Vec<Missing>,
 }
 
 impl Census {
@@ -45,7 +52,7 @@ impl Census {
     /// It has no descendants yet, so none can be older than this.
     pub fn of_command(pid: i32, commands: &'static [i32]) -> Self {
         let census = Self { commands: Some(commands), ..Self::of_running(vec![pid]) };
-        Self { last_id: census.read_counter(), missing: vec![(pid, 0)], ..census }
+        Self { last_id: census.read_counter(), missing: vec![Missing { id: pid, since: 0 }], ..census }
     }
 
     pub fn is_launched(&self) -> bool {
@@ -71,12 +78,12 @@ impl Census {
         let mut found = Vec::new();
         match (std::mem::replace(&mut self.last_id, latest), latest) {
             (Some(earlier), Some(latest)) if (0..=MOST_IDS).contains(&(latest - earlier)) => {
-                self.missing.extend((earlier + 1..=latest).map(|id| (id, tick)));
+                self.missing.extend((earlier + 1..=latest).map(|id| Missing { id, since: tick }));
             }
             (_, None) if tick % TICKS_A_LISTING != 0 => {}
             _ => found = self.everyone(),
         }
-        self.missing.retain(|&(id, since)| {
+        self.missing.retain(|&Missing { id, since }| {
             let age = tick.wrapping_sub(since);
             let kin = (age == 0 || RETRIES.contains(&age)).then(|| kin_of(id)).flatten();
             found.extend(kin.map(|kin| (id, kin)));

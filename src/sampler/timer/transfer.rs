@@ -137,6 +137,13 @@ impl Kind {
     }
 }
 
+struct NextCall {
+    number: c_long,
+    arguments: [u64; 6],
+    /// The bytes that it asks to move.
+    length: u64,
+}
+
 impl Transfer {
     /// Sets the thread up for its next call, if it needs one.
     pub fn begin(tracee: Tracee, stop: Stop, registers: &Registers, call: Call) -> Result<Option<Self>, Hidden> {
@@ -174,7 +181,7 @@ impl Transfer {
     }
 
     /// `None` if nothing is left.
-    fn next_call(&self) -> Option<(c_long, [u64; 6], u64)> {
+    fn next_call(&self) -> Option<NextCall> {
         let Buffer { address, length } = *self.left.front()?;
         let length = Some(length.min(LARGEST_TRANSFER.saturating_sub(self.done))).filter(|&length| length > 0)?;
         let [first, second, third, fourth, _, sixth] = self.arguments;
@@ -190,11 +197,11 @@ impl Transfer {
             Kind::SendFile => (libc::SYS_sendfile, [first, second, third, length, 0, 0]),
             Kind::CopyFile => (libc::SYS_copy_file_range, [first, second, third, fourth, length, sixth]),
         };
-        Some((number, arguments, length))
+        Some(NextCall { number, arguments, length })
     }
 
     fn call(&mut self, tracee: Tracee) -> Option<()> {
-        let (number, arguments, _) = self.next_call()?;
+        let NextCall { number, arguments, .. } = self.next_call()?;
         self.registers.call_at(tracee, self.registers.call_address(), number, arguments);
         Some(())
     }
@@ -207,7 +214,7 @@ impl Transfer {
             Stop::Call => {
                 self.is_in_call = false;
                 let result = Registers::read(tracee).map_or(0, |registers| registers.result());
-                let is_whole = self.next_call().is_some_and(|(.., length)| result as u64 == length);
+                let is_whole = self.next_call().is_some_and(|call| result as u64 == call.length);
                 let is_failure = result <= 0 && !Position::is_interruption(result);
                 self.count(result.max(0) as u64);
                 let wants_more = self.next_call().is_some() && !is_failure && !must_end;
