@@ -44,6 +44,18 @@ fn stacks_are_unwound_as_ever() {
 }
 
 #[test]
+fn a_fork_right_after_an_exec_has_the_new_programs_name() {
+    let scratch = after(
+        r#"printf '#include "burn.h"\nKEEP void forked(void) { BURN(8); } int main(void) { fork() ? wait(0) : (forked(), 0); }' > forker.c
+        cc -O2 -I"$F" -include unistd.h -include sys/wait.h forker.c -o forker
+        timed -F 1000 -- sh -c 'for run in $(seq 60); do (for step in $(seq 2000); do :; done; exec ./forker); done'"#,
+    );
+    let time = scratch.column("--view process --focus forked", "process", "weight");
+    assert!(time.of("forker") > 3e8);
+    time.expect_no("sh");
+}
+
+#[test]
 fn threads_forks_execs_and_daemons_are_followed() {
     let scratch = after(
         "build family.c; build split.c; build chain.c

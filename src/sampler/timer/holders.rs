@@ -37,7 +37,7 @@ const USED_FOR: u64 = 64;
 
 /// What a holder and the tracer tell each other.
 #[derive(Default)]
-struct Post {
+struct Mailbox {
     /// The last tick for which it is to stay about, and how long after each tick it comes.
     until: AtomicU64,
     delay: AtomicU64,
@@ -52,7 +52,7 @@ struct Post {
     released: AtomicU64,
 }
 
-impl Post {
+impl Mailbox {
     /// `alarm` is what the holder sleeps on.
     fn come_at(&self, due: u64, alarm: &TimerFd) -> nix::Result<()> {
         self.due.store(due, Relaxed);
@@ -62,10 +62,10 @@ impl Post {
 }
 
 /// Ends a holder, in place of a tick.
-const DISMISSED: u64 = u64::MAX;
+const STOP: u64 = u64::MAX;
 
 struct Holder {
-    post: Arc<Post>,
+    mailbox: Arc<Mailbox>,
     alarm: Arc<TimerFd>,
     thread: Thread,
 }
@@ -126,10 +126,10 @@ impl Holders {
         self.engaged.truncate(most as usize);
         for (index, &cpu) in (0..).zip(&self.engaged) {
             let start = || start(cpu, self.schedule, self.tracer_cpu.clone());
-            let Some(Holder { post, thread, .. }) = self.holders.entry(cpu).or_insert_with(start) else { continue };
-            post.delay.store(self.lead + index * STAGGER, Relaxed);
+            let Some(Holder { mailbox, thread, .. }) = self.holders.entry(cpu).or_insert_with(start) else { continue };
+            mailbox.delay.store(self.lead + index * STAGGER, Relaxed);
             // It goes to sleep for the next tick before we get here.
-            post.until.store(tick + 1, Release);
+            mailbox.until.store(tick + 1, Release);
             thread.unpark();
         }
     }
@@ -139,8 +139,8 @@ impl Holders {
         self.note_tracer_cpu(our_cpu);
         // If this CPU's holder woke only to leave, it would preempt the program for nothing. That count of
         // preemptions is also what tells a thread that we have displaced from one that has just woken.
-        if let Some(Some(Holder { post, alarm, .. })) = self.holders.get(&our_cpu) {
-            let _ = post.come_at(self.schedule.time_of(tick + 1) + post.delay.load(Relaxed), alarm);
+        if let Some(Some(Holder { mailbox, alarm, .. })) = self.holders.get(&our_cpu) {
+            let _ = mailbox.come_at(self.schedule.time_of(tick + 1) + mailbox.delay.load(Relaxed), alarm);
         }
         self.engaged.iter().copied().filter(|&cpu| cpu != our_cpu).collect()
     }
@@ -151,19 +151,19 @@ impl Holders {
 
     /// Waits for one of the expected holders.
     pub fn hold(&self, cpu: u32, tick: u64) -> Result<Hold, Miss> {
-        let post = &self.holders.get(&cpu).and_then(Option::as_ref).ok_or(Miss::Holder)?.post;
-        post.ready.store(monotonic_now(), Release);
+        let mailbox = &self.holders.get(&cpu).and_then(Option::as_ref).ok_or(Miss::Holder)?.mailbox;
+        mailbox.ready.store(monotonic_now(), Release);
         // Dropping this also tells a holder that is late not to stay.
-        let mut hold = Hold { post: post.clone(), taken: 0..0 };
-        while post.came.load(Acquire) < self.schedule.time_of(tick) {
-            match post.due.load(Relaxed) {
+        let mut hold = Hold { mailbox: mailbox.clone(), taken: 0..0 };
+        while mailbox.came.load(Acquire) < self.schedule.time_of(tick) {
+            match mailbox.due.load(Relaxed) {
                 due if due >= self.schedule.time_of(tick + 1) => return Err(Miss::Tracer),
                 due if monotonic_now() > due + LATENESS => return Err(Miss::Holder),
                 _ => std::hint::spin_loop(),
             }
         }
-        hold.taken = post.taken_after.load(Relaxed)..post.came.load(Relaxed);
-        if post.left.load(Acquire) >= hold.taken.end { Err(Miss::Tracer) } else { Ok(hold) }
+        hold.taken = mailbox.taken_after.load(Relaxed)..mailbox.came.load(Relaxed);
+        if mailbox.left.load(Acquire) >= hold.taken.end { Err(Miss::Tracer) } else { Ok(hold) }
     }
 }
 
@@ -175,58 +175,64 @@ pub enum Miss {
 
 /// The CPU is given back when this is dropped.
 pub struct Hold {
-    post: Arc<Post>,
+    mailbox: Arc<Mailbox>,
     /// When it was taken: no earlier, and no later.
     pub taken: Range<u64>,
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.post.released.store(monotonic_now(), Release);
+        self.mailbox.released.store(monotonic_now(), Release);
     }
 }
 
 impl Drop for Holder {
     fn drop(&mut self) {
-        self.post.until.store(DISMISSED, Release);
+        self.mailbox.until.store(STOP, Release);
         self.thread.unpark();
     }
 }
 
 fn start(cpu: u32, schedule: Schedule, tracer_cpu: Arc<AtomicU32>) -> Option<Holder> {
-    let post = Arc::new(Post::default());
+    let mailbox = Arc::new(Mailbox::default());
     let alarm = Arc::new(TimerFd::new(ClockId::CLOCK_MONOTONIC, TimerFlags::TFD_CLOEXEC).ok()?);
-    let theirs = (post.clone(), alarm.clone());
+    let theirs = (mailbox.clone(), alarm.clone());
     let thread = std::thread::Builder::new()
         .name("hold".into())
         .spawn(move || keep_holding(cpu, schedule, &theirs.0, &theirs.1, &tracer_cpu));
-    Some(Holder { post, alarm, thread: thread.ok()?.thread().clone() })
+    Some(Holder { mailbox, alarm, thread: thread.ok()?.thread().clone() })
 }
 
-fn keep_holding(cpu: u32, schedule: Schedule, post: &Post, alarm: &TimerFd, tracer_cpu: &AtomicU32) -> nix::Result<()> {
+fn keep_holding(
+    cpu: u32,
+    schedule: Schedule,
+    mailbox: &Mailbox,
+    alarm: &TimerFd,
+    tracer_cpu: &AtomicU32,
+) -> nix::Result<()> {
     let mut only = CpuSet::new();
     only.set(cpu as usize).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))?;
     syscalls::wake_promptly();
     loop {
         let tick = schedule.next_after(monotonic_now());
-        match post.until.load(Acquire) {
-            DISMISSED => return Ok(()),
+        match mailbox.until.load(Acquire) {
+            STOP => return Ok(()),
             until if until < tick => {
-                post.due.store(0, Relaxed);
+                mailbox.due.store(0, Relaxed);
                 std::thread::park();
                 continue;
             }
             _ => {}
         }
-        let mut due = schedule.time_of(tick) + post.delay.load(Relaxed);
+        let mut due = schedule.time_of(tick) + mailbox.delay.load(Relaxed);
         let has_come = loop {
-            post.come_at(due, alarm).and_then(|()| alarm.wait())?;
+            mailbox.come_at(due, alarm).and_then(|()| alarm.wait())?;
             // The tracer may have put us off to a later tick.
-            due = post.due.load(Relaxed);
+            due = mailbox.due.load(Relaxed);
             let next = schedule.next_after(due);
             let (start, end) = (schedule.time_of(next.saturating_sub(1)), schedule.time_of(next));
-            let is_wanted = (next..DISMISSED).contains(&post.until.load(Acquire)) && tracer_cpu.load(Relaxed) != cpu;
-            let is_awaited = post.ready.load(Acquire) >= start;
+            let is_wanted = (next..STOP).contains(&mailbox.until.load(Acquire)) && tracer_cpu.load(Relaxed) != cpu;
+            let is_awaited = mailbox.ready.load(Acquire) >= start;
             // On a crowded host, the tracer's idle CPU can take a millisecond to wake.
             let later = 2 * monotonic_now() - start + STAGGER;
             if !is_wanted || is_awaited || later >= end {
@@ -238,11 +244,11 @@ fn keep_holding(cpu: u32, schedule: Schedule, post: &Post, alarm: &TimerFd, trac
             continue;
         }
         let came = monotonic_now();
-        post.taken_after.store(due, Relaxed);
-        post.came.store(came, Release);
-        while post.released.load(Acquire) < due && monotonic_now() < came + LONGEST_HOLD {
+        mailbox.taken_after.store(due, Relaxed);
+        mailbox.came.store(came, Release);
+        while mailbox.released.load(Acquire) < due && monotonic_now() < came + LONGEST_HOLD {
             std::hint::spin_loop();
         }
-        post.left.store(monotonic_now(), Release);
+        mailbox.left.store(monotonic_now(), Release);
     }
 }

@@ -2,15 +2,15 @@
 
 use std::ops::Range;
 
-use super::outbox::Outbox;
+use super::reorder::ReorderQueue;
 use crate::machine;
 use crate::records::{FileIdentity, Map, Record, Stamp};
 use crate::sampler::{markers, proc};
 
 /// The list is read at most this often, as a multiple of the time that reading it takes.
-const THRIFT: u64 = 200;
+const READ_BACKOFF: u64 = 200;
 /// The same, once the amount of code is known to have changed.
-const THRIFT_WITH_CAUSE: u64 = 10;
+const URGENT_READ_BACKOFF: u64 = 10;
 /// A marked program waits for us a little longer than this.
 const LONGEST_PAUSE: u64 = 150_000_000;
 
@@ -41,17 +41,17 @@ impl Mappings {
     }
 
     pub fn is_due(&self, now: u64) -> bool {
-        self.is_stale && self.has_paused(THRIFT, now)
+        self.is_stale && self.has_paused(READ_BACKOFF, now)
     }
 
-    fn has_paused(&self, thrift: u64, now: u64) -> bool {
+    fn has_paused(&self, backoff: u64, now: u64) -> bool {
         let Range { start, end } = self.last_reading;
-        now >= end + (thrift * (end - start)).min(LONGEST_PAUSE)
+        now >= end + (backoff * (end - start)).min(LONGEST_PAUSE)
     }
 
     /// A new library may only be among the callers, where no instruction pointer gives it away.
     pub fn has_grown(&self, tid: i32) -> bool {
-        self.has_paused(THRIFT_WITH_CAUSE, machine::monotonic_now()) && code_size(tid) != self.code_size
+        self.has_paused(URGENT_READ_BACKOFF, machine::monotonic_now()) && code_size(tid) != self.code_size
     }
 
     fn code_at(&self, address: u64) -> Option<usize> {
@@ -85,7 +85,7 @@ impl Mappings {
     }
 
     /// Reports the new code. Says whether the process has started to write markers.
-    pub fn read(&mut self, thread: Stamp, outbox: &mut Outbox) -> bool {
+    pub fn read(&mut self, thread: Stamp, queue: &mut ReorderQueue) -> bool {
         let began = machine::monotonic_now();
         self.code_size = code_size(thread.tid);
         let found = proc::mappings(thread.tid);
@@ -97,7 +97,7 @@ impl Mappings {
         for map in &found.code {
             let known = self.code.binary_search_by_key(&map.start, |known| known.start);
             if !known.is_ok_and(|index| self.code[index] == *map) {
-                outbox.push(Stamp { time: now, ..thread }, Record::Map(Box::new(map.clone())));
+                queue.push(Stamp { time: now, ..thread }, Record::Map(Box::new(map.clone())));
             }
         }
         let is_kept = |old: &Map| found.code.iter().any(|map| map.identity == old.identity);

@@ -5,19 +5,19 @@
 //! ever, and nothing is put into it. `docs/timer-engine.md` has the reasons and the limits.
 
 mod alarm;
-mod census;
-mod family;
+mod discovery;
 mod holders;
 mod mappings;
 mod meter;
-mod outbox;
 mod registers;
+mod reorder;
 mod request;
 mod resume;
 mod schedule;
 mod shared;
 mod signals;
 mod snapshot;
+mod targets;
 mod task;
 mod timeline;
 mod tracee;
@@ -33,9 +33,9 @@ use anyhow::{Result, anyhow, bail};
 use nix::sys::resource::{UsageWho, getrusage};
 use nix::sys::time::TimeValLike;
 
-use self::census::Census;
-use self::family::Family;
+use self::discovery::Discovery;
 use self::shared::{Phase, Shared};
+use self::targets::Targets;
 use self::task::TaskFiles;
 use self::tracer::Tracer;
 use super::event::{EventSpec, Precision};
@@ -136,11 +136,13 @@ impl Timer {
         if let Some(event) = options.events.iter().find(|event| !has_event(event)) {
             bail!("the timer engine only samples time, and not {}\n{instead}", event.name);
         }
-        let census = match target {
-            Target::Launched(pid) => check_access(*pid, true).map(|()| Census::of_command(*pid, orphans::adopt()))?,
+        let discovery = match target {
+            Target::Launched(pid) => {
+                check_access(*pid, true).map(|()| Discovery::of_command(*pid, orphans::adopt()))?
+            }
             Target::Processes(pids) => {
                 pids.iter().try_for_each(|&pid| check_access(pid, false))?;
-                Census::of_running(pids.clone())
+                Discovery::of_running(pids.clone())
             }
             Target::Machine(_) | Target::Cgroup(_) => {
                 bail!("the timer engine only samples a command or --pid\n{instead}")
@@ -155,7 +157,7 @@ impl Timer {
         setup.events.extend(options.wall.then(Event::waits).into_iter().flatten());
 
         let is_whole_run = matches!(target, Target::Launched(_)) && options.from_exec;
-        let shared = Arc::new(Shared::new(Family::new(census, options.wall, is_whole_run))?);
+        let shared = Arc::new(Shared::new(Targets::new(discovery, options.wall, is_whole_run))?);
         let (theirs, stacks) = (shared.clone(), options.stacks);
         let tracing =
             std::thread::Builder::new().name("timer".into()).spawn(move || Tracer::run(theirs, period, stacks));
@@ -180,11 +182,11 @@ impl Timer {
     }
 
     fn deliver(&self, horizon: Option<u64>, accept: Accept<'_>) -> u64 {
-        let _ = self.shared.bell.read();
+        let _ = self.shared.wakeup.read();
         let (horizon, ready) = {
-            let outbox = &mut self.shared.family().outbox;
-            let horizon = horizon.map_or(u64::MAX, |now| now.min(outbox.horizon));
-            (horizon, outbox.take_before(horizon))
+            let queue = &mut self.shared.targets().queue;
+            let horizon = horizon.map_or(u64::MAX, |now| now.min(queue.horizon));
+            (horizon, queue.take_before(horizon))
         };
         ready.into_iter().for_each(|entry| entry.deliver(&self.counts_kernel, accept));
         horizon
@@ -193,7 +195,7 @@ impl Timer {
 
 impl Source for Timer {
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.shared.bell.as_fd()]
+        vec![self.shared.wakeup.as_fd()]
     }
 
     fn tick(&self) -> Option<Duration> {
@@ -203,12 +205,12 @@ impl Source for Timer {
     fn set_sampling(&mut self, is_on: bool) {
         self.children_time_before.take_if(|_| self.has_paused && is_on);
         self.has_paused |= !is_on;
-        self.shared.family().set_on(is_on, machine::monotonic_now());
+        self.shared.targets().set_on(is_on, machine::monotonic_now());
         self.start();
     }
 
     fn notice(&mut self, thread: Stamp) {
-        self.shared.family().notice(thread);
+        self.shared.targets().notice(thread);
     }
 
     fn drain(&mut self, now: u64, accept: Accept<'_>) -> u64 {
@@ -219,9 +221,9 @@ impl Source for Timer {
     fn finish(mut self: Box<Self>, accept: Accept<'_>) -> Vec<Count> {
         self.stop();
         self.deliver(None, accept);
-        let family = self.shared.family();
-        let waited_for = self.children_time_before.filter(|_| family.ended_while_on());
-        let time = family.cpu_time.max(waited_for.map_or(0, |before| children_time().saturating_sub(before)));
+        let targets = self.shared.targets();
+        let waited_for = self.children_time_before.filter(|_| targets.ended_while_on());
+        let time = targets.cpu_time.max(waited_for.map_or(0, |before| children_time().saturating_sub(before)));
         vec![Count { value: time, wanted: time, running: time, skipped: 0 }; self.counts_kernel.len()]
     }
 }

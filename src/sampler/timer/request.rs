@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::task::Usage;
 
 /// The most nanoseconds from a timer's expiry to its thread's first instruction, on a CPU that is awake.
-const PUNCTUAL: u64 = 80_000;
+const PROMPT_WAKEUP: u64 = 80_000;
 
 #[derive(Debug)]
 pub struct Request {
@@ -32,7 +32,7 @@ impl Request {
 
     /// An idle CPU of a virtual machine can wake late, and then for our timer and the program's at once.
     pub fn was_on_time(&self) -> bool {
-        self.displaced.as_ref().is_some_and(|time| time.end.saturating_sub(time.start) < PUNCTUAL)
+        self.displaced.as_ref().is_some_and(|time| time.end.saturating_sub(time.start) < PROMPT_WAKEUP)
     }
 
     /// How many more ticks the thread has run through, in a system call that nothing interrupts.

@@ -10,7 +10,7 @@ use std::path::Path;
 use nix::libc;
 
 use super::registers::{Call, Position, Registers, Subject};
-use super::signals::Coming;
+use super::signals::PendingSignals;
 use super::tracee::{Stop, Tracee};
 use super::transfer::Transfer;
 use crate::address::RuntimeAddress;
@@ -24,7 +24,7 @@ pub const DISTURBED: &str = "a sample interrupted a system call that couldn't be
     its first argument: the program saw EINTR, or a short read or write; `sampler doctor` says how to allow perf events";
 
 /// What a thread has to do before it is let go.
-pub enum Errand {
+pub enum PendingWork {
     Transfer(Box<Transfer>),
     /// It is on its way out of an exec, which it has to repeat.
     Exec,
@@ -34,7 +34,7 @@ pub enum Outcome {
     Untouched,
     /// The call starts again, by our doing or by the kernel's.
     Restarted,
-    Busy(Errand),
+    Busy(PendingWork),
     /// The program will notice.
     Disturbed,
 }
@@ -49,7 +49,7 @@ pub fn release(
 ) -> Outcome {
     let outcome = match position {
         _ if stop == Stop::Exec => match proc::gains_privilege(Path::new(&format!("/proc/{}/exe", tracee.0))) {
-            true => Outcome::Busy(Errand::Exec),
+            true => Outcome::Busy(PendingWork::Exec),
             false => Outcome::Untouched,
         },
         Position::Restarting => Outcome::Restarted,
@@ -58,7 +58,7 @@ pub fn release(
         }
         Position::Returning(call) if registers.arch() == Arch::HOST => {
             match Transfer::begin(tracee, stop, registers, call) {
-                Ok(Some(transfer)) => Outcome::Busy(Errand::Transfer(Box::new(transfer))),
+                Ok(Some(transfer)) => Outcome::Busy(PendingWork::Transfer(Box::new(transfer))),
                 Ok(None) => Outcome::Untouched,
                 Err(_) => Outcome::Disturbed,
             }
@@ -76,7 +76,7 @@ pub fn release(
 fn restart(tracee: Tracee, stop: Stop, registers: &Registers, call: Call, last_wait: Option<SystemCall>) -> Outcome {
     // The descriptor is gone whatever `close` returns. It has number 6 for 32-bit x86.
     let close = if registers.arch() == Arch::X86 { 6 } else { libc::SYS_close };
-    if call.number == close || Coming::for_thread(tracee.0, stop.signal()) == Coming::Real {
+    if call.number == close || PendingSignals::for_thread(tracee.0, stop.signal()) == PendingSignals::Real {
         return Outcome::Untouched;
     }
     match registers.first_argument(tracee, call, Subject::of_interrupted(call.number), last_wait) {
@@ -89,7 +89,7 @@ fn restart(tracee: Tracee, stop: Stop, registers: &Registers, call: Call, last_w
     }
 }
 
-impl Errand {
+impl PendingWork {
     /// Deals with the thread's next stop. `None` once it has been let go, which `must_end` hastens.
     pub fn advance(self, tracee: Tracee, stop: Stop, must_end: bool) -> Option<Self> {
         let next = match self {

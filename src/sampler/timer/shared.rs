@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use nix::sys::eventfd::{EfdFlags, EventFd};
 
-use super::family::Family;
+use super::targets::Targets;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Phase {
@@ -15,20 +15,20 @@ pub enum Phase {
 }
 
 pub struct Shared {
-    family: Mutex<Family>,
+    targets: Mutex<Targets>,
     phase: AtomicU8,
     /// It rings when the inputs want fetching.
-    pub bell: EventFd,
+    pub wakeup: EventFd,
 }
 
 impl Shared {
-    pub fn new(family: Family) -> nix::Result<Self> {
-        let bell = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
-        Ok(Self { family: Mutex::new(family), phase: AtomicU8::new(Phase::Waiting as u8), bell })
+    pub fn new(targets: Targets) -> nix::Result<Self> {
+        let wakeup = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
+        Ok(Self { targets: Mutex::new(targets), phase: AtomicU8::new(Phase::Waiting as u8), wakeup })
     }
 
-    pub fn family(&self) -> MutexGuard<'_, Family> {
-        self.family.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn targets(&self) -> MutexGuard<'_, Targets> {
+        self.targets.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn phase(&self) -> Phase {

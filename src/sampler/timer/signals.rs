@@ -9,7 +9,7 @@ const IGNORED_BY_DEFAULT: [c_int; 4] = [libc::SIGCHLD, libc::SIGURG, libc::SIGWI
 
 /// Those that a stopped thread is about to get.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Coming {
+pub enum PendingSignals {
     None,
     Ignored,
     Real,
@@ -19,16 +19,16 @@ fn bit(signal: c_int) -> u64 {
     1_u64.checked_shl((signal - 1) as u32).unwrap_or(0)
 }
 
-impl Coming {
+impl PendingSignals {
     /// `stopped_by` is a signal that has left the queue already, or 0.
     pub fn for_thread(tid: i32, stopped_by: c_int) -> Self {
         let Some(status) = Status::read(tid) else { return Self::Real };
         let set = |name| status.bits(name).unwrap_or(0);
-        let coming = (set("SigPnd") | set("ShdPnd")) & !set("SigBlk") | bit(stopped_by);
+        let pending_signals = (set("SigPnd") | set("ShdPnd")) & !set("SigBlk") | bit(stopped_by);
         let ignored = set("SigIgn") | IGNORED_BY_DEFAULT.map(bit).iter().sum::<u64>() & !set("SigCgt");
-        match coming {
+        match pending_signals {
             0 => Self::None,
-            _ if coming & !ignored == 0 => Self::Ignored,
+            _ if pending_signals & !ignored == 0 => Self::Ignored,
             _ => Self::Real,
         }
     }

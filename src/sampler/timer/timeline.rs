@@ -15,7 +15,7 @@ const LEAST_PREEMPTION: u64 = 150_000;
 
 /// A thread as it was found.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Sighting {
+pub struct Observation {
     pub time: u64,
     pub usage: Usage,
     /// How often it has blocked.
@@ -24,13 +24,13 @@ pub struct Sighting {
 }
 
 pub struct Timeline {
-    last: Sighting,
+    last: Observation,
     /// It was still in the same wait at this time.
     quiet_until: u64,
 }
 
 impl Timeline {
-    pub fn begin(first: Sighting, emit: &mut impl FnMut(u64, Record<'static>)) -> Self {
+    pub fn begin(first: Observation, emit: &mut impl FnMut(u64, Record<'static>)) -> Self {
         emit(first.time, Record::SwitchIn);
         if first.is_blocked {
             emit(first.time, Record::SwitchOut { is_preempted: false });
@@ -52,7 +52,7 @@ impl Timeline {
         self.last.waits += 1;
     }
 
-    pub fn advance(&mut self, now: Sighting, emit: &mut impl FnMut(u64, Record<'static>)) {
+    pub fn advance(&mut self, now: Observation, emit: &mut impl FnMut(u64, Record<'static>)) {
         let last = std::mem::replace(&mut self.last, now);
         let elapsed = now.time.saturating_sub(last.time);
         let running = now.usage.running.saturating_sub(last.usage.running).min(elapsed);
@@ -104,7 +104,7 @@ mod tests {
             stretches in prop::collection::vec((1..9_u64, 1..9_u64, 1..9_u64, 0..4_u64, any::<bool>()), 1..12),
         ) {
             const MS: u64 = 1_000_000;
-            let (mut records, mut now, mut blocked) = (Vec::new(), Sighting::default(), 0);
+            let (mut records, mut now, mut blocked) = (Vec::new(), Observation::default(), 0);
             let mut emit = |time, record| records.push((time, record));
             let mut timeline = Timeline::begin(now, &mut emit);
             for (running, queued, waiting, waits, is_blocked) in stretches {
@@ -112,7 +112,7 @@ mod tests {
                 let waiting = if waits > 0 || now.is_blocked { waiting * MS } else { 0 };
                 let usage = Usage { running: now.usage.running + running * MS, queued: now.usage.queued + queued * MS, turns: 0 };
                 timeline.stay(now.time + waiting / 3);
-                now = Sighting { time: now.time + (running + queued) * MS + waiting, usage, waits: now.waits + waits, is_blocked };
+                now = Observation { time: now.time + (running + queued) * MS + waiting, usage, waits: now.waits + waits, is_blocked };
                 blocked += waiting;
                 timeline.advance(now, &mut emit);
             }

@@ -7,14 +7,14 @@ use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
 use super::alarm::Alarm;
-use super::family::{Family, Look};
 use super::holders::{Holders, Miss};
 use super::registers::{Position, Registers};
 use super::request::Request;
-use super::resume::{self, Errand, Outcome};
+use super::resume::{self, Outcome, PendingWork};
 use super::schedule::{Pace, Schedule};
 use super::shared::{Phase, Shared};
 use super::snapshot::Snapshot;
+use super::targets::{Look, Targets};
 use super::tracee::{self, Stop, Tracee};
 use crate::machine::monotonic_now;
 use crate::profile::StackMode;
@@ -24,8 +24,8 @@ use crate::sampler::{proc, syscalls};
 
 // These are in nanoseconds.
 /// The longest between two looks at the threads: at any rate, and with `--wall`.
-const LOOKS: u64 = 10_000_000;
-const WALL_LOOKS: u64 = 1_000_000;
+const POLL_INTERVAL: u64 = 10_000_000;
+const WALL_POLL_INTERVAL: u64 = 1_000_000;
 /// A thread on another CPU stops within about this long. Sleeping meanwhile would keep it waiting for us.
 const SPIN: u64 = 60_000;
 /// At the end: how long a transfer may go on, and how long anything else is waited for.
@@ -47,7 +47,7 @@ struct Taken {
 enum Held {
     Asked(Request),
     /// It has been sampled, and is finishing what our stop cut short.
-    Busy(Errand, Request, Option<Arc<Snapshot>>),
+    Busy(PendingWork, Request, Option<Arc<Snapshot>>),
 }
 
 /// How sampling has gone for one thread.
@@ -87,7 +87,7 @@ impl Tracer {
         let alarm = match Alarm::new() {
             Ok(alarm) => alarm,
             Err(errno) => {
-                return shared.family().warn("", || format!("there are no samples: no timer could be had ({errno})"));
+                return shared.targets().warn("", || format!("there are no samples: no timer could be had ({errno})"));
             }
         };
         while shared.phase() == Phase::Waiting {
@@ -113,7 +113,7 @@ impl Tracer {
 
     fn keep_ticking(&mut self, mut schedule: Schedule, alarm: &Alarm) {
         let shared = self.shared.clone();
-        let looks = if shared.family().is_wall { WALL_LOOKS } else { LOOKS };
+        let looks = if shared.targets().is_wall { WALL_POLL_INTERVAL } else { POLL_INTERVAL };
         let (mut next_tick, mut pace) = (0, Pace::new(self.period));
         while shared.phase() == Phase::Ticking {
             let woke = monotonic_now();
@@ -122,9 +122,9 @@ impl Tracer {
                 next_tick = schedule.next_after(woke);
                 self.tick = next_tick - 1;
             }
-            self.look_around(&mut shared.family(), woke, schedule.time_of(self.tick), is_tick);
+            self.look_around(&mut shared.targets(), woke, schedule.time_of(self.tick), is_tick);
             if is_tick {
-                self.period = pace.period_after(shared.family().cpu_time, std::mem::take(&mut self.samples));
+                self.period = pace.period_after(shared.targets().cpu_time, std::mem::take(&mut self.samples));
                 if self.period != schedule.period {
                     schedule =
                         Schedule { origin: monotonic_now() + self.period / 4, first: next_tick, period: self.period };
@@ -139,16 +139,16 @@ impl Tracer {
         }
     }
 
-    fn look_around(&mut self, family: &mut Family, woke: u64, due: u64, is_tick: bool) {
+    fn look_around(&mut self, targets: &mut Targets, woke: u64, due: u64, is_tick: bool) {
         let ours = Taken { cpu: current_cpu(), time: due..woke };
-        family.take_census(woke);
+        targets.begin_tick(woke);
         let expected = if is_tick { self.holders.expected(ours.cpu, self.tick) } else { Vec::new() };
         let mut deferred = Vec::new();
-        for tid in family.tids() {
-            let look = self.look(family, tid);
-            match expected.iter().find(|&&cpu| family.was_lately_on(tid, cpu)) {
+        for tid in targets.tids() {
+            let look = self.look(targets, tid);
+            match expected.iter().find(|&&cpu| targets.was_recently_on(tid, cpu)) {
                 Some(&cpu) => deferred.push((cpu, tid)),
-                None if is_tick && self.ask(family, tid, look, &ours, None) => _ = self.serve_ready(family),
+                None if is_tick && self.ask(targets, tid, look, &ours, None) => _ = self.serve_ready(targets),
                 None => {}
             }
         }
@@ -159,7 +159,7 @@ impl Tracer {
             let hold = self.holders.hold(cpu, self.tick);
             let held = hold.as_ref().ok().map(|hold| Taken { cpu, time: hold.taken.clone() });
             for &(_, tid) in deferred.iter().filter(|(its_cpu, _)| *its_cpu == cpu) {
-                let look = self.look(family, tid);
+                let look = self.look(targets, tid);
                 match (&hold, &look) {
                     (Ok(_), Look::Runnable) => self.unheld = 0,
                     (Err(Miss::Holder), Look::Runnable) => self.unheld += 1,
@@ -167,45 +167,45 @@ impl Tracer {
                 }
                 // A sample less is better than one that leans, unless holding doesn't work here at all.
                 if hold.is_ok() || self.unheld > TOLERATED_MISSES {
-                    self.ask(family, tid, look, &ours, held.as_ref());
+                    self.ask(targets, tid, look, &ours, held.as_ref());
                 } else {
                     log::trace!("CPU {cpu} wasn't held at tick {}: {look:?}", self.tick);
                 }
             }
             drop(hold);
-            self.serve_ready(family);
+            self.serve_ready(targets);
         }
-        while self.is_worth_spinning() && self.serve_ready(family) {}
-        family.read_due_mappings(woke);
-        if self.histories.len() > 2 * family.threads.len() {
-            self.histories.retain(|tid, _| family.threads.contains_key(tid));
+        while self.is_worth_spinning() && self.serve_ready(targets) {}
+        targets.read_due_mappings(woke);
+        if self.histories.len() > 2 * targets.threads.len() {
+            self.histories.retain(|tid, _| targets.threads.contains_key(tid));
         }
-        if family.outbox.is_urgent() {
-            let _ = self.shared.bell.write(1);
+        if targets.queue.is_urgent() {
+            let _ = self.shared.wakeup.write(1);
         }
     }
 
-    fn look(&self, family: &mut Family, tid: i32) -> Look {
+    fn look(&self, targets: &mut Targets, tid: i32) -> Look {
         let is_asked = matches!(self.held.get(&tid), Some(Held::Asked(_)));
-        if is_asked && family.has_thread_alive(tid) { Look::Skipped } else { family.look(tid) }
+        if is_asked && targets.has_thread_alive(tid) { Look::Skipped } else { targets.look(tid) }
     }
 
     /// Asks a thread to stop if it may be running, and says whether it did.
-    fn ask(&mut self, family: &mut Family, tid: i32, look: Look, ours: &Taken, held: Option<&Taken>) -> bool {
+    fn ask(&mut self, targets: &mut Targets, tid: i32, look: Look, ours: &Taken, held: Option<&Taken>) -> bool {
         let history = self.histories.entry(tid).or_default();
         if matches!(look, Look::Skipped) || self.tick < history.resting_until || self.held.contains_key(&tid) {
             return false;
         }
         let ticks = history.last_tick.replace(self.tick).map_or(1, |last| self.tick.saturating_sub(last));
-        let is_wanted = matches!(look, Look::Runnable) && family.is_on;
-        let Some(thread) = family.threads.get_mut(&tid).filter(|_| is_wanted) else { return false };
+        let is_wanted = matches!(look, Look::Runnable) && targets.is_on;
+        let Some(thread) = targets.threads.get_mut(&tid).filter(|_| is_wanted) else { return false };
         let Ok(tracee) = Tracee::seize(tid) else {
             history.refusals += 1;
             if history.refusals > TOLERATED_REFUSALS {
                 let (stamp, period) =
                     (Stamp { time: monotonic_now(), ..thread.stamp }, thread.meter.weigh(self.period, ticks));
-                family.outbox.push(stamp, Record::Stackless { event: 0, period, reason: Stackless::Forbidden });
-                family.warn("refused", || refused(stamp));
+                targets.queue.push(stamp, Record::Stackless { event: 0, period, reason: Stackless::Forbidden });
+                targets.warn("refused", || refused(stamp));
             }
             return false;
         };
@@ -228,10 +228,10 @@ impl Tracer {
     }
 
     /// A thread that has stopped shouldn't wait for the rest of the tick. False if there is no use in asking again.
-    fn serve_ready(&mut self, family: &mut Family) -> bool {
+    fn serve_ready(&mut self, targets: &mut Targets) -> bool {
         loop {
             match tracee::next_stop(false) {
-                Ok(Some((tracee, stop))) if self.serve(family, tracee, stop) => {}
+                Ok(Some((tracee, stop))) if self.serve(targets, tracee, stop) => {}
                 outcome => return outcome == Ok(None),
             }
         }
@@ -254,7 +254,7 @@ impl Tracer {
             alarm.within(left(), || {
                 while !self.held.is_empty() && !left().is_zero() {
                     match tracee::next_stop(true) {
-                        Ok(Some((tracee, stop))) if self.serve(&mut shared.family(), tracee, stop) => {}
+                        Ok(Some((tracee, stop))) if self.serve(&mut shared.targets(), tracee, stop) => {}
                         // The command has ended, and hides the other stops until its status has been taken.
                         Ok(Some(_)) => std::thread::sleep(Duration::from_micros(100)),
                         Err(Errno::ECHILD) => self.held.clear(),
@@ -268,7 +268,7 @@ impl Tracer {
     }
 
     /// False for the one stop that isn't ours to end.
-    fn serve(&mut self, family: &mut Family, tracee: Tracee, stop: Stop) -> bool {
+    fn serve(&mut self, targets: &mut Targets, tracee: Tracee, stop: Stop) -> bool {
         let tid = tracee.0;
         if stop == Stop::Exec && tracee.former_id() != tid {
             self.held.remove(&tracee.former_id());
@@ -276,31 +276,31 @@ impl Tracer {
         match (self.held.remove(&tid), stop) {
             (held, Stop::Ended) => {
                 if let Some(Held::Asked(request)) = held {
-                    self.sample_ending(family, tid, &request);
+                    self.sample_ending(targets, tid, &request);
                 }
-                return !family.census.is_command(tid) && syscalls::reap(tid);
+                return !targets.discovery.is_command(tid) && syscalls::reap(tid);
             }
-            (Some(Held::Busy(errand, request, snapshot)), _) => match errand.advance(tracee, stop, self.is_late) {
-                Some(errand) => _ = self.held.insert(tid, Held::Busy(errand, request, snapshot)),
+            (Some(Held::Busy(pending, request, snapshot)), _) => match pending.advance(tracee, stop, self.is_late) {
+                Some(pending) => _ = self.held.insert(tid, Held::Busy(pending, request, snapshot)),
                 None => {
-                    family.update_usage(tid);
-                    snapshot.iter().for_each(|snapshot| self.repeat(family, tid, &request, snapshot));
+                    targets.update_usage(tid);
+                    snapshot.iter().for_each(|snapshot| self.repeat(targets, tid, &request, snapshot));
                 }
             },
-            (Some(Held::Asked(request)), _) => self.sample(family, tracee, stop, request),
+            (Some(Held::Asked(request)), _) => self.sample(targets, tracee, stop, request),
             (None, _) => tracee.detach(stop.signal()),
         }
         true
     }
 
-    fn sample(&mut self, family: &mut Family, tracee: Tracee, stop: Stop, mut request: Request) {
+    fn sample(&mut self, targets: &mut Targets, tracee: Tracee, stop: Stop, mut request: Request) {
         let (tid, stopped_by) = (tracee.0, monotonic_now());
         let Some(registers) = Registers::read(tracee).filter(|_| stop != Stop::Group) else {
             return tracee.detach(stop.signal());
         };
         let position = registers.position(tracee);
-        family.found_stopped(tid);
-        let usage = family.threads.get(&tid).map(|thread| thread.usage).filter(|_| family.is_on);
+        targets.found_stopped(tid);
+        let usage = targets.threads.get(&tid).map(|thread| thread.usage).filter(|_| targets.is_on);
         let preemptions = || proc::status_field(tid, "nonvoluntary_ctxt_switches")?.parse().ok();
         // Our timer's interrupt also ends the sleeps that are about due, so a thread that has queued since
         // we took its CPU may just have woken. This has to be asked before we can preempt it again.
@@ -308,76 +308,76 @@ impl Tracer {
         let was_preempted = || position == Position::InProgram || (request.was_on_time() && preemptions() > earlier);
         let was_running = usage.is_some_and(|usage| request.was_running(usage, stopped_by, was_preempted));
         let is_wanted = was_running || usage.is_some_and(|usage| request.later_ticks(usage, stopped_by, self.tick) > 0);
-        let snapshot = is_wanted.then(|| self.copy(family, tid, &registers, position, stop)).flatten();
+        let snapshot = is_wanted.then(|| self.copy(targets, tid, &registers, position, stop)).flatten();
 
-        let last_wait = family.threads.get(&tid).and_then(|thread| thread.last_wait);
+        let last_wait = targets.threads.get(&tid).and_then(|thread| thread.last_wait);
         let outcome = resume::release(tracee, stop, &registers, position, last_wait);
         let is_counting = position != Position::InProgram || self.holders.are_wanted(self.tick);
         self.histories.entry(tid).or_default().preemptions = is_counting.then(preemptions).flatten();
         log::trace!("thread {tid} stopped {position:?}, was running: {was_running}, {usage:?} after {request:?}");
-        snapshot.iter().for_each(|snapshot| family.check_mappings(tid, snapshot, false));
-        if let (Some(snapshot), Some(thread)) = (&snapshot, family.threads.get_mut(&tid)) {
+        snapshot.iter().for_each(|snapshot| targets.check_mappings(tid, snapshot, false));
+        if let (Some(snapshot), Some(thread)) = (&snapshot, targets.threads.get_mut(&tid)) {
             if was_running {
                 self.samples += 1;
                 self.holders.note_sample(self.tick, thread.stamp.cpu, snapshot.is_in_call);
                 let weight = thread.meter.weigh(self.period, request.ticks);
-                family.outbox.push_sample(Stamp { time: monotonic_now(), ..thread.stamp }, snapshot, weight);
+                targets.queue.push_sample(Stamp { time: monotonic_now(), ..thread.stamp }, snapshot, weight);
             }
-            self.repeat(family, tid, &request, snapshot);
+            self.repeat(targets, tid, &request, snapshot);
         }
         self.note_restart(tid, &registers, was_running && matches!(outcome, Outcome::Restarted));
         match outcome {
-            Outcome::Busy(errand) => {
+            Outcome::Busy(pending) => {
                 (request.tick, request.time) = (self.tick, monotonic_now());
                 request.usage = usage.unwrap_or(request.usage);
-                self.held.insert(tid, Held::Busy(errand, request, snapshot));
+                self.held.insert(tid, Held::Busy(pending, request, snapshot));
             }
-            Outcome::Disturbed => family.warn("disturbed", || resume::DISTURBED.to_owned()),
+            Outcome::Disturbed => targets.warn("disturbed", || resume::DISTURBED.to_owned()),
             Outcome::Restarted | Outcome::Untouched => {}
         }
     }
 
     fn copy(
         &self,
-        family: &mut Family,
+        targets: &mut Targets,
         tid: i32,
         registers: &Registers,
         position: Position,
         stop: Stop,
     ) -> Option<Arc<Snapshot>> {
-        let (pid, sp) = (family.threads.get(&tid)?.stamp.pid, registers.sp());
-        if stop == Stop::Exec || !family.processes.get(&pid)?.mappings.has_code_at(registers.pc()) {
-            family.read_mappings(tid, true);
+        let (pid, sp) = (targets.threads.get(&tid)?.stamp.pid, registers.sp());
+        if stop == Stop::Exec || !targets.processes.get(&pid)?.mappings.has_code_at(registers.pc()) {
+            targets.read_mappings(tid, true);
         }
-        let process = family.processes.get(&pid)?;
+        let process = targets.processes.get(&pid)?;
         // Above a main thread's frames lie its arguments and its environment.
         let first_sp = process.program.map(|program| program.first_sp + 16).filter(|&end| tid == pid && end > sp);
         let end = first_sp.into_iter().chain(process.mappings.end_above(sp)).min();
         let snapshot = Snapshot::take(tid, registers, position != Position::InProgram, self.stacks, end);
-        family.check_mappings(tid, &snapshot, true);
+        targets.check_mappings(tid, &snapshot, true);
         Some(Arc::new(snapshot))
     }
 
     /// Gives the ticks that fell into one long system call a sample each.
-    fn repeat(&mut self, family: &mut Family, tid: i32, request: &Request, snapshot: &Arc<Snapshot>) {
-        let Some(thread) = family.threads.get_mut(&tid).filter(|_| family.is_on) else { return };
+    fn repeat(&mut self, targets: &mut Targets, tid: i32, request: &Request, snapshot: &Arc<Snapshot>) {
+        let Some(thread) = targets.threads.get_mut(&tid).filter(|_| targets.is_on) else { return };
         let now = monotonic_now();
         for _ in 0..request.later_ticks(thread.usage, now, self.tick) {
             self.samples += 1;
             let weight = thread.meter.weigh(self.period, 1);
-            family.outbox.push_sample(Stamp { time: now, ..thread.stamp }, snapshot, weight);
+            targets.queue.push_sample(Stamp { time: now, ..thread.stamp }, snapshot, weight);
         }
     }
 
     /// A task that has begun to exit can't be stopped any more, and may still have much to free.
-    fn sample_ending(&mut self, family: &mut Family, tid: i32, request: &Request) {
-        family.update_usage(tid);
-        let Some(thread) = family.threads.get_mut(&tid).filter(|_| family.is_on) else { return };
+    fn sample_ending(&mut self, targets: &mut Targets, tid: i32, request: &Request) {
+        targets.update_usage(tid);
+        let Some(thread) = targets.threads.get_mut(&tid).filter(|_| targets.is_on) else { return };
         let now = monotonic_now();
         for _ in 0..=request.later_ticks(thread.usage, now, self.tick) {
             let record =
                 Record::Stackless { event: 0, period: thread.meter.weigh(self.period, 1), reason: Stackless::Exiting };
-            family.outbox.push(Stamp { time: now, ..thread.stamp }, record);
+            targets.queue.push(Stamp { time: now, ..thread.stamp }, record);
         }
     }
 
@@ -397,7 +397,7 @@ impl Tracer {
         let start = monotonic_now();
         while monotonic_now() < start + LAST_STOPS {
             let shared = self.shared.clone();
-            self.held.retain(|&tid, _| shared.family().has_thread_alive(tid));
+            self.held.retain(|&tid, _| shared.targets().has_thread_alive(tid));
             if self.held.is_empty() {
                 return;
             }
@@ -405,7 +405,7 @@ impl Tracer {
                 self.is_late = true;
                 self.held.keys().for_each(|&tid| Tracee(tid).interrupt());
             }
-            self.serve_until(monotonic_now() + WALL_LOOKS, alarm);
+            self.serve_until(monotonic_now() + WALL_POLL_INTERVAL, alarm);
         }
     }
 }

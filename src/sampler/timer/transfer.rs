@@ -11,7 +11,7 @@ use std::os::unix::fs::FileTypeExt;
 use nix::libc::{self, c_long};
 
 use super::registers::{Call, Hidden, Position, Registers, Subject};
-use super::signals::Coming;
+use super::signals::PendingSignals;
 use super::tracee::{Stop, Tracee};
 use crate::address::RuntimeAddress;
 use crate::records::Words;
@@ -159,7 +159,7 @@ impl Transfer {
             Err(hidden) if kind.was_cut(tracee.0, call.result as u64, &hidden.suspects) => return Err(hidden),
             _ => return Ok(None),
         };
-        if Coming::for_thread(tracee.0, stop.signal()) == Coming::Real {
+        if PendingSignals::for_thread(tracee.0, stop.signal()) == PendingSignals::Real {
             return Ok(None);
         }
         let mut arguments = call.arguments;
@@ -208,7 +208,7 @@ impl Transfer {
 
     /// `None` once the thread has its registers back.
     pub fn advance(mut self: Box<Self>, tracee: Tracee, stop: Stop, must_end: bool) -> Option<Box<Self>> {
-        let coming = || Coming::for_thread(tracee.0, stop.signal());
+        let pending_signals = || PendingSignals::for_thread(tracee.0, stop.signal());
         let goes_on = match stop {
             Stop::Call if !std::mem::replace(&mut self.is_in_call, true) => true,
             Stop::Call => {
@@ -219,10 +219,10 @@ impl Transfer {
                 self.count(result.max(0) as u64);
                 let wants_more = self.next_call().is_some() && !is_failure && !must_end;
                 wants_more
-                    && coming() == if is_whole { Coming::None } else { Coming::Ignored }
+                    && pending_signals() == if is_whole { PendingSignals::None } else { PendingSignals::Ignored }
                     && self.call(tracee).is_some()
             }
-            Stop::Interrupt | Stop::Signal(_) => !must_end && coming() != Coming::Real,
+            Stop::Interrupt | Stop::Signal(_) => !must_end && pending_signals() != PendingSignals::Real,
             Stop::Group | Stop::Exec | Stop::Ended => false,
         };
         if !goes_on {

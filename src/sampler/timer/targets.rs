@@ -2,13 +2,13 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::census::{self, Census, Kin};
+use super::discovery::{self, Discovery, Parentage};
 use super::mappings::Mappings;
 use super::meter::Meter;
-use super::outbox::Outbox;
+use super::reorder::ReorderQueue;
 use super::snapshot::Snapshot;
 use super::task::{Activity, Program, State, TaskFiles, Usage};
-use super::timeline::{Sighting, Timeline};
+use super::timeline::{Observation, Timeline};
 use crate::machine;
 use crate::records::{Input, Record, Stamp};
 use crate::sampler::proc::{self, SystemCall};
@@ -19,12 +19,12 @@ use crate::text::Text;
 const SWITCH_LAG: u64 = 15_000_000;
 
 /// With more threads than this, one that has sat still for so many ticks is only looked at now and then.
-const CROWD: usize = 64;
+const MANY_THREADS: usize = 64;
 const DORMANT_AFTER: u32 = 200;
 const DORMANT_TICKS: u32 = 16;
 
 /// In looks.
-const LATELY: u32 = 16;
+const RECENT_LOOKS: u32 = 16;
 
 pub struct Thread {
     /// With the CPU that it was last found on.
@@ -46,6 +46,8 @@ pub struct Process {
     pub program: Option<Program>,
     pub mappings: Mappings,
     threads: FxHashSet<i32>,
+    /// The time of the record of its fork or its latest exec.
+    announced: u64,
 }
 
 /// What a look at a thread found.
@@ -57,11 +59,11 @@ pub enum Look {
     Other,
 }
 
-pub struct Family {
-    pub census: Census,
+pub struct Targets {
+    pub discovery: Discovery,
     pub threads: FxHashMap<i32, Thread>,
     pub processes: FxHashMap<i32, Process>,
-    pub outbox: Outbox,
+    pub queue: ReorderQueue,
     /// Of all the threads, while sampling was on.
     pub cpu_time: u64,
     pub is_on: bool,
@@ -70,20 +72,20 @@ pub struct Family {
     is_whole_run: bool,
     has_ended_while_on: bool,
     /// Whatever is new was born after this. It is 0 for what ran before the recording.
-    last_census: u64,
+    last_tick: u64,
     ticks: u32,
     told: FxHashSet<String>,
     buffer: Vec<u8>,
 }
 
-impl Family {
-    pub fn new(census: Census, is_wall: bool, is_whole_run: bool) -> Self {
+impl Targets {
+    pub fn new(discovery: Discovery, is_wall: bool, is_whole_run: bool) -> Self {
         Self {
-            last_census: if census.is_launched() { machine::monotonic_now() } else { 0 },
-            census,
+            last_tick: if discovery.is_launched() { machine::monotonic_now() } else { 0 },
+            discovery,
             threads: FxHashMap::default(),
             processes: FxHashMap::default(),
-            outbox: Outbox::default(),
+            queue: ReorderQueue::default(),
             cpu_time: 0,
             is_on: false,
             is_wall,
@@ -104,8 +106,8 @@ impl Family {
         state.is_some_and(|state| state.activity != Activity::Ended)
     }
 
-    pub fn was_lately_on(&self, tid: i32, cpu: u32) -> bool {
-        self.threads.get(&tid).is_some_and(|thread| thread.stamp.cpu == cpu && thread.quiet < LATELY)
+    pub fn was_recently_on(&self, tid: i32, cpu: u32) -> bool {
+        self.threads.get(&tid).is_some_and(|thread| thread.stamp.cpu == cpu && thread.quiet < RECENT_LOOKS)
     }
 
     pub fn tids(&self) -> Vec<i32> {
@@ -116,7 +118,7 @@ impl Family {
     pub fn warn(&mut self, kind: &str, text: impl FnOnce() -> String) {
         if self.told.insert(kind.to_owned()) {
             let Input { stamp, record } = Input::caveat(text());
-            self.outbox.push(stamp, record);
+            self.queue.push(stamp, record);
         }
     }
 
@@ -129,12 +131,12 @@ impl Family {
             self.settle(tid, None);
         }
         self.is_on = is_on;
-        self.has_ended_while_on = !is_on && !self.census.roots.iter().any(|&pid| proc::is_alive(pid));
+        self.has_ended_while_on = !is_on && !self.discovery.roots.iter().any(|&pid| proc::is_alive(pid));
         if self.is_wall {
             // A command that is sampled from its exec is found a moment later, and has run since.
             let is_first = is_on && self.is_whole_run && self.ticks == 0;
-            let time = if is_first { self.last_census } else { machine::monotonic_now().max(now) };
-            self.outbox.push(Stamp { time, ..Stamp::default() }, Record::Sampling(is_on));
+            let time = if is_first { self.last_tick } else { machine::monotonic_now().max(now) };
+            self.queue.push(Stamp { time, ..Stamp::default() }, Record::Sampling(is_on));
         }
         for tid in self.tids() {
             self.begin_timeline(tid, None);
@@ -142,41 +144,43 @@ impl Family {
     }
 
     /// Begins a tick, by finding the new tasks.
-    pub fn take_census(&mut self, now: u64) {
-        for (tid, kin) in self.census.newcomers() {
-            self.adopt(tid, kin, self.last_census);
+    pub fn begin_tick(&mut self, now: u64) {
+        for (tid, parentage) in self.discovery.new_tasks() {
+            self.adopt(tid, parentage, self.last_tick);
         }
-        (self.last_census, self.ticks) = (now, self.ticks.wrapping_add(1));
-        self.outbox.horizon = now.saturating_sub(if self.is_wall { SWITCH_LAG } else { 0 });
+        (self.last_tick, self.ticks) = (now, self.ticks.wrapping_add(1));
+        self.queue.horizon = now.saturating_sub(if self.is_wall { SWITCH_LAG } else { 0 });
     }
 
     /// A thread that has written a marker must be announced, even if it came and went between two ticks.
     pub fn notice(&mut self, stamp: Stamp) {
         let Stamp { pid, tid, .. } = stamp;
-        if self.threads.contains_key(&tid) || (self.ticks == 0 && !self.census.is_launched()) {
+        if self.threads.contains_key(&tid) || (self.ticks == 0 && !self.discovery.is_launched()) {
             return;
         }
-        let born = stamp.time.min(self.last_census);
-        let kin = census::kin_of(tid).filter(|kin| kin.pid == pid);
-        if kin.is_some_and(|kin| self.adopt(tid, kin, born)) {
+        let born = stamp.time.min(self.last_tick);
+        let parentage = discovery::parentage_of(tid).filter(|parentage| parentage.pid == pid);
+        if parentage.is_some_and(|parentage| self.adopt(tid, parentage, born)) {
             return;
         }
-        let is_ours = self.processes.contains_key(&pid) || self.census.is_launched();
+        let is_ours = self.processes.contains_key(&pid) || self.discovery.is_launched();
         if is_ours {
-            self.outbox.push(Stamp { time: born, ..stamp }, Record::Seen);
-            self.outbox.push(Stamp { time: machine::monotonic_now(), ..stamp }, Record::Exit);
+            self.queue.push(Stamp { time: born, ..stamp }, Record::Seen);
+            self.queue.push(Stamp { time: machine::monotonic_now(), ..stamp }, Record::Exit);
         }
     }
 
     /// Says whether the thread is followed from now on.
-    fn adopt(&mut self, tid: i32, kin: Kin, born: u64) -> bool {
-        let is_descendant = self.processes.contains_key(&kin.parent) && kin.pid as u32 != std::process::id();
-        let is_new_process = !self.processes.contains_key(&kin.pid);
-        if self.threads.contains_key(&tid) || (is_new_process && !is_descendant && !self.census.is_root_or_orphan(kin))
+    fn adopt(&mut self, tid: i32, parentage: Parentage, born: u64) -> bool {
+        let is_descendant =
+            self.processes.contains_key(&parentage.parent) && parentage.pid as u32 != std::process::id();
+        let is_new_process = !self.processes.contains_key(&parentage.pid);
+        if self.threads.contains_key(&tid)
+            || (is_new_process && !is_descendant && !self.discovery.is_root_or_orphan(parentage))
         {
             return false;
         }
-        let files = match TaskFiles::open(kin.pid, tid) {
+        let files = match TaskFiles::open(parentage.pid, tid) {
             Ok(files) => files,
             Err(error) => {
                 if error.raw_os_error() == Some(nix::libc::EMFILE) {
@@ -187,12 +191,15 @@ impl Family {
             }
         };
         let Some(state) = files.state().filter(|state| state.activity != Activity::Ended) else { return false };
-        let stamp = Stamp { time: born, pid: kin.pid, tid, cpu: state.cpu };
+        // What it inherits has to be announced before it is, and an exec is only noticed after a tick began.
+        let creator = self.processes.get(if is_new_process { &parentage.parent } else { &parentage.pid });
+        let born = born.max(creator.map_or(0, |creator| creator.announced));
+        let stamp = Stamp { time: born, pid: parentage.pid, tid, cpu: state.cpu };
         if is_new_process {
-            self.add_process(stamp, kin, &state);
+            self.add_process(stamp, parentage, &state);
         }
-        self.processes.entry(kin.pid).and_modify(|process| _ = process.threads.insert(tid));
-        self.outbox.push(stamp, Record::Name { name: state.name.clone(), exec: false });
+        self.processes.entry(parentage.pid).and_modify(|process| _ = process.threads.insert(tid));
+        self.queue.push(stamp, Record::Name { name: state.name.clone(), exec: false });
         // All that a newborn has run so far counts.
         let is_newborn = born != 0 && (self.ticks > 0 || self.is_whole_run);
         let usage = if is_newborn { Usage::default() } else { files.usage().unwrap_or_default() };
@@ -205,30 +212,33 @@ impl Family {
         true
     }
 
-    fn add_process(&mut self, stamp: Stamp, kin: Kin, state: &State) {
-        let (leader, parent) = (Stamp { tid: kin.pid, ..stamp }, self.processes.get(&kin.parent));
+    fn add_process(&mut self, stamp: Stamp, parentage: Parentage, state: &State) {
+        let (leader, parent) = (Stamp { tid: parentage.pid, ..stamp }, self.processes.get(&parentage.parent));
         let forked_from = parent.filter(|_| stamp.time != 0);
         if forked_from.is_some() {
-            self.outbox.push(leader, Record::Fork { parent_pid: kin.parent, parent_tid: kin.parent });
+            self.queue.push(leader, Record::Fork { parent_pid: parentage.parent, parent_tid: parentage.parent });
         }
         let mut mappings = parent.map(|parent| parent.mappings.for_fork()).unwrap_or_default();
         // The parent may have made an exec since we last looked at it.
         if !state.is_fork || forked_from.is_none_or(|parent| parent.program != state.program) {
-            let name = proc::task_name(kin.pid, kin.pid).unwrap_or_else(|| state.name.clone());
-            self.outbox.push(leader, Record::Name { name, exec: true });
+            let name = proc::task_name(parentage.pid, parentage.pid).unwrap_or_else(|| state.name.clone());
+            self.queue.push(leader, Record::Name { name, exec: true });
         }
         mappings.is_stale = true;
-        self.processes.insert(kin.pid, Process { program: state.program, mappings, threads: FxHashSet::default() });
+        self.processes.insert(
+            parentage.pid,
+            Process { program: state.program, mappings, threads: FxHashSet::default(), announced: stamp.time },
+        );
     }
 
     fn remove(&mut self, tid: i32, now: u64) {
         let Some(thread) = self.threads.remove(&tid) else { return };
         let pid = thread.stamp.pid;
-        self.outbox.push(Stamp { time: now, ..thread.stamp }, Record::Exit);
+        self.queue.push(Stamp { time: now, ..thread.stamp }, Record::Exit);
         let Some(process) = self.processes.get_mut(&pid) else { return };
         process.threads.remove(&tid);
         if process.threads.is_empty() {
-            // Its last thread may have started another since the census.
+            // Its last thread may have started another since the last tick.
             self.adopt_threads_of(pid, now);
             if self.processes.get(&pid).is_some_and(|process| process.threads.is_empty()) {
                 self.processes.remove(&pid);
@@ -238,7 +248,7 @@ impl Family {
 
     fn adopt_threads_of(&mut self, pid: i32, born: u64) {
         for tid in proc::threads_of(pid) {
-            self.adopt(tid, Kin { pid, parent: 0 }, born);
+            self.adopt(tid, Parentage { pid, parent: 0 }, born);
         }
     }
 
@@ -258,9 +268,9 @@ impl Family {
     /// Brings what is known of a thread up to date. One that was runnable is asked for its state in any
     /// case: the sums of a thread that stays on its CPU only move at the kernel's ticks.
     pub fn look(&mut self, tid: i32) -> Look {
-        let (is_crowded, ticks) = (self.threads.len() > CROWD, self.ticks);
+        let (has_many, ticks) = (self.threads.len() > MANY_THREADS, self.ticks);
         let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
-        if is_crowded && thread.quiet >= DORMANT_AFTER && ticks.wrapping_add(tid as u32) % DORMANT_TICKS != 0 {
+        if has_many && thread.quiet >= DORMANT_AFTER && ticks.wrapping_add(tid as u32) % DORMANT_TICKS != 0 {
             return Look::Skipped;
         }
         let (pid, now) = (thread.stamp.pid, machine::monotonic_now());
@@ -298,7 +308,7 @@ impl Family {
             self.note_exec(tid);
         } else if name != thread.name && name.bytes() != markers::ANNOUNCEMENT {
             thread.name = name.clone();
-            self.outbox
+            self.queue
                 .push(Stamp { time: machine::monotonic_now(), ..thread.stamp }, Record::Name { name, exec: false });
         }
         Some(activity)
@@ -308,8 +318,8 @@ impl Family {
         self.settle(pid, Some(false));
         let (Some(process), Some(thread)) = (self.processes.get_mut(&pid), self.threads.get(&pid)) else { return };
         let stamp = Stamp { time: machine::monotonic_now(), ..thread.stamp };
-        self.outbox.push(stamp, Record::Name { name: thread.name.clone(), exec: true });
-        process.mappings = Mappings::default();
+        self.queue.push(stamp, Record::Name { name: thread.name.clone(), exec: true });
+        (process.mappings, process.announced) = (Mappings::default(), stamp.time);
         process.mappings.is_stale = true;
         // The exec has ended the old program's other threads, and the new one may have some already.
         for other in process.threads.extract_if(|&tid| tid != pid) {
@@ -338,11 +348,11 @@ impl Family {
             return;
         }
         let (Some(thread), Some(process)) = (self.threads.get(&tid), self.processes.get_mut(&pid)) else { return };
-        if process.mappings.read(thread.stamp, &mut self.outbox) {
+        if process.mappings.read(thread.stamp, &mut self.queue) {
             // The program announces its markers by taking a name for a moment, which no tick would see.
             let stamp = Stamp { time: machine::monotonic_now(), ..thread.stamp };
             for name in [markers::ANNOUNCEMENT.into(), thread.name.clone()] {
-                self.outbox.push(stamp, Record::Name { name, exec: false });
+                self.queue.push(stamp, Record::Name { name, exec: false });
             }
         }
     }
@@ -375,36 +385,37 @@ impl Family {
         match look.filter(|_| is_sound) {
             Some(look) => {
                 let stamp = Stamp { time: thread.timeline.as_ref().map_or(0, Timeline::settled_at), ..thread.stamp };
-                self.outbox.push(stamp, Record::Blocked(Box::new(look)));
+                self.queue.push(stamp, Record::Blocked(Box::new(look)));
             }
             None => thread.quiet = 0,
         }
     }
 
-    fn sight(&self, tid: i32, is_blocked: Option<bool>) -> Option<Sighting> {
+    fn observe(&self, tid: i32, is_blocked: Option<bool>) -> Option<Observation> {
         let thread = self.threads.get(&tid)?;
         let is_blocked = is_blocked.or_else(|| Some(thread.files.state()?.activity == Activity::Blocked))?;
         let waits = proc::status_field(tid, "voluntary_ctxt_switches")?.parse().ok()?;
-        Some(Sighting { time: machine::monotonic_now(), usage: thread.usage, waits, is_blocked })
+        Some(Observation { time: machine::monotonic_now(), usage: thread.usage, waits, is_blocked })
     }
 
     /// From a thread's birth, or else from now.
     fn begin_timeline(&mut self, tid: i32, born: Option<u64>) {
         let is_wanted = self.is_wall && self.is_on;
-        let first = is_wanted
-            .then(|| born.map(|time| Sighting { time, ..Sighting::default() }).or_else(|| self.sight(tid, None)));
+        let first = is_wanted.then(|| {
+            born.map(|time| Observation { time, ..Observation::default() }).or_else(|| self.observe(tid, None))
+        });
         let Some(thread) = self.threads.get_mut(&tid) else { return };
-        let (stamp, outbox) = (thread.stamp, &mut self.outbox);
-        let mut emit = |time, record| outbox.push(Stamp { time, ..stamp }, record);
+        let (stamp, queue) = (thread.stamp, &mut self.queue);
+        let mut emit = |time, record| queue.push(Stamp { time, ..stamp }, record);
         (thread.timeline, thread.quiet) = (first.flatten().map(|first| Timeline::begin(first, &mut emit)), 0);
     }
 
     /// Accounts for a thread's time up to now. `is_blocked` is asked if it isn't given.
     fn settle(&mut self, tid: i32, is_blocked: Option<bool>) {
         let has_timeline = self.threads.get(&tid).is_some_and(|thread| thread.timeline.is_some());
-        let Some(now) = has_timeline.then(|| self.sight(tid, is_blocked)).flatten() else { return };
+        let Some(now) = has_timeline.then(|| self.observe(tid, is_blocked)).flatten() else { return };
         let Some(Thread { stamp, timeline: Some(timeline), .. }) = self.threads.get_mut(&tid) else { return };
-        timeline.advance(now, &mut |time, record| self.outbox.push(Stamp { time, ..*stamp }, record));
+        timeline.advance(now, &mut |time, record| self.queue.push(Stamp { time, ..*stamp }, record));
     }
 
     /// We have stopped the thread.

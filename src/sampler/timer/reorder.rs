@@ -8,7 +8,7 @@ use crate::records::{Input, Record, Stamp};
 use crate::sampler::source::Accept;
 
 /// At this size the inputs want fetching, and at the second samples are dropped.
-const PLENTY: usize = 1 << 20;
+const WAKE_AT_BYTES: usize = 1 << 20;
 const LARGEST: usize = 128 << 20;
 
 enum Content {
@@ -22,7 +22,7 @@ pub struct Entry {
 }
 
 #[derive(Default)]
-pub struct Outbox {
+pub struct ReorderQueue {
     /// By time, and then in order of arrival.
     entries: BTreeMap<(u64, u64), Entry>,
     arrivals: u64,
@@ -33,7 +33,7 @@ pub struct Outbox {
     pub horizon: u64,
 }
 
-impl Outbox {
+impl ReorderQueue {
     fn insert(&mut self, stamp: Stamp, content: Content) {
         self.arrivals += 1;
         self.entries.insert((stamp.time, self.arrivals), Entry { stamp, content });
@@ -55,7 +55,7 @@ impl Outbox {
     }
 
     pub fn is_urgent(&self) -> bool {
-        self.bytes > PLENTY || self.first_mapping.is_some_and(|time| time < self.horizon)
+        self.bytes > WAKE_AT_BYTES || self.first_mapping.is_some_and(|time| time < self.horizon)
     }
 
     pub fn take_before(&mut self, time: u64) -> Vec<Entry> {

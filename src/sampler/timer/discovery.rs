@@ -18,7 +18,7 @@ const TICKS_A_LISTING: u32 = 8;
 
 /// Where a thread belongs.
 #[derive(Clone, Copy)]
-pub struct Kin {
+pub struct Parentage {
     pub pid: i32,
     pub parent: i32,
 }
@@ -30,7 +30,7 @@ struct Missing {
     since: u32,
 }
 
-pub struct Census {
+pub struct Discovery {
     pub roots: Vec<i32>,
     /// For a launched command: the recorder's children that aren't its orphans.
     commands: Option<&'static [i32]>,
@@ -42,7 +42,7 @@ pub struct Census {
     missing: Vec<Missing>,
 }
 
-impl Census {
+impl Discovery {
     pub fn of_running(roots: Vec<i32>) -> Self {
         // Some containers fake the second.
         let counter = File::open("/proc/sys/kernel/ns_last_pid").or_else(|_| File::open("/proc/loadavg")).ok();
@@ -51,8 +51,8 @@ impl Census {
 
     /// It has no descendants yet, so none can be older than this.
     pub fn of_command(pid: i32, commands: &'static [i32]) -> Self {
-        let census = Self { commands: Some(commands), ..Self::of_running(vec![pid]) };
-        Self { last_id: census.read_counter(), missing: vec![Missing { id: pid, since: 0 }], ..census }
+        let discovery = Self { commands: Some(commands), ..Self::of_running(vec![pid]) };
+        Self { last_id: discovery.read_counter(), missing: vec![Missing { id: pid, since: 0 }], ..discovery }
     }
 
     pub fn is_launched(&self) -> bool {
@@ -72,7 +72,7 @@ impl Census {
     }
 
     /// The threads that may be new, parents first, whether or not they are the target's.
-    pub fn newcomers(&mut self) -> Vec<(i32, Kin)> {
+    pub fn new_tasks(&mut self) -> Vec<(i32, Parentage)> {
         let (tick, latest) = (self.tick, self.read_counter());
         self.tick = self.tick.wrapping_add(1);
         let mut found = Vec::new();
@@ -85,27 +85,27 @@ impl Census {
         }
         self.missing.retain(|&Missing { id, since }| {
             let age = tick.wrapping_sub(since);
-            let kin = (age == 0 || RETRIES.contains(&age)).then(|| kin_of(id)).flatten();
-            found.extend(kin.map(|kin| (id, kin)));
-            kin.is_none() && age < RETRIES[RETRIES.len() - 1]
+            let parentage = (age == 0 || RETRIES.contains(&age)).then(|| parentage_of(id)).flatten();
+            found.extend(parentage.map(|parentage| (id, parentage)));
+            parentage.is_none() && age < RETRIES[RETRIES.len() - 1]
         });
         found
     }
 
-    fn everyone(&self) -> Vec<(i32, Kin)> {
+    fn everyone(&self) -> Vec<(i32, Parentage)> {
         let roots = if self.is_launched() { vec![std::process::id() as i32] } else { self.roots.clone() };
         let threads = proc::family(&roots).into_iter().flat_map(proc::threads_of);
-        threads.filter_map(|tid| Some((tid, kin_of(tid)?))).collect()
+        threads.filter_map(|tid| Some((tid, parentage_of(tid)?))).collect()
     }
 
     /// Whether a process is the target's although its parent isn't.
-    pub fn is_root_or_orphan(&self, Kin { pid, parent }: Kin) -> bool {
+    pub fn is_root_or_orphan(&self, Parentage { pid, parent }: Parentage) -> bool {
         self.roots.contains(&pid)
             || (self.is_launched() && parent as u32 == std::process::id() && !self.is_command(pid))
     }
 }
 
-pub fn kin_of(tid: i32) -> Option<Kin> {
+pub fn parentage_of(tid: i32) -> Option<Parentage> {
     let status = proc::Status::read(tid)?;
-    Some(Kin { pid: status.field("Tgid")?.parse().ok()?, parent: status.field("PPid")?.parse().ok()? })
+    Some(Parentage { pid: status.field("Tgid")?.parse().ok()?, parent: status.field("PPid")?.parse().ok()? })
 }
