@@ -63,10 +63,8 @@ pub fn unpack_recording(bytes: &[u8]) -> Vec<u8> {
 fn recording(version: u32, bytes: &[u8]) -> bool {
     let (mut packed, mut rest) = (chunk::preamble(version), Cursor(bytes));
     while let Some((kind, content)) = rest.u8().zip(rest.u16().and_then(|length| rest.take(length.into()))) {
-        let (stored, unpacked_size) = match version {
-            1 => (zstd::encode_all(content, 1).unwrap(), content.len()),
-            _ => (content.to_vec(), MOST_PACKED * content.len()),
-        };
+        let stored = zstd::bulk::compress(content, 1).unwrap();
+        let unpacked_size = (MOST_PACKED * stored.len()).max(content.len());
         let kind = u32::from(kind) | if kind <= 3 { MUST_UNDERSTAND } else { 0 };
         packed.extend(Chunk { kind, offset: 0, unpacked_size, stored }.framed().unwrap());
     }

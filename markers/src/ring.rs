@@ -13,7 +13,7 @@ static SWITCH: AtomicU64 = AtomicU64::new(1);
 static FLAG: AtomicPtr<AtomicU64> = AtomicPtr::new(from_ref(&SWITCH).cast_mut());
 static MEMORY: AtomicPtr<u8> = AtomicPtr::new(null_mut());
 /// The process in which a thread has set out to get `MEMORY`. A fork must not wait for a thread of its parent.
-static SEEKER: AtomicU32 = AtomicU32::new(0);
+static INITIALIZING_PID: AtomicU32 = AtomicU32::new(0);
 
 #[derive(Clone, Copy)]
 struct Writer {
@@ -122,7 +122,7 @@ fn shared_memory() -> Option<Memory> {
     if !is_settled() {
         let _blocked = BlockedSignals::new();
         let (pid, give_up) = (std::process::id(), memory::now() + 1_000_000_000);
-        if SEEKER.swap(pid, Relaxed) == pid {
+        if INITIALIZING_PID.swap(pid, Relaxed) == pid {
             while !is_settled() && memory::now() < give_up {
                 memory::pause();
             }

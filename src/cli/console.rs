@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 
 use anstyle::{AnsiColor, Style};
 
-use crate::symbolize::News;
+use crate::symbolize::Notice;
 use crate::text::printable_except;
 use crate::views::Advice;
 use crate::views::render::Screen;
@@ -53,12 +53,12 @@ pub fn advise(advice: &[Advice]) {
     }
 }
 
-pub fn announce(news: News<'_>) {
-    match news {
-        News::Warning(text) => warn(text),
-        News::Progress(text) if is_capable_terminal(&io::stderr()) => {
+pub fn announce(notice: Notice<'_>) {
+    match notice {
+        Notice::Warning(text) => warn(text),
+        Notice::Progress(text) if is_capable_terminal(&io::stderr()) => {
             let _ = write!(io::stderr(), "\r\x1b[K{}", screen_of(&io::stderr()).fit(text));
         }
-        News::Progress(_) => {}
+        Notice::Progress(_) => {}
     }
 }

@@ -15,7 +15,7 @@ use crate::collect::{self, Import};
 use crate::perf_data::{Source, is_perf_data, is_pipe_mode};
 use crate::profile::StoredFile;
 use crate::store::{self, Destination, FileSink};
-use crate::symbolize::{News, Search};
+use crate::symbolize::{Notice, Search};
 use crate::text::os_text;
 use crate::units::{percent, show_size};
 use crate::views::render::bar;
@@ -118,11 +118,11 @@ pub fn convert(path: &Path, import: Import, file: &File) -> Result<()> {
             (next, was_shown) = (Instant::now() + Duration::from_millis(100), true);
             let share = size.map(|size| percent(read, size));
             let gauge = share.map_or(String::new(), |share| format!("▕{:<10}▏ {share:3.0}%  ", bar(share)));
-            console::announce(News::Progress(&format!("{gauge}{} of {name} read", show_size(read))));
+            console::announce(Notice::Progress(&format!("{gauge}{} of {name} read", show_size(read))));
         }
     });
     if was_shown {
-        console::announce(News::Progress(""));
+        console::announce(Notice::Progress(""));
     }
     outcome.with_context(|| format!("can't import {name}"))
 }

@@ -13,7 +13,7 @@ use super::recorded_machine::RecordedMachine;
 use super::segment::Segment;
 use super::settings::Settings;
 use super::tasks::Tasks;
-use super::unwinder::{Unwinder, World};
+use super::unwinder::{Scope, Unwinder};
 use crate::profile::{Caveat, Count, Imported, Placeholder, Progress};
 use crate::records::{Input, Record, Sample, Stackless, Stamp};
 use crate::text::Text;
@@ -144,7 +144,7 @@ impl Collector {
     /// Only walks a sample's stack, for the benchmarks. Gives the number of frames.
     pub fn count_frames(&mut self, stamp: Stamp, sample: &Sample<'_>) -> usize {
         let Context { settings, tasks, modules, segment, unwinder, .. } = &mut self.context;
-        unwinder.count_frames(stamp, sample, World { settings, process: tasks.process(stamp.pid), modules, segment })
+        unwinder.count_frames(stamp, sample, Scope { settings, process: tasks.process(stamp.pid), modules, segment })
     }
 
     /// Lets go of the files that no process has any more. No input from before `horizon` will come.

@@ -5,7 +5,7 @@ use super::output::Output;
 use super::segment::Segment;
 use super::settings::Settings;
 use super::tasks::Tasks;
-use super::unwinder::{Unwinder, World};
+use super::unwinder::{Scope, Unwinder};
 use crate::address::RuntimeAddress;
 use crate::profile::{Cut, Ending, Placeholder, ProcessRow, StackId, ThreadId};
 use crate::records::{Sample, Stamp};
@@ -43,8 +43,8 @@ impl Context {
         if !process.is_wanted(&self.settings.processes) || self.output.is_full() {
             return None;
         }
-        let world = World { settings: &self.settings, process, modules: &mut self.modules, segment: &mut self.segment };
-        Some(self.unwinder.stack_of(stamp, sample, world))
+        let scope = Scope { settings: &self.settings, process, modules: &mut self.modules, segment: &mut self.segment };
+        Some(self.unwinder.stack_of(stamp, sample, scope))
     }
 
     /// A stack that ends in a placeholder: on top of `callers`, or alone.

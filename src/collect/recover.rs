@@ -46,7 +46,7 @@ pub struct ThreadStacks {
     /// time is only noted by its last node and that frame's address. `regular` is how much of `last` is like that.
     folded: FxHashSet<(StackId, u64)>,
     regular: usize,
-    was_stranded: bool,
+    was_truncated: bool,
     callers: FxHashMap<Activation, Caller>,
     anchors: FxHashMap<(Activation, StackId), StackId>,
 
@@ -56,7 +56,7 @@ pub struct ThreadStacks {
 }
 
 /// The outermost activation of a walk that ran out of stack bytes.
-fn stranded(walk: &Walk<'_>) -> Option<Activation> {
+fn truncated(walk: &Walk<'_>) -> Option<Activation> {
     let is_short = matches!(walk.ending, Ending::Cut(Cut::TooDeep | Cut::Unreadable | Cut::OtherStack));
     walk.steps.last().filter(|outermost| is_short && outermost.cfa != 0).map(activation)
 }
@@ -64,8 +64,8 @@ fn stranded(walk: &Walk<'_>) -> Option<Activation> {
 impl ThreadStacks {
     /// The id of a walk with `kernel_frames`, outermost first, on top.
     pub fn intern(&mut self, walk: &Walk<'_>, kernel_frames: &[FrameId], tree: &mut StackTree) -> StackId {
-        let (root, outermost) = (walk.ending.root(), stranded(walk));
-        if outermost.is_some() && !std::mem::replace(&mut self.was_stranded, true) {
+        let (root, outermost) = (walk.ending.root(), truncated(walk));
+        if outermost.is_some() && !std::mem::replace(&mut self.was_truncated, true) {
             self.unfold(tree);
         }
         let shared =
@@ -78,7 +78,7 @@ impl ThreadStacks {
             let stack = tree.push(parent, step.frame);
             let distance = above.map_or(Some(0), |caller| u32::try_from(caller.cfa.checked_sub(step.cfa)?).ok());
             let shape = distance.map(|distance| Shape { function: step.function, distance });
-            if !self.was_stranded
+            if !self.was_truncated
                 && self.regular == self.last.len()
                 && shape.is_some_and(|shape| tree.has_shape(stack, shape))
             {
@@ -139,7 +139,7 @@ impl ThreadStacks {
             }
         }
         let is_open = |outermost| self.callers.get(&outermost) != Some(&Caller::Several);
-        stranded(walk).filter(|_| time > self.looked_at + LOOK_INTERVAL).is_some_and(is_open)
+        truncated(walk).filter(|_| time > self.looked_at + LOOK_INTERVAL).is_some_and(is_open)
     }
 
     /// Notes what the live stack held at `time`, if it could be read.

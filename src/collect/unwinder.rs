@@ -16,14 +16,14 @@ use crate::unwind::{Step, Walk, Walker};
 const LIVE_STACK: usize = 2 << 20;
 
 /// What a walk reads and adds to.
-pub struct World<'a> {
+pub struct Scope<'a> {
     pub settings: &'a Settings,
     pub process: &'a mut Process,
     pub modules: &'a mut Modules,
     pub segment: &'a mut Segment,
 }
 
-impl World<'_> {
+impl Scope<'_> {
     fn code<'a>(&'a mut self, time: u64, recent: &'a mut RecentCallers) -> ProcessCode<'a> {
         ProcessCode {
             space: &self.process.space,
@@ -46,52 +46,52 @@ pub struct Unwinder {
 }
 
 impl Unwinder {
-    pub fn stack_of(&mut self, stamp: Stamp, sample: &Sample<'_>, mut world: World<'_>) -> (ThreadId, StackId) {
-        self.find_kernel_frames(sample, &mut world);
-        if !world.process.ancestor_maps.is_empty() {
-            world.process.open_generated(stamp, world.settings, world.modules.recorded.as_deref());
+    pub fn stack_of(&mut self, stamp: Stamp, sample: &Sample<'_>, mut scope: Scope<'_>) -> (ThreadId, StackId) {
+        self.find_kernel_frames(sample, &mut scope);
+        if !scope.process.ancestor_maps.is_empty() {
+            scope.process.open_generated(stamp, scope.settings, scope.modules.recorded.as_deref());
         }
-        let (is_live, mode) = (world.modules.is_live(), world.settings.run.stacks);
+        let (is_live, mode) = (scope.modules.is_live(), scope.settings.run.stacks);
         let unknown;
-        let mut walk = self.walker.walk(sample, mode, &mut world.code(stamp.time, &mut self.recent));
+        let mut walk = self.walker.walk(sample, mode, &mut scope.code(stamp.time, &mut self.recent));
         if !walk.steps.is_empty() {
-            world.process.is_starting = false;
-        } else if let Some(ending) = kernel_only(sample, walk.ending, world.process, is_live) {
+            scope.process.is_starting = false;
+        } else if let Some(ending) = kernel_only(sample, walk.ending, scope.process, is_live) {
             walk.ending = ending;
         } else {
-            unknown = [Step { frame: world.modules.unknown_frame(world.segment), function: 0, cfa: 0 }];
+            unknown = [Step { frame: scope.modules.unknown_frame(scope.segment), function: 0, cfa: 0 }];
             walk = Walk { steps: &unknown, ending: walk.ending };
         }
-        let (id, thread) = world.process.thread(stamp.tid, world.segment);
-        let stack = thread.stacks.intern(&walk, &self.kernel_frames, &mut world.segment.stacks);
+        let (id, thread) = scope.process.thread(stamp.tid, scope.segment);
+        let stack = thread.stacks.intern(&walk, &self.kernel_frames, &mut scope.segment.stacks);
         if is_live && thread.stacks.wants_look(&walk, stamp.time) {
-            self.look_at_live_stack(stamp, world);
+            self.look_at_live_stack(stamp, scope);
         }
         (id, stack)
     }
 
-    fn find_kernel_frames(&mut self, sample: &Sample<'_>, world: &mut World<'_>) {
+    fn find_kernel_frames(&mut self, sample: &Sample<'_>, scope: &mut Scope<'_>) {
         self.kernel_frames.clear();
         if sample.in_kernel {
             // The chain starts with the interrupted instruction, of which a precise event's own address is the truer.
             let callers = sample.kernel_chain().iter().skip(1).rev().map(|address| address.wrapping_sub(1));
-            let frame = |address| world.modules.kernel_frame(RuntimeAddress(address), world.segment);
+            let frame = |address| scope.modules.kernel_frame(RuntimeAddress(address), scope.segment);
             self.kernel_frames.extend(callers.chain([sample.ip.0]).map(frame));
         }
     }
 
-    fn look_at_live_stack(&mut self, stamp: Stamp, mut world: World<'_>) {
-        let (start, buffer) = (self.walker.stranded_at(), &mut self.live_stack);
+    fn look_at_live_stack(&mut self, stamp: Stamp, mut scope: Scope<'_>) {
+        let (start, buffer) = (self.walker.truncated_at(), &mut self.live_stack);
         let live = start.and_then(|start| read_memory(stamp.tid, start, LIVE_STACK, buffer).ok());
-        let look = self.walker.resume(live.unwrap_or_default(), &mut world.code(stamp.time, &mut self.recent));
-        let (_, thread) = world.process.thread(stamp.tid, world.segment);
+        let look = self.walker.resume(live.unwrap_or_default(), &mut scope.code(stamp.time, &mut self.recent));
+        let (_, thread) = scope.process.thread(stamp.tid, scope.segment);
         thread.stacks.note_look(look, machine::monotonic_now());
     }
 
     /// Only walks, for the benchmarks. Gives the number of frames.
-    pub fn count_frames(&mut self, stamp: Stamp, sample: &Sample<'_>, mut world: World<'_>) -> usize {
-        let mode = world.settings.run.stacks;
-        self.walker.walk(sample, mode, &mut world.code(stamp.time, &mut self.recent)).steps.len()
+    pub fn count_frames(&mut self, stamp: Stamp, sample: &Sample<'_>, mut scope: Scope<'_>) -> usize {
+        let mode = scope.settings.run.stacks;
+        self.walker.walk(sample, mode, &mut scope.code(stamp.time, &mut self.recent)).steps.len()
     }
 
     pub fn forget_ids(&mut self) {

@@ -19,14 +19,14 @@ struct Block {
     next: OnceLock<Box<Block>>,
 }
 
-struct Supply {
+struct FreeList {
     free: Vec<&'static Slot>,
     /// Where the next block goes.
     end: &'static OnceLock<Box<Block>>,
 }
 
 static FIRST: OnceLock<Box<Block>> = OnceLock::new();
-static SUPPLY: Mutex<Supply> = Mutex::new(Supply { free: Vec::new(), end: &FIRST });
+static FREE_LIST: Mutex<FreeList> = Mutex::new(FreeList { free: Vec::new(), end: &FIRST });
 
 impl Slot {
     fn empty() -> Self {
@@ -41,7 +41,7 @@ impl Slot {
     }
 }
 
-impl Supply {
+impl FreeList {
     fn take(&mut self) -> &'static Slot {
         self.free.pop().unwrap_or_else(|| {
             let empty = || Box::new(Block { slots: std::array::from_fn(|_| Slot::empty()), next: OnceLock::new() });
@@ -58,7 +58,7 @@ pub struct Guarded(&'static Slot);
 
 impl Guarded {
     pub fn new(range: Range<usize>) -> Self {
-        let slot = SUPPLY.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let slot = FREE_LIST.lock().unwrap_or_else(PoisonError::into_inner).take();
         slot.start.store(range.start, SeqCst);
         slot.end.store(range.end, SeqCst);
         slot.generation.fetch_add(1, SeqCst);
@@ -69,7 +69,7 @@ impl Guarded {
 impl Drop for Guarded {
     fn drop(&mut self) {
         self.0.generation.fetch_add(1, SeqCst);
-        SUPPLY.lock().unwrap_or_else(PoisonError::into_inner).free.push(self.0);
+        FREE_LIST.lock().unwrap_or_else(PoisonError::into_inner).free.push(self.0);
     }
 }
 

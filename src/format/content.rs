@@ -2,7 +2,7 @@
 
 use std::any::{Any, TypeId};
 
-use super::encode::ChunkBuilder;
+use super::builder::ChunkBuilder;
 use super::row::Row;
 
 trait AnyRows: Any + Send {

@@ -5,8 +5,11 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
+use zstd::zstd_safe;
+
 use super::chunk::Chunk;
 use super::directory::{BlockEntry, ColumnEntry, ColumnType, Directory};
+use super::known_names::known_names;
 use super::numbers::{Encoding, Number, from_planes};
 use super::row::{Bytes, Columns, Row, Words};
 
@@ -15,21 +18,26 @@ const LONGEST_NAME: usize = 64;
 const MOST_SKIPPED: usize = 20;
 
 /// The names of one segment's streams, columns and words.
-#[derive(Default)]
-pub struct Dictionary(Vec<String>);
+pub struct Dictionary(Vec<Cow<'static, str>>);
+
+impl Default for Dictionary {
+    fn default() -> Self {
+        Self(known_names().map(Cow::Borrowed).collect())
+    }
+}
 
 impl Dictionary {
     /// Takes in the names that a chunk adds, and lists its streams. `None` if it makes no sense.
     pub fn scan(&mut self, chunk: &Chunk) -> Option<Vec<&str>> {
-        let (directory, _) = parse(chunk)?;
+        let directory = Front::of(chunk)?.directory;
         let fits = directory.new_names.iter().all(|name| name.len() <= LONGEST_NAME);
         (fits && self.0.len() + directory.new_names.len() <= MOST_NAMES).then_some(())?;
-        self.0.extend(directory.new_names);
+        self.0.extend(directory.new_names.into_iter().map(Cow::Owned));
         directory.blocks.iter().map(|block| self.get(block.stream.into())).collect()
     }
 
     pub fn get(&self, position: u64) -> Option<&str> {
-        self.0.get(usize::try_from(position).ok()?).map(String::as_str)
+        self.0.get(usize::try_from(position).ok()?).map(|name| &**name)
     }
 }
 
@@ -50,13 +58,30 @@ impl Skipped {
     }
 }
 
-/// Also gives the offset of the first column in the chunk's stored bytes.
-fn parse(chunk: &Chunk) -> Option<(Directory, usize)> {
-    let (directory, data) = postcard::take_from_bytes::<Directory>(&chunk.stored).ok()?;
-    let columns = directory.blocks.iter().flat_map(|block| &block.columns);
-    let is_sound = directory.unpacked_size() <= chunk.unpacked_size
-        && columns.map(ColumnEntry::stored_size).sum::<usize>() <= data.len();
-    is_sound.then(|| (directory, chunk.stored.len() - data.len()))
+fn decompress(packed: &[u8], most: usize) -> Option<Vec<u8>> {
+    thread_local! {
+        static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+    }
+    DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(packed, most)).ok()
+}
+
+/// A chunk's first frame, unpacked.
+struct Front {
+    directory: Directory,
+    small_columns: Vec<u8>,
+    /// Where the large columns start in the chunk.
+    packed_size: usize,
+}
+
+impl Front {
+    fn of(chunk: &Chunk) -> Option<Self> {
+        let packed_size = zstd_safe::find_frame_compressed_size(&chunk.stored).ok()?;
+        let stated = zstd_safe::get_frame_content_size(&chunk.stored).ok()?.unwrap_or(u64::MAX);
+        let bytes = decompress(chunk.stored.get(..packed_size)?, chunk.unpacked_size.min(stated as usize))?;
+        let (directory, small_columns) = postcard::take_from_bytes::<Directory>(&bytes).ok()?;
+        let is_sound = directory.blocks.len() <= MOST_NAMES && directory.unpacked_size() <= chunk.unpacked_size;
+        is_sound.then(|| Self { directory, small_columns: small_columns.to_vec(), packed_size })
+    }
 }
 
 /// A column, unpacked.
@@ -80,20 +105,17 @@ pub struct StoredColumn<'a> {
     pub entry: ColumnEntry,
     pub name: &'a str,
     rows: usize,
-    stored: &'a [u8],
+    /// `None` if the chunk is too short for it.
+    stored: Option<&'a [u8]>,
     dictionary: &'a Dictionary,
 }
 
 impl<'a> StoredColumn<'a> {
     pub fn bytes(&self) -> Option<Cow<'a, [u8]>> {
-        thread_local! {
-            static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
+        match self.entry.packed_size {
+            0 => self.stored.map(Cow::Borrowed),
+            _ => decompress(self.stored?, self.entry.unpacked_size as usize).map(Cow::Owned),
         }
-        if self.entry.packed_size == 0 {
-            return Some(Cow::Borrowed(self.stored));
-        }
-        let size = self.entry.unpacked_size as usize;
-        DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(self.stored, size)).ok().map(Cow::Owned)
     }
 
     pub fn values(&self) -> Option<Values<'a>> {
@@ -115,40 +137,47 @@ impl<'a> StoredColumn<'a> {
 /// A chunk whose columns are unpacked only when they are asked for.
 pub struct Packed<'a> {
     chunk: Chunk,
-    directory: Directory,
-    data_start: usize,
+    front: Front,
     dictionary: &'a Dictionary,
     skipped: &'a Skipped,
 }
 
 impl<'a> Packed<'a> {
     pub fn new(chunk: Chunk, dictionary: &'a Dictionary, skipped: &'a Skipped) -> Option<Self> {
-        let (directory, data_start) = parse(&chunk)?;
-        Some(Self { chunk, directory, data_start, dictionary, skipped })
+        Some(Self { front: Front::of(&chunk)?, chunk, dictionary, skipped })
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = StoredBlock<'_>> {
-        let mut data = &self.chunk.stored[self.data_start..];
+        let (mut small, mut large) =
+            (self.front.small_columns.as_slice(), &self.chunk.stored[self.front.packed_size..]);
         let name = |position: u32| self.dictionary.get(position.into()).unwrap_or_default();
-        self.directory.blocks.iter().map(move |&BlockEntry { stream, rows, ref columns }| {
+        self.front.directory.blocks.iter().map(move |&BlockEntry { stream, rows, ref columns }| {
             let column = |&entry: &ColumnEntry| StoredColumn {
                 entry,
                 name: name(entry.name),
                 rows: rows as usize,
-                stored: data.split_off(..entry.stored_size()).unwrap_or_default(),
+                stored: match entry.packed_size {
+                    0 => small.split_off(..entry.unpacked_size as usize),
+                    size => large.split_off(..size as usize),
+                },
                 dictionary: self.dictionary,
             };
             StoredBlock { stream: name(stream), rows: rows as usize, columns: columns.iter().map(column).collect() }
         })
     }
 
-    /// Its stored bytes, as they would be if no column were compressed.
+    /// The content of its first frame, as that would be if every column were small.
     #[cfg(any(test, fuzzing))]
     pub fn uncompressed(mut self) -> Option<Vec<u8>> {
         let columns = self.blocks().flat_map(|block| block.columns).map(|column| column.bytes());
         let data = columns.collect::<Option<Vec<_>>>()?.concat();
-        self.directory.blocks.iter_mut().flat_map(|block| &mut block.columns).for_each(|column| column.packed_size = 0);
-        Some([postcard::to_stdvec(&self.directory).ok()?, data].concat())
+        self.front
+            .directory
+            .blocks
+            .iter_mut()
+            .flat_map(|block| &mut block.columns)
+            .for_each(|column| column.packed_size = 0);
+        Some([postcard::to_stdvec(&self.front.directory).ok()?, data].concat())
     }
 
     pub(super) fn rows<R: Row>(&self) -> Option<Vec<R>> {
@@ -226,7 +255,7 @@ impl<R> Columns<R> for BlockReader<'_, R> {
     fn word<T: Copy + PartialEq>(&mut self, name: &'static str, words: Words<T>, field: impl Fn(&mut R) -> &mut T) {
         let values = self.unread.take(name, |values| matches!(values, Values::Words { .. }));
         let Some(Values::Words { positions, dictionary }) = values else { return };
-        let meaning = |word: &String| words.iter().find(|(_, known)| known == word).map(|&(value, _)| value);
+        let meaning = |word: &Cow<'_, str>| words.iter().find(|(_, known)| known == word).map(|&(value, _)| value);
         let meanings: Vec<_> = dictionary.0.iter().map(meaning).collect();
         let mut last_unknown = None;
         for (row, position) in self.rows.iter_mut().zip(positions) {

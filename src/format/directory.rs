@@ -26,14 +26,8 @@ pub struct ColumnEntry {
     pub name: u32,
     pub type_code: u8,
     pub unpacked_size: u32,
-    /// 0 if the bytes are stored as they are.
+    /// 0 for a small column, whose bytes follow the directory in its frame.
     pub packed_size: u32,
-}
-
-impl ColumnEntry {
-    pub fn stored_size(&self) -> usize {
-        (if self.packed_size == 0 { self.unpacked_size } else { self.packed_size }) as usize
-    }
 }
 
 impl Directory {

@@ -1,11 +1,13 @@
 //! Chunks of named, typed columns: the bytes of a recording, without what they mean.
 //! `docs/file-format.md` describes them.
 
+mod builder;
 pub mod chunk;
 mod content;
 mod decode;
 mod directory;
 mod encode;
+mod known_names;
 mod numbers;
 mod row;
 #[cfg(test)]

@@ -105,3 +105,9 @@ proptest! {
         prop_assert_eq!(round_trip::<Later>(rows.clone()), (Some(rows), Vec::new()));
     }
 }
+
+#[test]
+fn the_names_that_every_dictionary_starts_with_never_change() {
+    let all = Vec::from_iter(known_names::known_names()).join(" ");
+    assert_eq!(crc32fast::hash(all.as_bytes()), 0xd978ce06);
+}

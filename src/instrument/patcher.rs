@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::choices::Choices;
 use super::detour::{Detour, LONG_JUMP};
 use super::functions::Functions;
-use super::routines::{COUNT, COUNT_WARILY};
+use super::routines::{COUNT, COUNT_CHECKED};
 use super::stubs::{JUMP, Stubs};
 use super::survey::Survey;
 use crate::address::LinkAddress;
@@ -49,7 +49,7 @@ impl<'a> Patcher<'a> {
             patcher.patches.push((moved.start, Patch::Byte(opcode)));
             patcher.aim(moved.start.plus(length), *island, patcher.stubs.end());
             if choices.counted.binary_search(entry).is_ok() {
-                let routine = if image.unwind_entry(*entry).is_some() { COUNT } else { COUNT_WARILY };
+                let routine = if image.unwind_entry(*entry).is_some() { COUNT } else { COUNT_CHECKED };
                 patcher.stubs.count(routine, *entry, None);
             }
             patcher.stubs.copy(image, moved, hook);

@@ -7,18 +7,18 @@ use crate::cursor::Cursor;
 
 /// Offsets in a module's stubs. The pointer to the process's own memory comes first.
 pub const AGENT_POINTER: u32 = 8;
-pub const COUNT_WARILY: u32 = 16;
+pub const COUNT_CHECKED: u32 = 16;
 pub const COUNT: u32 = 96;
 
 /// The agent starts with a `sockaddr_un` and the recorder's uid. Hooks call what follows.
 pub const SOCKET_NAME_SIZE: usize = 28;
-pub const MEET: u64 = SOCKET_NAME_SIZE as u64 + 4;
+pub const CONNECT: u64 = SOCKET_NAME_SIZE as u64 + 4;
 /// Each message in either direction. A request is a system call's number, its six arguments, and room for its data.
 pub const MESSAGE_SIZE: usize = 192;
 
 /// The bootstrap starts this far before the program's entry, and finds the agent this far below the stack pointer.
 pub const BOOTSTRAP_LEAD: u64 = 2;
-pub const STASH: u64 = 2048;
+pub const SCRATCH: u64 = 2048;
 
 /// Why the agent calls.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,7 +37,7 @@ std::arch::global_asm!(
     count_at = const COUNT,
     socket_name_size = const SOCKET_NAME_SIZE,
     message_size = const MESSAGE_SIZE,
-    stash = const STASH,
+    scratch = const SCRATCH,
     starting = const Reason::Starting as u8,
     slot_size = const table::SLOT_SIZE,
     return_address = const table::RETURN_ADDRESS,
@@ -80,7 +80,8 @@ pub fn counting() -> &'static [u8] {
 
 /// `name` is that of an abstract socket.
 pub fn agent(name: &[u8; SOCKET_NAME_SIZE - 3], recorder_uid: u32) -> Vec<u8> {
-    [&[1, 0, 0], &name[..], &recorder_uid.to_le_bytes(), routine(1).get(MEET as usize..).unwrap_or_default()].concat()
+    [&[1, 0, 0], &name[..], &recorder_uid.to_le_bytes(), routine(1).get(CONNECT as usize..).unwrap_or_default()]
+        .concat()
 }
 
 pub fn bootstrap() -> &'static [u8] {

@@ -114,7 +114,7 @@ sampler_routines:
     .long .Lagent_end - .Lsocket_name
 .Lsocket_name:  .fill {socket_name_size}, 1, 0
 .Lrecorder_uid: .long 0
-.Lmeet:
+.Lconnect:
     pushfq
     .irp register, rax, rbx, rcx, rdx, rsi, rdi, r8, r9, r10, r11
     push \register
@@ -206,7 +206,7 @@ sampler_routines:
     syscall
     lea rsp, [rsp - 128]
     push {starting}
-    call .Lmeet
+    call .Lconnect
     push rbx
     .irp register, eax, ebx, ecx, edx, esi, edi, r8d, r9d, r10d, r11d
     xor \register, \register
@@ -233,7 +233,7 @@ sampler_routines:
     test rax, rax
     js .Lrestore
     mov rdi, rax
-    lea rsi, [rsp - {stash}]
+    lea rsi, [rsp - {scratch}]
     mov ecx, offset .Lagent_length
     rep movsb
     lea r8, [rax + .Lstart_offset]

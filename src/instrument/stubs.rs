@@ -106,7 +106,7 @@ impl Stubs {
     /// A way into a function's copy for one tail call. Returns where it starts.
     pub fn tail_call(&mut self, callee: LinkAddress, jump: LinkAddress, copy: u32) -> u32 {
         let start = self.end();
-        self.count(routines::COUNT_WARILY, callee, Some(jump));
+        self.count(routines::COUNT_CHECKED, callee, Some(jump));
         self.put_local(Place::Counting { depth: 0 }, &[JUMP], copy);
         start
     }

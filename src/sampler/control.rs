@@ -52,7 +52,7 @@ fn peer_is_among(stream: &UnixStream, uids: &[u32]) -> bool {
 /// Requests are read on a thread of their own, so that a slow client can't hold up the rings.
 pub struct Server {
     requests: mpsc::Receiver<(Request, UnixStream)>,
-    bell: Arc<EventFd>,
+    wakeup: Arc<EventFd>,
 }
 
 impl Server {
@@ -60,25 +60,25 @@ impl Server {
         let recording = recording.metadata()?;
         let listener = UnixListener::bind_addr(&address(&recording)?)?;
         let allowed = [0, recording.uid(), nix::unistd::geteuid().as_raw()];
-        let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
-        let ((sender, requests), rope) = (mpsc::sync_channel(4), bell.clone());
+        let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
+        let ((sender, requests), waker) = (mpsc::sync_channel(4), wakeup.clone());
         std::thread::Builder::new().name("control".into()).spawn(move || {
             for stream in listener.incoming().map_while(Result::ok).filter(|stream| peer_is_among(stream, &allowed)) {
                 let mut line = String::new();
                 let _ = stream.set_read_timeout(Some(Duration::from_secs(1)));
                 let _ = BufReader::new((&stream).take(16)).read_line(&mut line);
                 let Some(request) = Request::named(line.trim()) else { continue };
-                if sender.send((request, stream)).is_err() || rope.write(1).is_err() {
+                if sender.send((request, stream)).is_err() || waker.write(1).is_err() {
                     return;
                 }
             }
         })?;
-        Ok(Self { requests, bell })
+        Ok(Self { requests, wakeup })
     }
 
     /// `act` carries out each request that has come, and words the answer.
     pub(super) fn serve(&self, mut act: impl FnMut(Request) -> String) {
-        let _ = self.bell.read();
+        let _ = self.wakeup.read();
         for (request, mut stream) in self.requests.try_iter() {
             let _ = stream.write_all(act(request).as_bytes());
         }
@@ -87,7 +87,7 @@ impl Server {
 
 impl AsFd for Server {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+        self.wakeup.as_fd()
     }
 }
 

@@ -207,12 +207,6 @@ impl Child {
         }
     }
 
-    pub fn signal(&self, signal: Signal) {
-        if self.status.is_none() {
-            let _ = kill(self.pid, signal);
-        }
-    }
-
     /// Waits for the command to end, passing on the signals that are meant for it.
     pub fn wait(&mut self, signals: &Signals) -> u8 {
         loop {
@@ -220,7 +214,7 @@ impl Child {
                 return status;
             }
             signals.wait();
-            signals.handle(Some(self));
+            signals.handle(Some(self.pid()));
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::{proc, syscalls};
 
 /// The longest that an orphan stays a zombie.
-const REAPING: Duration = Duration::from_millis(40);
+const REAP_INTERVAL: Duration = Duration::from_millis(40);
 
 /// Every command has been forked by the first call. Their statuses are left for those who wait for them.
 pub fn adopt() -> &'static [i32] {
@@ -20,7 +20,7 @@ pub fn adopt() -> &'static [i32] {
         let spared = commands.clone();
         let reap = move || {
             loop {
-                std::thread::sleep(REAPING);
+                std::thread::sleep(REAP_INTERVAL);
                 let is_orphan = |pid: &i32| !spared.contains(pid) && proc::parent_of(*pid) == Some(us);
                 while syscalls::first_ended_child().filter(is_orphan).is_some_and(syscalls::reap) {}
             }

@@ -149,7 +149,7 @@ pub fn run(
         if ready[..count].iter().all(|event| event.data() == RING) {
             continue;
         }
-        if signals.handle(child.as_deref()) {
+        if signals.handle(child.as_deref().map(Child::pid)) {
             stop_at = Some(if child.is_some() && stop_at.is_none() { Instant::now() + WIND_UP } else { now });
         }
         if child.as_mut().is_some_and(|child| child.poll().is_some()) {

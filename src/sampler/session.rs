@@ -57,7 +57,7 @@ impl Session {
         }
         let (source, setup) = open_engine(target, options)?;
         let mut markers = Markers::default();
-        markers.sees_strangers = !target.follows_tasks();
+        markers.is_system_wide = !target.follows_tasks();
         let running = match target {
             Target::Launched(_) => Vec::new(),
             Target::Processes(pids) => proc::family(pids),

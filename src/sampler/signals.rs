@@ -7,7 +7,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::signal::{SigSet, SigmaskHow, Signal, raise};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 
-use super::{Child, proc};
+use super::proc;
 
 const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
 
@@ -47,7 +47,8 @@ impl Signals {
     }
 
     /// Deals with the pending signals. Returns whether one of them asks for the run to end.
-    pub(super) fn handle(&self, child: Option<&Child>) -> bool {
+    /// `child` is the pid of a command that hasn't been reaped.
+    pub(super) fn handle(&self, child: Option<i32>) -> bool {
         let mut wants_end = false;
         while let Ok(Some(info)) = self.descriptor.read_signal() {
             let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
@@ -59,9 +60,9 @@ impl Signals {
             match (signal, child) {
                 (Signal::SIGCHLD | Signal::SIGXFSZ, _) => continue,
                 (_, Some(child))
-                    if !has_reached_command && signal != Signal::SIGTSTP && info.ssi_pid as i32 != child.pid() =>
+                    if !has_reached_command && signal != Signal::SIGTSTP && info.ssi_pid as i32 != child =>
                 {
-                    child.signal(signal)
+                    let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(child), signal);
                 }
                 _ => {}
             }

@@ -31,8 +31,10 @@ fn dump_chunk(segment: &StoredSegment, offset: u64, with_rows: bool, output: &mu
 }
 
 fn dump_block(block: &StoredBlock<'_>, with_rows: bool, output: &mut dyn Write) -> io::Result<()> {
-    let sizes =
-        block.columns.iter().map(|column| format!(" {}={}", printable(column.name), column.entry.stored_size()));
+    let sizes = block.columns.iter().map(|column| match column.entry.packed_size {
+        0 => format!(" {}={}", printable(column.name), column.entry.unpacked_size),
+        packed => format!(" {}={}>{packed}", printable(column.name), column.entry.unpacked_size),
+    });
     writeln!(output, "    {}: {} rows; bytes:{}", printable(block.stream), block.rows, String::from_iter(sizes))?;
     if !with_rows {
         return Ok(());

@@ -6,7 +6,6 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::Search;
 use super::demangle::demangle;
 use crate::address::LinkAddress;
 use crate::cursor::Cursor;
@@ -149,8 +148,12 @@ impl Binary {
         self.debug_link().is_some_and(|(_, checksum)| checksum == crc32fast::hash(other.bytes())) || same_code()
     }
 
-    /// The file that `dwz` moved shared debug information into.
-    pub(super) fn supplement(&self, of: &Image, search: &Search) -> Result<Option<Image>, String> {
+    /// The file that `dwz` moved shared debug information into. `elsewhere` looks for a build id.
+    pub(super) fn supplement(
+        &self,
+        of: &Image,
+        elsewhere: impl FnOnce(&[u8]) -> Option<Image>,
+    ) -> Result<Option<Image>, String> {
         let section = of.section(".gnu_debugaltlink")?;
         let mut fields = Cursor(&section);
         let (name, id) = (Text::from(fields.c_string()), fields.0);
@@ -161,6 +164,6 @@ impl Binary {
         let stated = [Some(under(&self.root(), name.as_path())), build_id_path(Path::new(SYSTEM_DEBUG_FOLDER), id)];
         let mut places = beside.into_iter().chain(stated.into_iter().flatten());
         let found = places.find_map(|path| Image::open(&path).ok().filter(|file| file.build_id() == id));
-        found.or_else(|| search.by_build_id(id)).map(Some).ok_or_else(|| format!("the dwz file {name} is missing"))
+        found.or_else(|| elsewhere(id)).map(Some).ok_or_else(|| format!("the dwz file {name} is missing"))
     }
 }

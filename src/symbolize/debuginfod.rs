@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::download::{Failure, Request};
-use super::late::{Announce, News};
+use super::notice::{Announce, Notice};
 use crate::elf::Image;
 use crate::text::{Text, hex, os_text};
 use crate::units::show_size;
@@ -111,7 +111,7 @@ impl Client {
     }
 
     fn warn(&self, text: &str) {
-        (self.announce)(News::Warning(text));
+        (self.announce)(Notice::Warning(text));
     }
 
     /// `name` is only for the user's benefit.
@@ -161,14 +161,14 @@ impl Client {
     fn download(&self, url: &str, path: &Path, activity: &str) -> Result<(), Failure> {
         let folder = path.parent().unwrap_or(path);
         fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(Failure::of_cache)?;
-        let show = |size| (self.announce)(News::Progress(&format!("{activity}: {}", show_size(size))));
+        let show = |size| (self.announce)(Notice::Progress(&format!("{activity}: {}", show_size(size))));
         let mut outcome = self.request.download(url, path, show);
         for _ in 0..self.retries {
             let Err(Failure::Passing(_)) = outcome else { break };
             std::thread::sleep(RETRY_PAUSE);
             outcome = self.request.download(url, path, show);
         }
-        (self.announce)(News::Progress(""));
+        (self.announce)(Notice::Progress(""));
         outcome
     }
 }

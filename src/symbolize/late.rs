@@ -8,15 +8,6 @@ use crate::address::FileOffset;
 use crate::elf::Image;
 use crate::profile::{FrameId, ModuleId, ModuleKind, Names, Profile};
 
-/// Something that the user should see while they wait.
-pub enum News<'a> {
-    /// Replaces the last progress; empty when there is no more.
-    Progress(&'a str),
-    Warning(&'a str),
-}
-
-pub type Announce = fn(News<'_>);
-
 /// Afterwards, with these names added, every frame has a chain.
 pub fn fill_in(profile: &Profile, search: Search) -> Names {
     let wants_more: Vec<_> = std::iter::zip(&profile.modules, &profile.name_sources)

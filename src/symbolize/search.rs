@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::Binary;
 use super::binary::build_id_path;
 use super::debuginfod::{self, Artifact};
-use super::late::Announce;
+use super::notice::Announce;
 use crate::elf::Image;
 use crate::machine;
 use crate::profile::{Module, ModuleKind};

@@ -36,7 +36,7 @@ pub struct Walker {
     /// The simple steps that the full registers don't reflect yet, each with its CFA.
     unapplied: Vec<(RowId, u64)>,
     /// The outermost frame of the last walk, if that ran out of stack bytes.
-    stranded: Option<Position<'static>>,
+    truncated: Option<Position<'static>>,
     /// Where the last walk's first two steps led.
     returns: [Option<RuntimeAddress>; 2],
 }
@@ -59,7 +59,7 @@ impl Walker {
     pub fn walk(&mut self, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Walk<'_> {
         self.steps.clear();
         self.unapplied.clear();
-        (self.stranded, self.returns) = (None, [None; 2]);
+        (self.truncated, self.returns) = (None, [None; 2]);
         let arch = sample.arch;
         // Each step's read depends on the last. Touching the lines first lets their cache misses overlap.
         std::hint::black_box(sample.stack.iter().step_by(64).take(96).fold(0, |sum, byte| sum ^ byte));
@@ -89,13 +89,13 @@ impl Walker {
     }
 
     /// Where the stack bytes would have to start for the last walk to go on.
-    pub fn stranded_at(&self) -> Option<RuntimeAddress> {
-        self.stranded.as_ref().map(|at| RuntimeAddress(at.sp))
+    pub fn truncated_at(&self) -> Option<RuntimeAddress> {
+        self.truncated.as_ref().map(|at| RuntimeAddress(at.sp))
     }
 
-    /// Goes on from the outermost frame of the last walk, with `stack` read from [`Self::stranded_at`].
+    /// Goes on from the outermost frame of the last walk, with `stack` read from [`Self::truncated_at`].
     pub fn resume(&mut self, stack: &[u8], code: &mut impl Code) -> Option<Walk<'_>> {
-        let at = self.stranded.take()?;
+        let at = self.truncated.take()?;
         self.steps.clear();
         let at = Position { memory: Memory { start: at.sp, bytes: stack, word: at.memory.word }, ..at };
         let ending = self.run(at, &Sample::default(), StackMode::Dwarf, code);
@@ -154,7 +154,7 @@ impl Walker {
                     }
                     self.steps.truncate(length);
                     self.catch_up(&mut at);
-                    self.stranded = Some(Position { memory: Memory { bytes: &[], ..at.memory }, ..at });
+                    self.truncated = Some(Position { memory: Memory { bytes: &[], ..at.memory }, ..at });
                     return Ending::Cut(match wanted.wrapping_sub(at.memory.start) {
                         LARGEST_FRAME.. if site.rule == Rule::Guess => Cut::NoUnwindTable,
                         LARGEST_FRAME.. => Cut::OtherStack,

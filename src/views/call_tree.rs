@@ -44,14 +44,14 @@ pub struct Visit<'a> {
 }
 
 /// A tree that is being built.
-struct Growth<'a> {
+struct TreeBuilder<'a> {
     selection: &'a Selection<'a>,
     layout: Layout,
     branches: Vec<Branch>,
     children: FxHashMap<(u32, FunctionId), u32>,
 }
 
-impl Growth<'_> {
+impl TreeBuilder<'_> {
     fn child(&mut self, parent: u32, function: FunctionId) -> u32 {
         *self.children.entry((parent, function)).or_insert_with(|| {
             self.branches.push(Branch { function, ending: Cost::default(), total: Cost::default(), parent });
@@ -132,13 +132,13 @@ impl Growth<'_> {
 
 impl CallTree {
     pub fn new(selection: &Selection<'_>, layout: Layout) -> Self {
-        let add = if layout.reverse || layout.fold_recursion { Growth::add_paths } else { Growth::add_nodes };
+        let add = if layout.reverse || layout.fold_recursion { TreeBuilder::add_paths } else { TreeBuilder::add_nodes };
         Self::grown(selection, layout, add)
     }
 
-    fn grown<'a>(selection: &'a Selection<'a>, layout: Layout, add: fn(&mut Growth<'a>)) -> Self {
+    fn grown<'a>(selection: &'a Selection<'a>, layout: Layout, add: fn(&mut TreeBuilder<'a>)) -> Self {
         let root = Branch { function: FunctionId(0), ending: Cost::default(), total: Cost::default(), parent: 0 };
-        let mut growth = Growth { selection, layout, branches: vec![root], children: FxHashMap::default() };
+        let mut growth = TreeBuilder { selection, layout, branches: vec![root], children: FxHashMap::default() };
         add(&mut growth);
         let mut branches = growth.branches;
         for index in (0..branches.len()).rev() {
@@ -205,8 +205,8 @@ mod tests {
 
     use super::*;
     use crate::profile::Cut;
+    use crate::query::{Apart, Filters};
     use crate::store::testing::Draft;
-    use crate::views::{Apart, Filters};
 
     proptest! {
         #![proptest_config(crate::seeded())]
@@ -228,7 +228,7 @@ mod tests {
             }
             let (profile, filters) = (draft.open(), Filters { hide: vec![hidden.parse().unwrap()], ..Filters::default() });
             let selection = Selection::new(&profile, &filters, Apart::Nothing).unwrap();
-            let [quick, plain] = [Growth::add_nodes, Growth::add_paths].map(|add| {
+            let [quick, plain] = [TreeBuilder::add_nodes, TreeBuilder::add_paths].map(|add| {
                 let tree = CallTree::grown(&selection, Layout { with_process, ..Layout::default() }, add);
                 tree.0.iter().map(|branch| (branch.parent, branch.function, branch.total)).collect::<Vec<_>>()
             });

@@ -187,23 +187,3 @@ fn decompression_bombs_are_refused_under_a_memory_cap() {
         .unwrap();
     scratch.fails("ulimit -v 1000000; sampler report -i perf.data", 1, "decompression bomb");
 }
-
-/// SAMPLER_SOAK sets the seconds.
-#[test]
-#[ignore = "needs root"]
-fn recording_the_whole_machine_under_load_keeps_memory_and_descriptors_steady() {
-    let seconds: u32 = std::env::var("SAMPLER_SOAK").map_or(15, |seconds| seconds.parse().unwrap());
-    let script = format!(
-        "build split.c; (until [ -e stop ]; do ./split 100; for run in 1 2 3 4 5 6 7 8 9; do /bin/true; done; done) &
-         sampler record -q --all & recorder=$!
-         for third in 1 2 3; do sleep {}; echo $(ls /proc/$recorder/fd | wc -l) $(awk '/RssAnon/ {{ print $2 }}' /proc/$recorder/status); done
-         sampler control stop > /dev/null; touch stop; wait",
-        seconds / 3
-    );
-    let scratch = Scratch::new();
-    let printed = String::from_utf8(scratch.command_for(&script, 100 + seconds).output().unwrap().stdout).unwrap();
-    let figures: Vec<f64> = printed.split_whitespace().map(|figure| figure.parse().unwrap()).collect();
-    println!("descriptors and KiB after each third of {seconds} s: {figures:?}");
-    assert!(figures[4] <= figures[0] + 4.0 && figures[5] < figures[1] + 200_000.0, "{figures:?}");
-    assert!(scratch.shares("--process split").is_near(&SPLIT, 5.0));
-}

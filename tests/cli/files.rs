@@ -29,7 +29,7 @@ fn a_file_that_is_being_recorded_can_be_read_but_not_replaced() {
 #[test]
 fn a_full_disk_gives_an_error_and_a_readable_file_and_spares_the_command() {
     let scratch = Scratch::after("build split.c");
-    let script = "ulimit -f 3; sampler record -F 2000 --buffer-size 4K -- sh -c './split 1500; touch done'";
+    let script = "ulimit -f 5; sampler record -F 2000 --buffer-size 4K -- sh -c './split 1500; touch done'";
     scratch.fails(script, 125, "can't write sampler.data");
     assert!(scratch.path("done").exists());
     let report = scratch.report("");
@@ -91,10 +91,21 @@ fn any_prefix_or_corruption_reads_with_a_warning_or_fails_with_a_reason() {
 
 #[test]
 fn the_recording_of_format_1_opens_whole() {
-    let scratch = Scratch::after("cp $F/format-1.data sampler.data");
+    insta::assert_snapshot!(fixture_of_format(1));
+}
+
+#[test]
+fn the_recording_of_format_2_opens_whole() {
+    insta::assert_snapshot!(fixture_of_format(2));
+}
+
+fn fixture_of_format(version: u32) -> String {
+    let scratch = Scratch::after(&format!("cp $F/format-{version}.data sampler.data"));
+    let ran = scratch.ok("sampler dump --rows; sampler report --view requests");
+    assert!(ran.stdout.contains(r#" name="slow_path" "#) && !ran.stderr.contains("doesn't know"), "{}", ran.stderr);
     let report = scratch.report("");
     assert_eq!((&report["quality"]["finished"], &report["quality"]["stacks"]["cut"]), (&true.into(), &0.into()));
-    // It has a chunk of every kind. Later versions may add columns, so these are named.
+    // It has every kind of data. Later versions may add columns, so these are named.
     let views = [
         ("--by line", "function line weight total_weight"),
         ("--view waits", "kind function count weight"),
@@ -108,5 +119,5 @@ fn the_recording_of_format_1_opens_whole() {
         };
         scratch.report(&format!("{flags} -n 8"))["rows"].as_array().unwrap().iter().map(line).collect::<String>()
     };
-    insta::assert_snapshot!(views.map(show).join("\n"));
+    views.map(show).join("\n")
 }

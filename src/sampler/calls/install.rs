@@ -144,7 +144,7 @@ fn patch(agent: &mut Agent, module: &Module, placed: &mut Placed, home: u64) -> 
     let patched = agent.with_file(&rendered, |agent, file| {
         if is_new {
             agent.map(stubs, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED, Some(file))?;
-            agent.store(stubs, &[home, agent.address + routines::MEET])?;
+            agent.store(stubs, &[home, agent.address + routines::CONNECT])?;
             agent.call(libc::SYS_mprotect, &[stubs, size, (PROT_READ | PROT_EXEC) as u64])?;
             placed.stubs = Some(RuntimeAddress(stubs));
         }

@@ -162,7 +162,7 @@ fn plant(pid: Pid, shared: &Shared) -> Result<()> {
         bail!("there is no room at its entry point");
     }
     let memory = File::options().write(true).open(format!("/proc/{pid}/mem"))?;
-    memory.write_all_at(&shared.agent, sp.wrapping_sub(routines::STASH))?;
+    memory.write_all_at(&shared.agent, sp.wrapping_sub(routines::SCRATCH))?;
     memory.write_all_at(bootstrap, start).context("the system doesn't let its code be changed")?;
     locked(&shared.expected).insert(pid.as_raw());
     Ok(())

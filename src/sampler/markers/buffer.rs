@@ -7,7 +7,7 @@ use sampler_markers::layout::{Owner, RING_SIZE, RINGS, RecordHeader, Ring, STRID
 use crate::records::Marker;
 
 /// A program switches its markers off when it hasn't heard from us for this long.
-const PROMISE: u64 = 3_000_000_000;
+const LEASE: u64 = 3_000_000_000;
 
 /// The memory that a program shares.
 #[derive(Clone, Copy)]
@@ -84,7 +84,7 @@ impl Buffer {
     /// Says whether markers were on until now.
     pub fn steer(view: View<'_>, is_on: bool, now: u64) -> bool {
         let header = &view.shared.header;
-        header.deadline.store(now + PROMISE, Relaxed);
+        header.deadline.store(now + LEASE, Relaxed);
         let was_on = header.is_on.swap(is_on.into(), AcqRel) != 0;
         header.is_seen.store(1, Release);
         was_on
@@ -114,7 +114,7 @@ impl Buffer {
                 let header = RecordHeader::from_words(std::array::from_fn(|_| words.next().unwrap_or(0)));
                 let (time, size) = (header.time, header.record_size());
                 let is_whole = (size as u64..=RING_SIZE).contains(&head.wrapping_sub(*tail));
-                if !(Marker::is_plausible(&header) && is_whole && time < horizon + PROMISE) {
+                if !(Marker::is_plausible(&header) && is_whole && time < horizon + LEASE) {
                     into.markers.push(Written { time: horizon, owner, marker: Marker::total_gap() });
                     (into.dropped, *tail) = (into.dropped + 1, head);
                     break;

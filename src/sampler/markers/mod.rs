@@ -35,7 +35,7 @@ struct Program {
 #[derive(Default)]
 pub struct Markers {
     /// The whole machine is recorded, and with it the commands of other recorders.
-    pub sees_strangers: bool,
+    pub is_system_wide: bool,
     programs: Vec<Program>,
     is_on: bool,
     is_busy: bool,
@@ -83,9 +83,9 @@ impl Markers {
     }
 
     /// Markers have one reader, and the recorder that launched a program comes first.
-    fn is_spoken_for(&self, Stamp { pid, tid, .. }: Stamp) -> bool {
+    fn has_own_recorder(&self, Stamp { pid, tid, .. }: Stamp) -> bool {
         let slack = || std::fs::read_to_string(format!("/proc/{tid}/timerslack_ns")).ok()?.trim().parse().ok();
-        self.sees_strangers && slack() == Some(TIMER_SLACK) && !proc::is_our_descendant(pid)
+        self.is_system_wide && slack() == Some(TIMER_SLACK) && !proc::is_our_descendant(pid)
     }
 
     fn adopt(&mut self, pid: i32, tid: i32, is_old: bool) {
@@ -196,7 +196,9 @@ impl Markers {
             accept(earlier);
         }
         match &input.record {
-            Record::Name { name, exec: false } if name.bytes() == ANNOUNCEMENT && !self.is_spoken_for(input.stamp) => {
+            Record::Name { name, exec: false }
+                if name.bytes() == ANNOUNCEMENT && !self.has_own_recorder(input.stamp) =>
+            {
                 self.adopt(input.stamp.pid, input.stamp.tid, false)
             }
             Record::Exit if !self.programs.is_empty() => {

@@ -37,7 +37,7 @@ impl Perf {
                 break;
             }
             if scan > 0 {
-                self.speakers.get_or_insert_default();
+                self.first_reporters.get_or_insert_default();
             }
             for (pid, tid) in threads {
                 match self.open_on(Scope::Task(tid), Scope::Task(tid)) {

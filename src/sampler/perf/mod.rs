@@ -60,7 +60,7 @@ pub struct Perf {
     /// The template of each open event, by the id in its records.
     ids: FxHashMap<u64, usize>,
     /// Only when a thread may have been both inherited and attached to: which id speaks for a thread, CPU and template.
-    speakers: Option<FxHashMap<(i32, u32, usize), u64>>,
+    first_reporters: Option<FxHashMap<(i32, u32, usize), u64>>,
     /// What happened before the first drain.
     backlog: Batch,
     trimmer: Trimmer,
@@ -118,7 +118,7 @@ impl Perf {
             templates,
             open: Vec::new(),
             ids: FxHashMap::default(),
-            speakers: None,
+            first_reporters: None,
             backlog,
             trimmer: Trimmer::default(),
             reported_loss: [0; 3],
@@ -180,16 +180,16 @@ impl Perf {
             if let Record::LostSamples(count) = input.record {
                 self.reported_loss[lane as usize] += count;
                 input.record = lane.loss(count);
-            } else if let Some(speakers) = &mut self.speakers {
-                let speaker = match input.record {
+            } else if let Some(first_reporters) = &mut self.first_reporters {
+                let reporter = match input.record {
                     Record::Fork { parent_tid, .. } => parent_tid,
                     _ => input.stamp.tid,
                 };
-                if *speakers.entry((speaker, input.stamp.cpu, template)).or_insert(id) != id {
+                if *first_reporters.entry((reporter, input.stamp.cpu, template)).or_insert(id) != id {
                     return;
                 }
                 if input.record == Record::Exit {
-                    speakers.retain(|&(tid, ..), _| tid != speaker);
+                    first_reporters.retain(|&(tid, ..), _| tid != reporter);
                 }
             }
             self.trimmer.trim(&mut input);

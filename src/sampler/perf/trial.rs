@@ -15,7 +15,7 @@ use crate::sampler::syscalls::{Counter, Scope};
 pub const PERIOD: u64 = 100_000;
 
 /// In CPU time. A counter that has to share gets its turn within a few of the kernel's ticks.
-const PATIENCE: Duration = Duration::from_millis(30);
+const TRIAL_TIME: Duration = Duration::from_millis(30);
 
 /// False also where it can't be tried.
 pub fn is_silent(parts: &[Prepared]) -> bool {
@@ -38,7 +38,7 @@ fn fires(parts: &[Prepared]) -> Option<bool> {
     let mut ring = Ring::map(&counter, machine::page_size()).ok()?;
     counter.set_enabled(true).ok()?;
     let used = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).ok().map(Duration::from);
-    let limit = used()? + PATIENCE;
+    let limit = used()? + TRIAL_TIME;
     while used()? < limit {
         // An ordinary user's counter only counts outside the kernel.
         (0..20_000).for_each(|step| _ = std::hint::black_box(step));

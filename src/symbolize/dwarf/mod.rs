@@ -53,7 +53,7 @@ impl Dwarf {
     pub fn open(binary: Arc<Binary>, image: Arc<Image>, search: &Search) -> Result<Self, String> {
         let cell = Cell::try_new(Store::default(), |store| {
             let mut problems = Vec::new();
-            let supplement = binary.supplement(&image, search).unwrap_or_else(|problem| {
+            let supplement = binary.supplement(&image, |id| search.by_build_id(id)).unwrap_or_else(|problem| {
                 problems.push(problem);
                 None
             });

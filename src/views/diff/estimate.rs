@@ -117,9 +117,9 @@ mod tests {
     use super::*;
 
     /// splitmix64, with normal and Poisson variates.
-    struct Dice(u64);
+    struct Random(u64);
 
-    impl Dice {
+    impl Random {
         fn uniform(&mut self) -> f64 {
             self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
             let mixed = (self.0 ^ self.0 >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -145,7 +145,7 @@ mod tests {
     /// `memory` is the correlation of the machine's speed from one run to the next. All old runs come first.
     fn alarms(runs: usize, noise: f64, memory: f64, factor: f64, order: Order) -> f64 {
         const FUNCTIONS: usize = 60;
-        let (mut dice, mut speed) = (Dice(7), 1.0_f64);
+        let (mut dice, mut speed) = (Random(7), 1.0_f64);
         let mut side = |factor: f64| {
             let mut run = |_| {
                 speed = speed.powf(memory) * dice.noise(noise * (1.0 - memory * memory).sqrt());

@@ -12,7 +12,7 @@ use crate::views::shape::Shape;
 use crate::views::table::{Builder, Style};
 
 /// A span under this many times a marker's cost is more than a tenth marker.
-const HONEST: u64 = 10;
+const SHORTEST_TIMED: u64 = 10;
 const TIME: Style = Style::Weight(Unit::Nanoseconds);
 
 #[derive(Default)]
@@ -95,7 +95,10 @@ pub fn spans(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report>
     rows.sort_by_key(|row| (std::cmp::Reverse(row.total), row.name));
 
     let is_too_short = |row: &Row| {
-        MarkFacts::of(selection.profile).cost.zip(row.quantile(50)).is_some_and(|(cost, median)| median < HONEST * cost)
+        MarkFacts::of(selection.profile)
+            .cost
+            .zip(row.quantile(50))
+            .is_some_and(|(cost, median)| median < SHORTEST_TIMED * cost)
     };
     let running = |row: &Row| on_cpu.as_ref().map(|_| row.on_cpu.min(row.total));
     let unfinished = |row: &Row| row.count - row.durations.len() as u64;

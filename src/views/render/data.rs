@@ -11,9 +11,9 @@ use crate::views::report::Report;
 use crate::views::table::{Cell, Table};
 
 /// JSON only demands that C0 controls be escaped. This escapes the other hazardous characters as well.
-struct Cautious;
+struct EscapingFormatter;
 
-impl Formatter for Cautious {
+impl Formatter for EscapingFormatter {
     fn write_string_fragment<W: Write + ?Sized>(&mut self, output: &mut W, fragment: &str) -> io::Result<()> {
         for part in fragment.split_inclusive(is_hazardous) {
             match part.chars().next_back().filter(|&last| is_hazardous(last)) {
@@ -26,7 +26,7 @@ impl Formatter for Cautious {
 }
 
 pub fn write_json(value: &impl Serialize, output: &mut dyn Write) -> io::Result<()> {
-    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(output, Cautious))?)
+    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(output, EscapingFormatter))?)
 }
 
 /// Digits beyond these are noise, and make the output harder to read.

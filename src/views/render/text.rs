@@ -42,14 +42,14 @@ pub fn bar(percent: f64) -> String {
 }
 
 /// A column's cells as text, each after a prefix that is kept whole.
-struct Laid<'a> {
+struct ColumnText<'a> {
     heading: &'a str,
     style: Style,
     cells: Vec<(&'a str, String)>,
     width: usize,
 }
 
-impl<'a> Laid<'a> {
+impl<'a> ColumnText<'a> {
     fn new(column: &'a Column) -> Self {
         let text = |cell: &'a Cell| match (cell, column.style) {
             (Cell::Null, _) => ("", String::new()),
@@ -97,11 +97,11 @@ impl<'a> Laid<'a> {
 
 /// Narrows the asides, then the names; drops asides and the bar; narrows the names further; and at last drops figures,
 /// whose headings it returns.
-fn fit<'a>(columns: &mut Vec<Laid<'a>>, available: usize) -> Vec<&'a str> {
-    let excess = |columns: &[Laid<'_>]| {
+fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> {
+    let excess = |columns: &[ColumnText<'_>]| {
         columns.iter().map(|column| column.width + 2).sum::<usize>().saturating_sub(available + 1)
     };
-    let narrow = |columns: &mut [Laid<'_>], style, least| {
+    let narrow = |columns: &mut [ColumnText<'_>], style, least| {
         for _ in 0..excess(columns) {
             let widest = columns
                 .iter_mut()
@@ -127,9 +127,10 @@ fn fit<'a>(columns: &mut Vec<Laid<'a>>, available: usize) -> Vec<&'a str> {
                 .map_or(column.width, |(_, width)| *width);
         }
     }
-    let spare = |column: &Laid<'_>| if column.style == Style::Name { column.width.saturating_sub(16) } else { 0 };
-    let is_figure =
-        |column: &Laid<'_>| matches!(column.style, Style::Weight(_) | Style::Percent | Style::Ratio | Style::Exact);
+    let spare = |column: &ColumnText<'_>| if column.style == Style::Name { column.width.saturating_sub(16) } else { 0 };
+    let is_figure = |column: &ColumnText<'_>| {
+        matches!(column.style, Style::Weight(_) | Style::Percent | Style::Ratio | Style::Exact)
+    };
     let mut hidden = Vec::new();
     while excess(columns) > columns.iter().map(spare).sum()
         && let Some(last @ 2..) = columns.iter().rposition(is_figure)
@@ -142,7 +143,7 @@ fn fit<'a>(columns: &mut Vec<Laid<'a>>, available: usize) -> Vec<&'a str> {
 
 /// The headings and rows, without title and footer.
 pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
-    let mut columns: Vec<_> = table.columns.iter().map(Laid::new).filter(|column| column.width > 0).collect();
+    let mut columns: Vec<_> = table.columns.iter().map(ColumnText::new).filter(|column| column.width > 0).collect();
     if screen.width.is_none() {
         columns.iter_mut().for_each(|column| column.width = column.width.min(WIDEST_PADDING));
     }
@@ -152,7 +153,7 @@ pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io:
         line(columns.iter().map(|column| column.cell("", column.heading, screen, Screen::DIM.underline())).collect())?;
     }
     (0..table.height()).try_for_each(|row| {
-        let cell = |column: &Laid<'_>| {
+        let cell = |column: &ColumnText<'_>| {
             let color = match column.style {
                 Style::Bar => Screen::HEAT,
                 Style::Aside => Screen::DIM,
