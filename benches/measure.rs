@@ -26,11 +26,26 @@ pub fn try_run(folder: &Path, line: &str) -> Option<Ran> {
             .map(|used| (used.user_time() + used.system_time()).num_microseconds())
             .unwrap()
     };
-    let (words, before, start) = (line.split_whitespace().collect::<Vec<_>>(), cpu(), Instant::now());
-    let output = Command::new(words[0]).args(&words[1..]).current_dir(folder).stdin(Stdio::null()).output().ok()?;
+    let (words, before, start) = (
+        line.split_whitespace().collect::<Vec<_>>(),
+        cpu(),
+        Instant::now(),
+    );
+    let output = Command::new(words[0])
+        .args(&words[1..])
+        .current_dir(folder)
+        .stdin(Stdio::null())
+        .output()
+        .ok()?;
     let (seconds, cpu_seconds) = (start.elapsed().as_secs_f64(), (cpu() - before) as f64 / 1e6);
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-    output.status.success().then_some(Ran { seconds, cpu_seconds, stdout, stderr })
+    let [stdout, stderr] =
+        [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
+    output.status.success().then_some(Ran {
+        seconds,
+        cpu_seconds,
+        stdout,
+        stderr,
+    })
 }
 
 pub fn run(folder: &Path, line: &str) -> Ran {
@@ -43,9 +58,15 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     values[values.len() / 2]
 }
 
-/// CPython parsing and compiling parts of its own library. It prints a checksum and its own CPU time.
+/// CPython parsing and compiling parts of its own library. It prints a checksum and its own CPU
+/// time.
 pub fn interpreter(rounds: u32) -> String {
-    let python =
-        Command::new("python3").args(["-c", "import sys; print(sys.executable)"]).output().expect("python3 is needed");
-    format!("{} {FIXTURES}/interpreter.py {rounds}", String::from_utf8_lossy(&python.stdout).trim())
+    let python = Command::new("python3")
+        .args(["-c", "import sys; print(sys.executable)"])
+        .output()
+        .expect("python3 is needed");
+    format!(
+        "{} {FIXTURES}/interpreter.py {rounds}",
+        String::from_utf8_lossy(&python.stdout).trim()
+    )
 }

@@ -1,6 +1,7 @@
 //! The instruction sets we know, and how each numbers its registers.
 
-/// Room for the DWARF numbers of every general register, and the program counter, on any architecture here.
+/// Room for the DWARF numbers of every general register, and the program counter, on any
+/// architecture here.
 pub const REGISTERS: usize = 33;
 
 /// A register's DWARF number.
@@ -20,11 +21,19 @@ impl Default for Arch {
 }
 
 impl Arch {
-    pub const HOST: Self = if cfg!(target_arch = "aarch64") { Self::Aarch64 } else { Self::X86_64 };
+    pub const HOST: Self = if cfg!(target_arch = "aarch64") {
+        Self::Aarch64
+    } else {
+        Self::X86_64
+    };
 
     /// We know no 32-bit Arm, whose files have no rules for us anyway.
     pub const fn in_32_bit_mode(self) -> Self {
-        if let Self::X86_64 = self { Self::X86 } else { self }
+        if let Self::X86_64 = self {
+            Self::X86
+        } else {
+            self
+        }
     }
 
     /// The size of a pointer in bytes.

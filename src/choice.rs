@@ -10,7 +10,12 @@ pub struct Choice<T> {
 
 impl<T> Choice<T> {
     pub const fn new(value: T, name: &'static str, help: &'static str) -> Self {
-        Self { value, name, aliases: &[], help }
+        Self {
+            value,
+            name,
+            aliases: &[],
+            help,
+        }
     }
 }
 
@@ -20,8 +25,14 @@ pub trait Choices: Sized {
     /// Case doesn't matter.
     fn named(name: &str) -> Option<Self> {
         let is_it = |choice: &Choice<Self>| {
-            [choice.name].iter().chain(choice.aliases).any(|known| known.eq_ignore_ascii_case(name))
+            [choice.name]
+                .iter()
+                .chain(choice.aliases)
+                .any(|known| known.eq_ignore_ascii_case(name))
         };
-        Self::choices().into_iter().find(is_it).map(|choice| choice.value)
+        Self::choices()
+            .into_iter()
+            .find(is_it)
+            .map(|choice| choice.value)
     }
 }

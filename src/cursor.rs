@@ -36,7 +36,8 @@ impl<'a> Cursor<'a> {
 
     /// The bytes up to the next NUL, or all that remain.
     pub fn c_string(&mut self) -> &'a [u8] {
-        let text = std::ffi::CStr::from_bytes_until_nul(self.0).map_or(self.0, |text| text.to_bytes());
+        let text =
+            std::ffi::CStr::from_bytes_until_nul(self.0).map_or(self.0, |text| text.to_bytes());
         self.0 = self.0.get(text.len() + 1..).unwrap_or_default();
         text
     }

@@ -23,7 +23,8 @@ impl Pattern {
     /// A process or a thread also matches by the name that the kernel cut short.
     pub fn matches_task(&self, name: &Text) -> bool {
         self.matches(name)
-            || (name.bytes().len() == LONGEST_TASK_NAME && self.literal.as_bytes().starts_with(name.bytes()))
+            || (name.bytes().len() == LONGEST_TASK_NAME
+                && self.literal.as_bytes().starts_with(name.bytes()))
     }
 
     /// The literal comes first, so that `[kernel]` and `operator[]` mean themselves.
@@ -36,7 +37,9 @@ impl Pattern {
         let by_segments = |name: &str| {
             self.matches_str(name)
                 || ["::", "."].iter().any(|separator| {
-                    let mut starts = name.match_indices(separator).map(|(at, _)| at + separator.len());
+                    let mut starts = name
+                        .match_indices(separator)
+                        .map(|(at, _)| at + separator.len());
                     starts.any(|start| self.matches_str(&name[start..]))
                 })
         };
@@ -45,21 +48,31 @@ impl Pattern {
         let as_method = |bare: &str| {
             let (implementer, rest) = bare.strip_prefix('<')?.split_once(" as ")?;
             let (implemented, method) = rest.split_once('>')?;
-            Some([implementer, implemented].iter().any(|owner| by_segments(&format!("{owner}{method}"))))
+            Some(
+                [implementer, implemented]
+                    .iter()
+                    .any(|owner| by_segments(&format!("{owner}{method}"))),
+            )
         };
         let bare = name.contains('<').then(|| without_generics(&name));
-        by_segments(&name) || bare.is_some_and(|bare| by_segments(&bare) || as_method(&bare) == Some(true))
+        by_segments(&name)
+            || bare.is_some_and(|bare| by_segments(&bare) || as_method(&bare) == Some(true))
     }
 }
 
-/// `Vec<u8>::push::<T>` becomes `Vec::push`. A leading `<Type as Trait>` is no argument list, and stays.
+/// `Vec<u8>::push::<T>` becomes `Vec::push`. A leading `<Type as Trait>` is no argument list, and
+/// stays.
 fn without_generics(name: &str) -> String {
     let mut bare = String::new();
     let mut depth = 0_usize;
     let mut previous = ' ';
     for character in name.chars() {
         match character {
-            '<' if depth > 0 || !(bare.is_empty() || bare.trim_end_matches('<').ends_with("operator")) => depth += 1,
+            '<' if depth > 0
+                || !(bare.is_empty() || bare.trim_end_matches('<').ends_with("operator")) =>
+            {
+                depth += 1
+            }
             '>' if depth > 0 && previous != '-' => {
                 depth -= 1;
                 if depth == 0 && bare.ends_with("::") {
@@ -81,7 +94,10 @@ impl FromStr for Pattern {
         // A name in brackets, like `[kernel]`, is never a character class.
         let bracketed = text.starts_with('[') && text.ends_with(']');
         let is_glob = !bracketed && text.contains(['*', '?', '[']);
-        Ok(Self { literal: text.to_owned(), glob: is_glob.then(|| glob::Pattern::new(text).ok()).flatten() })
+        Ok(Self {
+            literal: text.to_owned(),
+            glob: is_glob.then(|| glob::Pattern::new(text).ok()).flatten(),
+        })
     }
 }
 
@@ -118,7 +134,11 @@ mod tests {
         assert!(matches("crunch", "names::crunch::<[u8; 4]>"));
         assert!(matches("operator<<", "ns::operator<<"));
         assert!(matches("grind", "main.grind"));
-        assert!(["Type::go", "b::Trait::go"].iter().all(|typed| matches(typed, "<a::Type<u8> as b::Trait<u8>>::go")));
+        assert!(
+            ["Type::go", "b::Trait::go"]
+                .iter()
+                .all(|typed| matches(typed, "<a::Type<u8> as b::Trait<u8>>::go"))
+        );
         assert!(!matches("lax", "solver::relax"));
         assert!(!matches("solver", "solver::relax"));
         assert!(!matches("Other", "sort<ns::Other>"));

@@ -2,19 +2,29 @@
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-/// Generic arguments go first, innermost first; then leading namespaces or folders; and only then the end.
+/// Generic arguments go first, innermost first; then leading namespaces or folders; and only then
+/// the end.
 pub fn shorten(name: &str, width: usize) -> String {
     let fits = |text: &String| text.width() <= width;
     if name.width() <= width {
         return name.to_owned();
     }
-    if let Some(fitting) = (0..4).rev().map(|depth| fold_generics(name, depth)).find(fits) {
+    if let Some(fitting) = (0..4)
+        .rev()
+        .map(|depth| fold_generics(name, depth))
+        .find(fits)
+    {
         return fitting;
     }
     let name = fold_generics(name, 0);
-    let tails = segment_starts(&name).into_iter().map(|start| format!("…{}", &name[start..]));
+    let tails = segment_starts(&name)
+        .into_iter()
+        .map(|start| format!("…{}", &name[start..]));
     let shortest = tails.clone().next_back().unwrap_or_else(|| name.clone());
-    tails.clone().find(fits).unwrap_or_else(|| cut(&shortest, width))
+    tails
+        .clone()
+        .find(fits)
+        .unwrap_or_else(|| cut(&shortest, width))
 }
 
 pub fn cut(text: &str, width: usize) -> String {
@@ -29,13 +39,15 @@ pub fn cut(text: &str, width: usize) -> String {
     fitting.chain(['…']).collect()
 }
 
-/// Replaces what is inside more than `depth` angle brackets with `…`. The `<` that starts `<Type as Trait>::method` or
-/// belongs to an operator isn't one of them.
+/// Replaces what is inside more than `depth` angle brackets with `…`. The `<` that starts `<Type as
+/// Trait>::method` or belongs to an operator isn't one of them.
 fn fold_generics(name: &str, depth: usize) -> String {
     let (mut folded, mut level) = (String::new(), 0);
     for (at, character) in name.char_indices() {
         let before = &name[..at];
-        let is_operator = before.trim_end_matches(['<', '>', '=', '-']).ends_with("operator");
+        let is_operator = before
+            .trim_end_matches(['<', '>', '=', '-'])
+            .ends_with("operator");
         if character == '>' && level > 0 && !before.ends_with('-') && !is_operator {
             level -= 1;
         }
@@ -52,7 +64,8 @@ fn fold_generics(name: &str, depth: usize) -> String {
     folded
 }
 
-/// Where each `::` or `/` is, except those that would leave only a closure's placeholder or generic arguments.
+/// Where each `::` or `/` is, except those that would leave only a closure's placeholder or generic
+/// arguments.
 fn segment_starts(name: &str) -> Vec<usize> {
     let is_telling = |rest: &str| !rest.starts_with(['{', '<']) && !rest.starts_with("operator");
     let starts = name.match_indices("::").chain(name.match_indices('/'));
@@ -72,13 +85,23 @@ mod tests {
 
     #[test]
     fn the_least_telling_parts_go_first() {
-        let name = "std::vector<std::pair<int, long>, std::allocator<std::pair<int, long>>>::push_back";
-        assert_eq!(shorten(name, 60), "std::vector<std::pair<…>, std::allocator<…>>::push_back");
+        let name =
+            "std::vector<std::pair<int, long>, std::allocator<std::pair<int, long>>>::push_back";
+        assert_eq!(
+            shorten(name, 60),
+            "std::vector<std::pair<…>, std::allocator<…>>::push_back"
+        );
         assert_eq!(shorten(name, 30), "std::vector<…>::push_back");
         assert_eq!(shorten(name, 23), "…::vector<…>::push_back");
         assert_eq!(shorten(name, 8), "…::push…");
-        assert_eq!(shorten("app::server::handle::{{closure}}", 24), "…::handle::{{closure}}");
-        assert_eq!(shorten("<a::Type<u8, u16> as b::Trait>::run", 32), "<a::Type<…> as b::Trait>::run");
+        assert_eq!(
+            shorten("app::server::handle::{{closure}}", 24),
+            "…::handle::{{closure}}"
+        );
+        assert_eq!(
+            shorten("<a::Type<u8, u16> as b::Trait>::run", 32),
+            "<a::Type<…> as b::Trait>::run"
+        );
         assert_eq!(shorten("/home/user/project/src/main.c", 14), "…/src/main.c");
     }
 

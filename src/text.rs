@@ -21,10 +21,15 @@ impl Text {
 
     /// What follows the last `/`.
     pub fn base_name(&self) -> Self {
-        self.0.rsplit(|&byte| byte == b'/').next().unwrap_or_default().into()
+        self.0
+            .rsplit(|&byte| byte == b'/')
+            .next()
+            .unwrap_or_default()
+            .into()
     }
 
-    /// The bytes as a string, with those that aren't UTF-8 written `\xNN`. Control characters remain.
+    /// The bytes as a string, with those that aren't UTF-8 written `\xNN`. Control characters
+    /// remain.
     pub fn decoded(&self) -> Cow<'_, str> {
         if let Ok(valid) = str::from_utf8(&self.0) {
             return Cow::Borrowed(valid);
@@ -103,13 +108,22 @@ mod tests {
 
     #[test]
     fn escapes_and_broken_characters_are_spelled_out() {
-        assert_eq!(Text::from(b"a\x1b[2J\n\xe2\x82").to_string(), r"a\x1b[2J\x0a\xe2\x82");
-        assert_eq!(Text::from("\u{9b}x\u{202e}").to_string(), r"\u{9b}x\u{202e}");
+        assert_eq!(
+            Text::from(b"a\x1b[2J\n\xe2\x82").to_string(),
+            r"a\x1b[2J\x0a\xe2\x82"
+        );
+        assert_eq!(
+            Text::from("\u{9b}x\u{202e}").to_string(),
+            r"\u{9b}x\u{202e}"
+        );
     }
 
     #[test]
     fn ordinary_text_is_untouched() {
         assert_eq!(Text::from("größe<[u8; 4]>").to_string(), "größe<[u8; 4]>");
-        assert_eq!(Text::from("/usr/lib/libc.so.6").base_name().to_string(), "libc.so.6");
+        assert_eq!(
+            Text::from("/usr/lib/libc.so.6").base_name().to_string(),
+            "libc.so.6"
+        );
     }
 }

@@ -4,8 +4,14 @@ use std::time::Duration;
 
 /// Splits `1.5 ms` into its number and its lower-case suffix.
 fn quantity(text: &str) -> Option<(f64, String)> {
-    let text: String = text.chars().filter(|c| !c.is_whitespace() && *c != '_').collect();
-    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let text: String = text
+        .chars()
+        .filter(|c| !c.is_whitespace() && *c != '_')
+        .collect();
+    let (number, suffix) = text.split_at(
+        text.find(|c: char| !c.is_ascii_digit() && c != '.')
+            .unwrap_or(text.len()),
+    );
     Some((number.parse().ok()?, suffix.to_lowercase()))
 }
 
@@ -28,25 +34,38 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
         };
         scaled(number, scale)
     });
-    nanoseconds.map(Duration::from_nanos).ok_or_else(|| "write a duration like 500ms, 2s or 1.5m".to_owned())
+    nanoseconds
+        .map(Duration::from_nanos)
+        .ok_or_else(|| "write a duration like 500ms, 2s or 1.5m".to_owned())
 }
 
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let bytes = quantity(text).and_then(|(number, suffix)| {
-        let prefix = suffix.strip_suffix("ib").or(suffix.strip_suffix('b')).unwrap_or(&suffix);
-        let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix)?;
+        let prefix = suffix
+            .strip_suffix("ib")
+            .or(suffix.strip_suffix('b'))
+            .unwrap_or(&suffix);
+        let power = ["", "k", "m", "g", "t"]
+            .iter()
+            .position(|known| *known == prefix)?;
         scaled(number, 1024_f64.powi(power as i32))
     });
-    bytes.filter(|&bytes| bytes > 0).ok_or_else(|| "write a size above zero, like 4K, 16M or 16MiB".to_owned())
+    bytes
+        .filter(|&bytes| bytes > 0)
+        .ok_or_else(|| "write a size above zero, like 4K, 16M or 16MiB".to_owned())
 }
 
 /// A whole number above zero; `10k` and `2M` are in powers of 1000.
 pub fn parse_count(text: &str) -> Result<u64, String> {
     let count = quantity(text).and_then(|(number, suffix)| {
-        let power = ["", "k", "m", "g"].iter().position(|known| *known == suffix)?;
+        let power = ["", "k", "m", "g"]
+            .iter()
+            .position(|known| *known == suffix)?;
         (power > 0 || number.fract() == 0.0).then(|| scaled(number, 1000_f64.powi(power as i32)))?
     });
-    count.filter(|&count| count > 0).ok_or_else(|| "write a whole number above zero, like 997 or 10k".to_owned())
+    count
+        .filter(|&count| count > 0)
+        .ok_or_else(|| "write a whole number above zero, like 997 or 10k".to_owned())
 }
 
 /// A set of numbers written `0,2-5`.
@@ -60,9 +79,16 @@ pub fn parse_list(text: &str) -> Result<NumberList, String> {
     let wrong = || "write numbers and ranges like 0,2-5".to_owned();
     let mut numbers = Vec::new();
     let parts: Vec<_> = text.split('-').map(str::trim).collect();
-    for item in parts.join("-").split([',', ' ', '\n']).filter(|item| !item.is_empty()) {
+    for item in parts
+        .join("-")
+        .split([',', ' ', '\n'])
+        .filter(|item| !item.is_empty())
+    {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let (first, last): (u32, u32) = (first.parse().map_err(|_| wrong())?, last.parse().map_err(|_| wrong())?);
+        let (first, last): (u32, u32) = (
+            first.parse().map_err(|_| wrong())?,
+            last.parse().map_err(|_| wrong())?,
+        );
         if first > last || last - first > LONGEST_RANGE || numbers.len() > LONGEST_RANGE as usize {
             return Err(wrong());
         }
@@ -70,7 +96,11 @@ pub fn parse_list(text: &str) -> Result<NumberList, String> {
     }
     numbers.sort_unstable();
     numbers.dedup();
-    if numbers.is_empty() { Err(wrong()) } else { Ok(NumberList(numbers)) }
+    if numbers.is_empty() {
+        Err(wrong())
+    } else {
+        Ok(NumberList(numbers))
+    }
 }
 
 /// The inverse of [`parse_list`], for sorted numbers.
@@ -79,10 +109,15 @@ pub fn show_list(numbers: &[u32]) -> String {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),
     };
-    numbers.chunk_by(|number, next| *next == number + 1).map(show).collect::<Vec<_>>().join(",")
+    numbers
+        .chunk_by(|number, next| *next == number + 1)
+        .map(show)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
-/// Three significant digits, in the largest of `units` (each `step` times the last) that leaves at least 1.
+/// Three significant digits, in the largest of `units` (each `step` times the last) that leaves at
+/// least 1.
 fn three_digits(value: u64, step: f64, units: &[&str]) -> String {
     let (mut value, mut unit) = (value as f64, 0);
     while value >= 999.5 && unit + 1 < units.len() {
@@ -99,7 +134,11 @@ fn three_digits(value: u64, step: f64, units: &[&str]) -> String {
 }
 
 pub fn show_nanoseconds(nanoseconds: u64) -> String {
-    if nanoseconds == 0 { "0".to_owned() } else { three_digits(nanoseconds, 1000.0, &[" ns", " µs", " ms", " s"]) }
+    if nanoseconds == 0 {
+        "0".to_owned()
+    } else {
+        three_digits(nanoseconds, 1000.0, &[" ns", " µs", " ms", " s"])
+    }
 }
 
 pub fn show_size(bytes: u64) -> String {
@@ -108,7 +147,11 @@ pub fn show_size(bytes: u64) -> String {
 
 /// Exact below 100,000, and rounded above.
 pub fn show_magnitude(count: u64) -> String {
-    if count < 100_000 { show_count(count) } else { three_digits(count, 1000.0, &["", " K", " M", " G", " T"]) }
+    if count < 100_000 {
+        show_count(count)
+    } else {
+        three_digits(count, 1000.0, &["", " K", " M", " G", " T"])
+    }
 }
 
 /// Exact, with thousands separated.
@@ -122,11 +165,19 @@ pub fn show_count(count: u64) -> String {
 
 /// `1 sample`, `1,200 samples`.
 pub fn counted(count: u64, noun: &str) -> String {
-    format!("{} {noun}{}", show_count(count), if count == 1 { "" } else { "s" })
+    format!(
+        "{} {noun}{}",
+        show_count(count),
+        if count == 1 { "" } else { "s" }
+    )
 }
 
 pub fn percent(part: u64, whole: u64) -> f64 {
-    if whole == 0 { 0.0 } else { 100.0 * part as f64 / whole as f64 }
+    if whole == 0 {
+        0.0
+    } else {
+        100.0 * part as f64 / whole as f64
+    }
 }
 
 #[cfg(test)]
@@ -146,7 +197,12 @@ mod tests {
     #[test]
     fn nonsense_is_refused() {
         for text in ["", "-1", "1x", "1..2", "99999999999999999999999"] {
-            assert!(parse_duration(text).is_err() && parse_size(text).is_err() && parse_count(text).is_err(), "{text}");
+            assert!(
+                parse_duration(text).is_err()
+                    && parse_size(text).is_err()
+                    && parse_count(text).is_err(),
+                "{text}"
+            );
         }
         for text in ["", "3-1", "a", "0-4000000000", "-1"] {
             assert!(parse_list(text).is_err(), "{text}");
@@ -159,6 +215,9 @@ mod tests {
         assert_eq!(show_nanoseconds(50_120_000), "50.1 ms");
         assert_eq!(show_size(1536), "1.50 KiB");
         assert_eq!(show_magnitude(350_000_052), "350 M");
-        assert_eq!([show_count(999), show_count(1000), show_count(1_234_567)], ["999", "1,000", "1,234,567"]);
+        assert_eq!(
+            [show_count(999), show_count(1000), show_count(1_234_567)],
+            ["999", "1,000", "1,234,567"]
+        );
     }
 }

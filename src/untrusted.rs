@@ -7,7 +7,8 @@ use std::path::{Path, PathBuf};
 
 use nix::libc;
 
-/// Opens a regular file, and nothing else: a FIFO would hang us, and merely opening a device can act on it.
+/// Opens a regular file, and nothing else: a FIFO would hang us, and merely opening a device can
+/// act on it.
 pub fn open_regular(path: &Path) -> io::Result<File> {
     open_with(path, 0)
 }
@@ -18,10 +19,17 @@ pub fn open_unlinked(path: &Path) -> io::Result<File> {
 }
 
 fn open_with(path: &Path, flags: i32) -> io::Result<File> {
-    let check =
-        |found: fs::Metadata| found.is_file().then_some(()).ok_or_else(|| io::Error::other("not a regular file"));
+    let check = |found: fs::Metadata| {
+        found
+            .is_file()
+            .then_some(())
+            .ok_or_else(|| io::Error::other("not a regular file"))
+    };
     check(fs::metadata(path)?)?;
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY | flags).open(path)?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY | flags)
+        .open(path)?;
     check(file.metadata()?)?;
     Ok(file)
 }
@@ -45,9 +53,12 @@ pub fn check_not_planted(path: &Path) -> anyhow::Result<()> {
             || std::env::var("SUDO_UID").is_ok_and(|user| user == owner.to_string())
     };
     match fs::symlink_metadata(path) {
-        Ok(found) if (found.is_symlink() || found.file_type().is_fifo()) && !is_ours(found.uid()) => {
+        Ok(found)
+            if (found.is_symlink() || found.file_type().is_fifo()) && !is_ours(found.uid()) =>
+        {
             anyhow::bail!(
-                "{} is a link or a pipe of another user\nhint: remove it, or choose another place with -o",
+                "{} is a link or a pipe of another user\nhint: remove it, or choose another place \
+                 with -o",
                 crate::text::os_text(path)
             )
         }

@@ -1,4 +1,5 @@
-//! An HTTP service whose responses say where to find them in a profile. It prints the address that it listens on.
+//! An HTTP service whose responses say where to find them in a profile. It prints the address that
+//! it listens on.
 //!
 //!     sampler record -- target/debug/examples/service 127.0.0.1:8080 &
 //!     curl -i 127.0.0.1:8080/primes/2000000     # X-Profile-Id: 1
@@ -17,9 +18,13 @@ use tracing_subscriber::prelude::*;
 
 #[tokio::main]
 async fn main() -> std::io::Result<()> {
-    tracing_subscriber::registry().with(sampler_markers::layer()).init();
+    tracing_subscriber::registry()
+        .with(sampler_markers::layer())
+        .init();
 
-    let listener = tokio::net::TcpListener::bind(std::env::args().nth(1).as_deref().unwrap_or("127.0.0.1:0")).await?;
+    let listener =
+        tokio::net::TcpListener::bind(std::env::args().nth(1).as_deref().unwrap_or("127.0.0.1:0"))
+            .await?;
     println!("{}", listener.local_addr()?);
     let routes = axum::Router::new().route("/primes/{limit}", axum::routing::get(primes));
     axum::serve(listener, routes.layer(middleware::from_fn(identify))).await
@@ -35,10 +40,14 @@ async fn identify(request: Request, next: Next) -> Response {
 }
 
 async fn primes(Path(limit): Path<u64>) -> Result<String, (StatusCode, &'static str)> {
-    check_quota(limit).await.map_err(|reason| (StatusCode::BAD_REQUEST, reason))?;
+    check_quota(limit)
+        .await
+        .map_err(|reason| (StatusCode::BAD_REQUEST, reason))?;
     let span = info_span!("count", limit);
     let counted = tokio::task::spawn_blocking(move || span.in_scope(|| count_primes(limit))).await;
-    counted.map(|count| format!("{count}\n")).map_err(|_| (StatusCode::INTERNAL_SERVER_ERROR, "counting failed"))
+    counted
+        .map(|count| format!("{count}\n"))
+        .map_err(|_| (StatusCode::INTERNAL_SERVER_ERROR, "counting failed"))
 }
 
 /// The sleep stands for a call of another service.

@@ -1,4 +1,5 @@
-//! Turns the spans of `tracing` into markers. They carry their own ids, so a task can move between threads.
+//! Turns the spans of `tracing` into markers. They carry their own ids, so a task can move between
+//! threads.
 
 use std::fmt::{self, Write};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -25,8 +26,9 @@ pub struct Layer {
 /// tracing_subscriber::registry().with(sampler_markers::layer()).init();
 /// ```
 ///
-/// A span with a field `request_id` or `request.id` is a request. So is a root span with `request` in its name, which is
-/// given a number. A field `error`, or an event at the level `ERROR`, marks its span as failed.
+/// A span with a field `request_id` or `request.id` is a request. So is a root span with `request`
+/// in its name, which is given a number. A field `error`, or an event at the level `ERROR`, marks
+/// its span as failed.
 pub fn layer() -> Layer {
     Layer::default()
 }
@@ -94,12 +96,26 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for La
         if !ring::is_on() {
             return;
         }
-        let (name, parent) =
-            (attributes.metadata().name(), context.span(id).and_then(|span| Some(span.parent()?.id().into_u64())));
-        ring::mark(Kind::Open, id.into_u64(), name.as_bytes(), &parent.unwrap_or(0).to_le_bytes());
+        let (name, parent) = (
+            attributes.metadata().name(),
+            context
+                .span(id)
+                .and_then(|span| Some(span.parent()?.id().into_u64())),
+        );
+        ring::mark(
+            Kind::Open,
+            id.into_u64(),
+            name.as_bytes(),
+            &parent.unwrap_or(0).to_le_bytes(),
+        );
         if parent.is_none() && name.contains("request") {
             let number = self.unnamed_requests.fetch_add(1, Relaxed) + 1;
-            ring::mark(Kind::Identify, id.into_u64(), Excerpt::of(format_args!("{name}-{number}")).bytes(), &[]);
+            ring::mark(
+                Kind::Identify,
+                id.into_u64(),
+                Excerpt::of(format_args!("{name}-{number}")).bytes(),
+                &[],
+            );
         }
         attributes.record(&mut fields_of(id));
     }
@@ -112,7 +128,9 @@ impl<S: Subscriber + for<'a> LookupSpan<'a>> tracing_subscriber::Layer<S> for La
 
     fn on_event(&self, event: &Event<'_>, context: Context<'_, S>) {
         let is_error = ring::is_on() && *event.metadata().level() == Level::ERROR;
-        let Some(span) = is_error.then(|| context.event_span(event)).flatten() else { return };
+        let Some(span) = is_error.then(|| context.event_span(event)).flatten() else {
+            return;
+        };
         let mut reason = Excerpt([0; LONGEST_TEXT], 0);
         event.record(&mut Visitor(|key: &str, value: fmt::Arguments<'_>| {
             let gap = if reason.1 == 0 { "" } else { ", " };

@@ -1,6 +1,8 @@
-//! What a marked program and a recorder agree on. `docs/markers.md` describes it, and a test holds `sampler.h` to it.
+//! What a marked program and a recorder agree on. `docs/markers.md` describes it, and a test holds
+//! `sampler.h` to it.
 //!
-//! This is public for the recorder alone. Programs that are already built have these numbers, so none can change.
+//! This is public for the recorder alone. Programs that are already built have these numbers, so
+//! none can change.
 
 use std::ffi::CStr;
 use std::mem::size_of;
@@ -15,9 +17,11 @@ pub const NAME: &CStr = c"sampler-markers-1";
 pub const PATH_PREFIX: &str = "/memfd:sampler-markers-";
 /// A thread takes this name for a moment, once its program has the memory.
 pub const ANNOUNCEMENT: &CStr = c"sampler-markers";
-/// The timer slack, one above the usual, that tells a launched program to wait for a recorder before its first marker.
+/// The timer slack, one above the usual, that tells a launched program to wait for a recorder
+/// before its first marker.
 pub const TIMER_SLACK: u64 = 50_001;
-/// Until a recorder answers, a ring takes markers for this many nanoseconds, in case one is on its way.
+/// Until a recorder answers, a ring takes markers for this many nanoseconds, in case one is on its
+/// way.
 pub const UNSEEN_TIME: u64 = 250_000_000;
 /// The same, in bytes.
 pub const UNSEEN_BYTES: u64 = 1 << 16;
@@ -57,7 +61,8 @@ pub struct Header {
     /// The program switches its markers off after this time, which a recorder keeps moving.
     pub deadline: AtomicU64,
     pub rings_used: AtomicU64,
-    /// The markers that no ring counts as dropped: their thread had none, or they interrupted another marker.
+    /// The markers that no ring counts as dropped: their thread had none, or they interrupted
+    /// another marker.
     pub dropped: AtomicU64,
     /// The recorder's pid.
     pub reader: AtomicU64,
@@ -86,7 +91,8 @@ pub struct Ring {
     pub more_unused: [AtomicU64; 7],
 }
 
-/// The page that follows a process's mapping of [`Shared`], at [`FIRST_RING`]. Its libraries share it, and a fork wipes it.
+/// The page that follows a process's mapping of [`Shared`], at [`FIRST_RING`]. Its libraries share
+/// it, and a fork wipes it.
 #[cfg(target_has_atomic = "64")]
 #[repr(C)]
 pub struct Private {
@@ -112,7 +118,10 @@ impl Owner {
 
     /// `None` for a free ring's.
     pub fn from_word(word: u64) -> Option<Self> {
-        (word != 0).then_some(Self { pid: (word >> 32) as i32, tid: word as i32 })
+        (word != 0).then_some(Self {
+            pid: (word >> 32) as i32,
+            tid: word as i32,
+        })
     }
 }
 
@@ -140,13 +149,20 @@ impl RecordHeader {
     #[inline]
     pub fn from_words([time, packed, number]: [u64; 3]) -> Self {
         let (first_length, second_length) = ((packed >> 16) as u16, (packed >> 32) as u16);
-        Self { time, kind: packed as u16, first_length, second_length, number }
+        Self {
+            time,
+            kind: packed as u16,
+            first_length,
+            second_length,
+            number,
+        }
     }
 
     /// Of the whole record.
     #[inline]
     pub fn record_size(self) -> usize {
-        (Self::SIZE + usize::from(self.first_length) + usize::from(self.second_length)).next_multiple_of(8)
+        (Self::SIZE + usize::from(self.first_length) + usize::from(self.second_length))
+            .next_multiple_of(8)
     }
 }
 
@@ -190,7 +206,8 @@ kinds! {
     Gap = 10,
     /// It only shows what a marker costs.
     Nothing = 11,
-    /// From here on, the number is the id of a span that isn't tied to a thread. This has its parent's as the second text.
+    /// From here on, the number is the id of a span that isn't tied to a thread. This has its
+    /// parent's as the second text.
     Open = 12,
     Enter = 13,
     Exit = 14,

@@ -1,4 +1,5 @@
-//! Names a program's phases and requests, so that the `sampler` profiler can show where each spent its time.
+//! Names a program's phases and requests, so that the `sampler` profiler can show where each spent
+//! its time.
 //!
 //! ```
 //! let _request = sampler_markers::request("42");
@@ -8,22 +9,35 @@
 //! }
 //! ```
 //!
-//! Without a recorder a marker costs a branch. Texts are copied, up to 255 bytes each. The guards belong to one thread, so
-//! async code uses the feature `tracing` instead. Except on 64-bit Linux, nothing here does anything.
+//! Without a recorder a marker costs a branch. Texts are copied, up to 255 bytes each. The guards
+//! belong to one thread, so async code uses the feature `tracing` instead. Except on 64-bit Linux,
+//! nothing here does anything.
 #![deny(missing_docs)]
 
 #[cfg(feature = "tracing")]
 mod layer;
 #[doc(hidden)]
 pub mod layout;
-#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
 mod memory;
-#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
 mod ring;
-#[cfg(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64")))]
+#[cfg(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+))]
 mod turn;
 
-#[cfg(not(all(target_os = "linux", any(target_arch = "x86_64", target_arch = "aarch64"))))]
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
 mod ring {
     pub fn is_on() -> bool {
         false

@@ -1,4 +1,5 @@
-//! Makes or finds the memory that is shared with a recorder. `docs/markers.md` describes it, and `sampler.h` does the same.
+//! Makes or finds the memory that is shared with a recorder. `docs/markers.md` describes it, and
+//! `sampler.h` does the same.
 
 use std::ffi::{c_char, c_int, c_long, c_ulong, c_void};
 use std::fs::File;
@@ -25,7 +26,8 @@ extern "C" {
         file: c_int,
         offset: c_long,
     ) -> *mut c_void;
-    fn mremap(address: *mut c_void, size: usize, new_size: usize, flags: c_int, ...) -> *mut c_void;
+    fn mremap(address: *mut c_void, size: usize, new_size: usize, flags: c_int, ...)
+        -> *mut c_void;
     fn munmap(address: *mut c_void, size: usize) -> c_int;
     fn prctl(option: c_int, ...) -> c_int;
     fn syscall(number: c_long, ...) -> c_long;
@@ -42,7 +44,13 @@ pub fn now() -> u64 {
 
 pub fn thread_id() -> i32 {
     // SAFETY: gettid takes no arguments.
-    unsafe { syscall(if cfg!(target_arch = "x86_64") { 186 } else { 178 }) as i32 }
+    unsafe {
+        syscall(if cfg!(target_arch = "x86_64") {
+            186
+        } else {
+            178
+        }) as i32
+    }
 }
 
 pub fn pause() {
@@ -53,7 +61,9 @@ pub fn pause() {
 pub fn expects_recorder() -> bool {
     const GET_TIMERSLACK: c_int = 30;
     // SAFETY: the request takes no pointer.
-    unsafe { prctl(GET_TIMERSLACK, 0_usize, 0_usize, 0_usize, 0_usize) == layout::TIMER_SLACK as c_int }
+    unsafe {
+        prctl(GET_TIMERSLACK, 0_usize, 0_usize, 0_usize, 0_usize) == layout::TIMER_SLACK as c_int
+    }
 }
 
 /// The start of a mapping that is never unmapped.
@@ -61,13 +71,21 @@ pub fn expects_recorder() -> bool {
 pub struct Memory(pub *mut u8);
 
 impl Memory {
-    /// The one that another library of this process has made. Nothing here allocates, so an allocator can mark too.
+    /// The one that another library of this process has made. Nothing here allocates, so an
+    /// allocator can mark too.
     pub fn find(mut maps: &File) -> Option<Self> {
         let header = |line: &str| {
             let (range, rest) = line.split_once(' ')?;
             let (start, end) = range.split_once('-')?;
-            let (start, end) = (usize::from_str_radix(start, 16).ok()?, usize::from_str_radix(end, 16).ok()?);
-            let (name, _deleted) = rest.strip_prefix("rw-s 00000000 ")?.split_once(" /memfd:")?.1.split_once(' ')?;
+            let (start, end) = (
+                usize::from_str_radix(start, 16).ok()?,
+                usize::from_str_radix(end, 16).ok()?,
+            );
+            let (name, _deleted) = rest
+                .strip_prefix("rw-s 00000000 ")?
+                .split_once(" /memfd:")?
+                .1
+                .split_once(' ')?;
             let is_ours = name.as_bytes() == layout::NAME.to_bytes();
             let found = (is_ours && end - start == FIRST_RING).then_some(Self(start as *mut u8));
             // Some copies of `sampler.h` map theirs before they fill it in.
@@ -90,7 +108,8 @@ impl Memory {
         }
     }
 
-    /// Mapping the file is the last step, as a fork, another library or a recorder may use it from then on.
+    /// Mapping the file is the last step, as a fork, another library or a recorder may use it from
+    /// then on.
     fn map(mut file: &File) -> Option<Self> {
         const ADD_SEALS: c_int = 1033;
         const SEAL_SHRINK_GROW: c_int = 7;
@@ -107,15 +126,34 @@ impl Memory {
             deadline: (now() + layout::UNSEEN_TIME).into(),
             ..Header::default()
         };
-        // SAFETY: the header is all words and ours alone, and every mapping that changes is the one made here.
+        // SAFETY: the header is all words and ours alone, and every mapping that changes is the one
+        // made here.
         unsafe {
-            file.write_all(std::slice::from_raw_parts(from_ref(&header).cast(), size_of_val(&header))).ok()?;
+            file.write_all(std::slice::from_raw_parts(
+                from_ref(&header).cast(),
+                size_of_val(&header),
+            ))
+            .ok()?;
             flock(file.as_raw_fd(), LOCK_SHARED);
             fcntl(file.as_raw_fd(), ADD_SEALS, SEAL_SHRINK_GROW);
-            let start = Some(mmap(null_mut(), FIRST_RING + PAGE, READ_WRITE, PRIVATE_ANONYMOUS, -1, 0))
-                .filter(|&start| start as isize != -1)?;
+            let start = Some(mmap(
+                null_mut(),
+                FIRST_RING + PAGE,
+                READ_WRITE,
+                PRIVATE_ANONYMOUS,
+                -1,
+                0,
+            ))
+            .filter(|&start| start as isize != -1)?;
             if madvise(start.add(FIRST_RING), PAGE, WIPE_ON_FORK) == 0
-                && mmap(start, FIRST_RING, READ_WRITE, SHARED_FIXED, file.as_raw_fd(), 0) == start
+                && mmap(
+                    start,
+                    FIRST_RING,
+                    READ_WRITE,
+                    SHARED_FIXED,
+                    file.as_raw_fd(),
+                    0,
+                ) == start
             {
                 return Some(Self(start.cast()));
             }
@@ -143,7 +181,13 @@ impl Memory {
             let _ = file.into_raw_fd();
             // A recorder hears of every change of a thread's name.
             prctl(GET_NAME, name.as_mut_ptr(), 0_usize, 0_usize, 0_usize);
-            prctl(SET_NAME, layout::ANNOUNCEMENT.as_ptr(), 0_usize, 0_usize, 0_usize);
+            prctl(
+                SET_NAME,
+                layout::ANNOUNCEMENT.as_ptr(),
+                0_usize,
+                0_usize,
+                0_usize,
+            );
             prctl(SET_NAME, name.as_ptr(), 0_usize, 0_usize, 0_usize);
             Some(memory)
         }
@@ -161,15 +205,19 @@ impl Memory {
         unsafe { &*self.0.add(FIRST_RING).cast() }
     }
 
-    /// The program may have closed the file, so a ring is mapped by duplicating the header and dropping what lies before it.
+    /// The program may have closed the file, so a ring is mapped by duplicating the header and
+    /// dropping what lies before it.
     pub fn open_ring(self, index: usize) -> Option<*mut u8> {
         const MAY_MOVE: c_int = 1;
-        let (known, offset) = (self.private().ring_addresses.get(index)?, layout::ring_offset(index));
+        let (known, offset) = (
+            self.private().ring_addresses.get(index)?,
+            layout::ring_offset(index),
+        );
         // SAFETY: only the new mapping is cut.
         unsafe {
             if known.load(Relaxed) == 0 {
-                let copy =
-                    Some(mremap(self.0.cast(), 0, offset + STRIDE, MAY_MOVE)).filter(|&copy| copy as isize != -1)?;
+                let copy = Some(mremap(self.0.cast(), 0, offset + STRIDE, MAY_MOVE))
+                    .filter(|&copy| copy as isize != -1)?;
                 munmap(copy, offset);
                 known.store(copy.add(offset) as u64, Relaxed);
             }

@@ -1,4 +1,5 @@
-//! Lets one thread of a process at a time look for the memory and make it. `sampler.h` follows the same rules.
+//! Lets one thread of a process at a time look for the memory and make it. `sampler.h` follows the
+//! same rules.
 
 use std::ffi::c_int;
 use std::fs::File;
@@ -15,7 +16,8 @@ extern "C" {
     fn pthread_sigmask(how: c_int, set: *const SignalSet, old: *mut SignalSet) -> c_int;
 }
 
-/// Keeps signal handlers off this thread. One that marks would wait for the thread that it has interrupted.
+/// Keeps signal handlers off this thread. One that marks would wait for the thread that it has
+/// interrupted.
 pub struct BlockedSignals(SignalSet);
 
 impl BlockedSignals {
@@ -38,7 +40,8 @@ impl Drop for BlockedSignals {
     }
 }
 
-/// Libraries share no variable, so they take turns by a lock on the process's list of mappings. A fork has another list.
+/// Libraries share no variable, so they take turns by a lock on the process's list of mappings. A
+/// fork has another list.
 pub struct LockedMaps(pub File);
 
 impl LockedMaps {

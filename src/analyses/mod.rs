@@ -26,5 +26,8 @@ pub struct Kind {
 pub const KINDS: [Kind; 4] = [samples::KIND, waits::KIND, calls::KIND, marks::KIND];
 
 pub fn start(settings: &Settings) -> Vec<Box<dyn Analysis>> {
-    KINDS.iter().filter_map(|kind| (kind.start)(settings)).collect()
+    KINDS
+        .iter()
+        .filter_map(|kind| (kind.start)(settings))
+        .collect()
 }

@@ -8,7 +8,10 @@ use crate::profile::{Profile, Sample, SampleStream, SegmentIds, StackId, ThreadI
 pub const KIND: Kind = Kind {
     start: |_| Some(Box::new(Samples)),
     streams: &[SampleRow::STREAM],
-    samples: Some(SampleStream { name: SampleRow::STREAM, read }),
+    samples: Some(SampleStream {
+        name: SampleRow::STREAM,
+        read,
+    }),
     load: |_| Ok(()),
     is_local: true,
 };
@@ -39,14 +42,44 @@ impl Row for SampleRow {
 struct Samples;
 
 impl Analysis for Samples {
-    fn sampled(&mut self, &Sampled { stamp, thread, stack, event, weight }: &Sampled, context: &mut Context) {
+    fn sampled(
+        &mut self,
+        &Sampled {
+            stamp,
+            thread,
+            stack,
+            event,
+            weight,
+        }: &Sampled,
+        context: &mut Context,
+    ) {
         let time = context.segment.time(stamp.time);
-        context.segment.push(SampleRow { time, weight, thread, stack, cpu: stamp.cpu, event });
+        context.segment.push(SampleRow {
+            time,
+            weight,
+            thread,
+            stack,
+            cpu: stamp.cpu,
+            event,
+        });
     }
 }
 
-fn read(blocks: &mut Blocks<'_>, ids: &SegmentIds, _: &Profile, samples: &mut Vec<Sample>) -> Option<()> {
-    for SampleRow { time, weight, thread, stack, cpu, event } in blocks.take()? {
+fn read(
+    blocks: &mut Blocks<'_>,
+    ids: &SegmentIds,
+    _: &Profile,
+    samples: &mut Vec<Sample>,
+) -> Option<()> {
+    for SampleRow {
+        time,
+        weight,
+        thread,
+        stack,
+        cpu,
+        event,
+    } in blocks.take()?
+    {
         samples.push(Sample {
             time: ids.time(time),
             weight: ids.weight(event, weight),

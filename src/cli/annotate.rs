@@ -45,10 +45,20 @@ pub fn run(flags: Flags) -> Result<()> {
     let profile = flags.reading.open()?;
     let selection = Selection::new(&profile, &flags.reading.filters(), Apart::Nothing)?;
     let wants_code = flags.asm || flags.format == Format::Json;
-    let request = Request { function: &flags.function, nth: flags.nth, sources: &flags.reading.source, wants_code };
+    let request = Request {
+        function: &flags.function,
+        nth: flags.nth,
+        sources: &flags.reading.source,
+        wants_code,
+    };
     let annotation = annotate::annotate(&selection, &request, &flags.reading.search()?)?;
     output::to_stdout(|output| match flags.format {
-        Format::Table => annotate::write_text(&annotation, &selection, console::screen_of(&io::stdout()), output),
+        Format::Table => annotate::write_text(
+            &annotation,
+            &selection,
+            console::screen_of(&io::stdout()),
+            output,
+        ),
         Format::Json => annotate::write_json(&annotation, &selection, output),
     })?;
     console::advise(&annotation.advice);

@@ -5,9 +5,18 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 use crate::choice::{Choice, Choices};
 
 pub fn choose<T: Choices + Clone + Send + Sync + 'static>() -> impl TypedValueParser<Value = T> {
-    let value = |Choice { name, aliases, help, .. }| {
+    let value = |Choice {
+                     name,
+                     aliases,
+                     help,
+                     ..
+                 }| {
         let value = PossibleValue::new(name).aliases(aliases);
-        if help.is_empty() { value } else { value.help(help) }
+        if help.is_empty() {
+            value
+        } else {
+            value.help(help)
+        }
     };
     PossibleValuesParser::new(T::choices().into_iter().map(value))
         .try_map(|name| T::named(&name).ok_or("it is unknown"))

@@ -1,4 +1,5 @@
-//! What happens once a recording has been written: the last names are added, and the user hears how it went.
+//! What happens once a recording has been written: the last names are added, and the user hears how
+//! it went.
 
 use std::fs::File;
 use std::io;
@@ -18,8 +19,8 @@ use crate::units::{counted, show_nanoseconds, show_size};
 use crate::views::render::{self, Screen};
 use crate::views::{self, Advice, Query, Shape, View};
 
-/// Adds the names that only `search` has, now that waiting for them costs no samples. Gives the profile and its size,
-/// unless it went to a device or a pipe.
+/// Adds the names that only `search` has, now that waiting for them costs no samples. Gives the
+/// profile and its size, unless it went to a device or a pipe.
 pub fn complete(file: &File, name: &Text, search: Search) -> Result<Option<(Profile, u64)>> {
     if !file.metadata()?.is_file() {
         return Ok(None);
@@ -27,7 +28,8 @@ pub fn complete(file: &File, name: &Text, search: Search) -> Result<Option<(Prof
     let mut profile = store::read(name.as_path(), file.try_clone()?)?;
     let names = symbolize::fill_in(&profile, search);
     if !names.is_empty() {
-        store::append_names(file, &profile, names.clone()).map_err(|error| cannot_write(name, &error, true))?;
+        store::append_names(file, &profile, names.clone())
+            .map_err(|error| cannot_write(name, &error, true))?;
         profile.add_names(names);
     }
     Ok(Some((profile, file.metadata()?.len())))
@@ -35,16 +37,25 @@ pub fn complete(file: &File, name: &Text, search: Search) -> Result<Option<(Prof
 
 /// Only what is wrong with the recording as a whole.
 pub fn warn(profile: &Profile) -> Result<()> {
-    let mut advice = views::about_recordings(&Selection::new(profile, &Filters::default(), Apart::Nothing)?);
+    let mut advice = views::about_recordings(&Selection::new(
+        profile,
+        &Filters::default(),
+        Apart::Nothing,
+    )?);
     advice.retain(|item| matches!(item, Advice::Warning(_)));
     console::advise(&advice);
     Ok(())
 }
 
 pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) -> Result<()> {
-    let (selection, screen) =
-        (Selection::new(profile, &Filters::default(), Apart::Nothing)?, console::screen_of(&io::stderr()));
-    let (samples, elapsed) = (selection.total().samples, show_nanoseconds(profile.elapsed()));
+    let (selection, screen) = (
+        Selection::new(profile, &Filters::default(), Apart::Nothing)?,
+        console::screen_of(&io::stderr()),
+    );
+    let (samples, elapsed) = (
+        selection.total().samples,
+        show_nanoseconds(profile.elapsed()),
+    );
     let title = format!(
         "{verb} {} of {} in {elapsed} to {} ({})",
         counted(samples, "sample"),
@@ -58,12 +69,25 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
     let query = Query {
         view: View::called(if hardly_ran { "waits" } else { "hotspot" }),
         filters: Filters::default(),
-        shape: Shape { for_people: true, self_only: true, limit: Some(5), ..Shape::default() },
+        shape: Shape {
+            for_people: true,
+            self_only: true,
+            limit: Some(5),
+            ..Shape::default()
+        },
     };
-    let selection = if hardly_ran { query.select(profile)? } else { selection };
+    let selection = if hardly_ran {
+        query.select(profile)?
+    } else {
+        selection
+    };
     if selection.total().samples > 0 {
         let report = query.view.build(&selection, &query.shape)?;
-        let _ = render::write_table(&report.tables[0], screen, &mut io::LineWriter::new(io::stderr()));
+        let _ = render::write_table(
+            &report.tables[0],
+            screen,
+            &mut io::LineWriter::new(io::stderr()),
+        );
         console::say(&views::verdict(&selection));
     }
     // That was said when the recording began.
@@ -71,23 +95,34 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
     advice.retain(|item| !item.text().contains(Engine::TIMER_LACKS));
     console::advise(&advice);
     let next = match () {
-        () if selection.calls.edges().is_some_and(|edges| !edges.is_empty()) => {
+        () if selection
+            .calls
+            .edges()
+            .is_some_and(|edges| !edges.is_empty()) =>
+        {
             ["report --view calls", "report --view call-site"]
         }
         () if MarkFacts::of(profile).count > 0 => ["report --view spans", "report --view requests"],
-        () if selection.wait_event().is_some() => ["report --view waits", "flamegraph --event wall"],
+        () if selection.wait_event().is_some() => {
+            ["report --view waits", "flamegraph --event wall"]
+        }
         () if samples > 0 => ["report --view hotspot", "flamegraph"],
         () => return Ok(()),
     };
     let [first, second] = next.map(|command| format!("sampler {command}{}", input_flag(path)));
-    console::say(&format!("{} {first}   or   {second}", screen.paint(Screen::BOLD, "Next:")));
+    console::say(&format!(
+        "{} {first}   or   {second}",
+        screen.paint(Screen::BOLD, "Next:")
+    ));
     Ok(())
 }
 
 /// What a later command needs to find the recording at `path`.
 pub fn input_flag(path: Option<&Path>) -> String {
     let path = path.filter(|&path| path != Path::new(DEFAULT_RECORDING));
-    path.map_or(String::new(), |path| format!(" -i {}", quoted(&os_text(path))))
+    path.map_or(String::new(), |path| {
+        format!(" -i {}", quoted(&os_text(path)))
+    })
 }
 
 /// A word as a shell would need it.
@@ -97,11 +132,23 @@ pub fn quoted(word: &Text) -> String {
         return format!("$'{}'", raw.escape_ascii());
     }
     let is_plain = !word.is_empty()
-        && word.chars().all(|character| character.is_alphanumeric() || "-_./=:,+@%".contains(character));
-    if is_plain { word } else { format!("'{}'", word.replace('\'', r"'\''")) }
+        && word
+            .chars()
+            .all(|character| character.is_alphanumeric() || "-_./=:,+@%".contains(character));
+    if is_plain {
+        word
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
 }
 
 pub fn cannot_write(name: &Text, error: &io::Error, is_readable: bool) -> anyhow::Error {
-    let kept = if is_readable { "what was written until then can be read; " } else { "" };
-    anyhow!("can't write {name}: {error}\nhint: {kept}free some space, or choose another place with -o")
+    let kept = if is_readable {
+        "what was written until then can be read; "
+    } else {
+        ""
+    };
+    anyhow!(
+        "can't write {name}: {error}\nhint: {kept}free some space, or choose another place with -o"
+    )
 }

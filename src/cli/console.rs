@@ -15,9 +15,14 @@ pub fn is_capable_terminal(stream: &impl IsTerminal) -> bool {
 }
 
 pub fn screen_of(stream: &(impl IsTerminal + AsFd)) -> Screen {
-    let width = terminal_size::terminal_size_of(stream).map_or(80, |(width, _)| usize::from(width.0));
-    let has_color = is_capable_terminal(stream) && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
-    Screen { width: stream.is_terminal().then_some(width), has_color }
+    let width =
+        terminal_size::terminal_size_of(stream).map_or(80, |(width, _)| usize::from(width.0));
+    let has_color = is_capable_terminal(stream)
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    Screen {
+        width: stream.is_terminal().then_some(width),
+        has_color,
+    }
 }
 
 /// A closed stderr is no reason to fail.
@@ -27,8 +32,10 @@ pub fn say(text: &str) {
 
 fn labelled(label: &str, style: Style, text: &str) {
     let screen = screen_of(&io::stderr());
-    let text =
-        printable_except(text, &['\n']).replace("\nhint:", &format!("\n{}", screen.paint(Screen::BOLD, "hint:")));
+    let text = printable_except(text, &['\n']).replace(
+        "\nhint:",
+        &format!("\n{}", screen.paint(Screen::BOLD, "hint:")),
+    );
     say(&format!("{} {text}", screen.paint(style.bold(), label)));
 }
 
@@ -57,7 +64,11 @@ pub fn announce(notice: Notice<'_>) {
     match notice {
         Notice::Warning(text) => warn(text),
         Notice::Progress(text) if is_capable_terminal(&io::stderr()) => {
-            let _ = write!(io::stderr(), "\r\x1b[K{}", screen_of(&io::stderr()).fit(text));
+            let _ = write!(
+                io::stderr(),
+                "\r\x1b[K{}",
+                screen_of(&io::stderr()).fit(text)
+            );
         }
         Notice::Progress(_) => {}
     }

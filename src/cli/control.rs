@@ -12,7 +12,8 @@ use crate::sampler::{self, Request};
 /// Pause, resume or stop a running recorder
 #[derive(clap::Args)]
 #[command(
-    after_help = "Example:\n  sampler record --paused -- ./server &\n  sampler control resume; ./load-test; sampler control stop"
+    after_help = "Example:\n  sampler record --paused -- ./server &\n  sampler control resume; \
+                  ./load-test; sampler control stop"
 )]
 pub struct Flags {
     /// What to ask of it

@@ -54,51 +54,99 @@ pub struct Flags {
 
 /// Each file is a run, or with `--repeat` several.
 fn runs<'a>(profiles: &'a [Profile], filters: &Filters) -> Result<Vec<Selection<'a>>> {
-    let runs = profiles.iter().flat_map(|profile| profile.runs().into_iter().map(move |run| (profile, run)));
-    runs.map(|(profile, run)| Selection::new(profile, &Filters { run: Some(run), ..filters.clone() }, Apart::Nothing))
-        .collect()
+    let runs = profiles
+        .iter()
+        .flat_map(|profile| profile.runs().into_iter().map(move |run| (profile, run)));
+    runs.map(|(profile, run)| {
+        Selection::new(
+            profile,
+            &Filters {
+                run: Some(run),
+                ..filters.clone()
+            },
+            Apart::Nothing,
+        )
+    })
+    .collect()
 }
 
 pub fn run(flags: Flags) -> Result<u8> {
     if !flags.reading.input.is_empty() {
-        return Err(
-            WrongCall("diff has two sides\nhint: name them as OLD NEW, or with --old and --new".to_owned()).into()
-        );
+        return Err(WrongCall(
+            "diff has two sides\nhint: name them as OLD NEW, or with --old and --new".to_owned(),
+        )
+        .into());
     }
     let paths = match &flags.pair[..] {
         [old, new] => [vec![old.clone()], vec![new.clone()]],
-        _ if flags.old.is_empty() => {
-            [format!("{DEFAULT_RECORDING}.old"), DEFAULT_RECORDING.to_owned()].map(|path| vec![path.into()])
-        }
+        _ if flags.old.is_empty() => [
+            format!("{DEFAULT_RECORDING}.old"),
+            DEFAULT_RECORDING.to_owned(),
+        ]
+        .map(|path| vec![path.into()]),
         _ => [flags.old, flags.new],
     };
-    let open =
-        |paths: &[PathBuf]| paths.chunks(1).map(|path| flags.reading.open_these(path)).collect::<Result<Vec<_>>>();
+    let open = |paths: &[PathBuf]| {
+        paths
+            .chunks(1)
+            .map(|path| flags.reading.open_these(path))
+            .collect::<Result<Vec<_>>>()
+    };
     let (old, new, filters) = (open(&paths[0])?, open(&paths[1])?, flags.reading.filters());
     let select = |filters| anyhow::Ok((runs(&old, filters)?, runs(&new, filters)?));
     let (old, new) = select(&filters)?;
-    let shared = Filters { event: diff::shared_event([&old, &new]), ..filters.clone() };
-    let (old, new) = if shared.event.is_some() && filters.event.is_none() { select(&shared)? } else { (old, new) };
+    let shared = Filters {
+        event: diff::shared_event([&old, &new]),
+        ..filters.clone()
+    };
+    let (old, new) = if shared.event.is_some() && filters.event.is_none() {
+        select(&shared)?
+    } else {
+        (old, new)
+    };
     let sides = [&old[..], &new[..]];
     let comparison = diff::compare(sides, flags.function.as_ref())?;
-    let (screen, for_people) = (console::screen_of(&io::stdout()), flags.format == Format::Table);
-    let limit = flags.limit.or((for_people && screen.width.is_some()).then_some(SCREENFUL)).filter(|&limit| limit > 0);
-    let report = comparison.report(sides, &Shape { for_people, limit, ..Shape::default() });
+    let (screen, for_people) = (
+        console::screen_of(&io::stdout()),
+        flags.format == Format::Table,
+    );
+    let limit = flags
+        .limit
+        .or((for_people && screen.width.is_some()).then_some(SCREENFUL))
+        .filter(|&limit| limit > 0);
+    let report = comparison.report(
+        sides,
+        &Shape {
+            for_people,
+            limit,
+            ..Shape::default()
+        },
+    );
     output::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
     if let Some(path) = &flags.flamegraph {
         output::to_path(path, |output| views::differential(sides, output))?;
     }
     // One run of each side speaks for the others.
     let mut advice = views::advise(&old[0], false);
-    advice.extend(views::advise(&new[0], false).into_iter().filter(|item| !advice.contains(item)).collect::<Vec<_>>());
+    advice.extend(
+        views::advise(&new[0], false)
+            .into_iter()
+            .filter(|item| !advice.contains(item))
+            .collect::<Vec<_>>(),
+    );
     advice.retain(|item| matches!(item, Advice::Warning(_)));
     console::advise(&advice);
     console::advise(&comparison.advice);
-    Ok(match flags.fail_above.filter(|&percent| comparison.is_slower_than(percent)) {
-        Some(percent) => {
-            console::warn(&format!("slower by more than {percent}%"));
-            REGRESSED
-        }
-        None => 0,
-    })
+    Ok(
+        match flags
+            .fail_above
+            .filter(|&percent| comparison.is_slower_than(percent))
+        {
+            Some(percent) => {
+                console::warn(&format!("slower by more than {percent}%"));
+                REGRESSED
+            }
+            None => 0,
+        },
+    )
 }

@@ -23,7 +23,11 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let (findings, screen) = (sampler::examine(), console::screen_of(&io::stdout()));
     if flags.format == Format::Table {
-        return output::to_stdout(|output| findings.iter().try_for_each(|finding| write(finding, screen, output)));
+        return output::to_stdout(|output| {
+            findings
+                .iter()
+                .try_for_each(|finding| write(finding, screen, output))
+        });
     }
     let table = Builder::new("", &findings, &Shape::default())
         .field("check", |finding| finding.check)
@@ -31,12 +35,36 @@ pub fn run(flags: Flags) -> Result<()> {
         .field("detail", |finding| finding.detail.as_str())
         .field("fix", |finding| finding.fix.as_deref())
         .finish();
-    output::to_stdout(|output| render::write(&Report::plain("doctor", table), flags.format, screen, output))
+    output::to_stdout(|output| {
+        render::write(
+            &Report::plain("doctor", table),
+            flags.format,
+            screen,
+            output,
+        )
+    })
 }
 
 /// A fix is a command to copy, so it is never shortened.
 fn write(finding: &Finding, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
-    let (mark, color) = if finding.fix.is_none() { ("ok", AnsiColor::Green) } else { ("no", AnsiColor::Yellow) };
-    writeln!(output, "{}  {:19} {}", screen.paint(color.on_default().bold(), mark), finding.check, finding.detail)?;
-    finding.fix.iter().try_for_each(|fix| writeln!(output, "{:24}{} {fix}", "", screen.paint(Screen::BOLD, "fix:")))
+    let (mark, color) = if finding.fix.is_none() {
+        ("ok", AnsiColor::Green)
+    } else {
+        ("no", AnsiColor::Yellow)
+    };
+    writeln!(
+        output,
+        "{}  {:19} {}",
+        screen.paint(color.on_default().bold(), mark),
+        finding.check,
+        finding.detail
+    )?;
+    finding.fix.iter().try_for_each(|fix| {
+        writeln!(
+            output,
+            "{:24}{} {fix}",
+            "",
+            screen.paint(Screen::BOLD, "fix:")
+        )
+    })
 }

@@ -21,18 +21,41 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<()> {
     let (catalog, support) = (Catalog::of_this_machine(), Support::find());
-    let is_supported =
-        |name: &String| catalog.parse(std::slice::from_ref(name)).is_ok_and(|events| support.has(&events[0]));
-    let mut rows: Vec<_> =
-        catalog.listing().into_iter().map(|(name, kind)| (is_supported(&name), name, kind)).collect();
+    let is_supported = |name: &String| {
+        catalog
+            .parse(std::slice::from_ref(name))
+            .is_ok_and(|events| support.has(&events[0]))
+    };
+    let mut rows: Vec<_> = catalog
+        .listing()
+        .into_iter()
+        .map(|(name, kind)| (is_supported(&name), name, kind))
+        .collect();
     rows.sort_by_key(|(is_supported, ..)| !is_supported);
-    let table = Builder::new("Events", &rows, &Shape { for_people: flags.format == Format::Table, ..Shape::default() })
-        .both("event", "Event", Style::Name, |(_, name, _)| name.as_str())
-        .both("supported", "Supported", Style::Plain, |(is_supported, ..)| *is_supported)
-        .both("kind", "Kind", Style::Aside, |(.., kind)| *kind)
-        .finish();
+    let table = Builder::new(
+        "Events",
+        &rows,
+        &Shape {
+            for_people: flags.format == Format::Table,
+            ..Shape::default()
+        },
+    )
+    .both("event", "Event", Style::Name, |(_, name, _)| name.as_str())
+    .both(
+        "supported",
+        "Supported",
+        Style::Plain,
+        |(is_supported, ..)| *is_supported,
+    )
+    .both("kind", "Kind", Style::Aside, |(.., kind)| *kind)
+    .finish();
     output::to_stdout(|output| {
-        render::write(&Report::plain("events", table), flags.format, console::screen_of(&io::stdout()), output)
+        render::write(
+            &Report::plain("events", table),
+            flags.format,
+            console::screen_of(&io::stdout()),
+            output,
+        )
     })?;
     if !rows.iter().any(|(is_supported, ..)| *is_supported) {
         console::warn("nothing can be sampled here; `sampler doctor` says why");

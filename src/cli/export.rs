@@ -37,7 +37,8 @@ pub struct Flags {
     /// Give each stack's number of samples instead of its weight
     #[arg(long)]
     samples: bool,
-    /// The file to write, gzipped if it ends in .gz [default: stdout; in a terminal, profile.* unless folded]
+    /// The file to write, gzipped if it ends in .gz [default: stdout; in a terminal, profile.*
+    /// unless folded]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -51,8 +52,15 @@ pub fn run(flags: Flags) -> Result<()> {
         Format::Speedscope if io::stdout().is_terminal() => "profile.speedscope.json",
         _ => "-",
     };
-    let (path, profile) = (flags.output.as_deref().unwrap_or(Path::new(default)), flags.reading.open()?);
-    let apart = if flags.format == Format::Pprof { Apart::Threads } else { Apart::Nothing };
+    let (path, profile) = (
+        flags.output.as_deref().unwrap_or(Path::new(default)),
+        flags.reading.open()?,
+    );
+    let apart = if flags.format == Format::Pprof {
+        Apart::Threads
+    } else {
+        Apart::Nothing
+    };
     let selection = Selection::new(&profile, &flags.reading.filters(), apart)?;
     let write = |output: &mut dyn Write| match flags.format {
         Format::Folded => export::folded(&selection, flags.samples, output),
@@ -61,10 +69,15 @@ pub fn run(flags: Flags) -> Result<()> {
         Format::Speedscope => export::speedscope(&selection, flags.samples, output),
     };
     output::to_path(path, |output| {
-        if flags.format != Format::Pprof && path.extension().is_none_or(|extension| extension != "gz") {
+        if flags.format != Format::Pprof
+            && path.extension().is_none_or(|extension| extension != "gz")
+        {
             return write(output);
         }
-        let mut packer = io::BufWriter::new(flate2::write::GzEncoder::new(output, flate2::Compression::default()));
+        let mut packer = io::BufWriter::new(flate2::write::GzEncoder::new(
+            output,
+            flate2::Compression::default(),
+        ));
         write(&mut packer)?;
         packer.into_inner()?.finish().map(drop)
     })?;

@@ -41,10 +41,16 @@ pub fn run(flags: Flags) -> Result<()> {
         if outcome.status != 0 {
             console::warn(&format!("the command ended with status {}", outcome.status));
         }
-        flags.reading.complete(outcome.profile.context("the recording can't be read back")?)?
+        flags.reading.complete(
+            outcome
+                .profile
+                .context("the recording can't be read back")?,
+        )?
     };
     let selection = Selection::new(&profile, &filters, Apart::Nothing)?;
-    output::to_path(&flags.output, |output| views::flamegraph(&selection, flags.reverse, output))?;
+    output::to_path(&flags.output, |output| {
+        views::flamegraph(&selection, flags.reverse, output)
+    })?;
     console::advise(&views::advise(&selection, false));
     if flags.output != Path::new("-") {
         console::say(&format!(

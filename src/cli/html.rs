@@ -38,7 +38,9 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let is_piped = flags.output == Path::new("-");
     if flags.open && is_piped {
-        return Err(WrongCall("--open needs a file\nhint: give -o a path instead of -".to_owned()).into());
+        return Err(
+            WrongCall("--open needs a file\nhint: give -o a path instead of -".to_owned()).into(),
+        );
     }
     output::check(&flags.output)?;
     let (profile, filters) = (flags.reading.open()?, flags.reading.filters());
@@ -47,23 +49,44 @@ pub fn run(flags: Flags) -> Result<()> {
         has_assembly: !flags.no_asm,
         with_idle: filters.keeps_idle(),
     };
-    let selection = Selection::new(&profile, &Filters { with_idle: true, ..filters }, Apart::Nothing)?;
+    let selection = Selection::new(
+        &profile,
+        &Filters {
+            with_idle: true,
+            ..filters
+        },
+        Apart::Nothing,
+    )?;
     let advice = views::advise(&selection, false);
     let page = Page::new(&selection, &advice, &wanted, &flags.reading.search()?)?;
     output::to_path(&flags.output, |output| page.write(output))?;
     console::advise(&advice);
     if page.with_source > 0 {
         let functions = counted(page.with_source as u64, "sampled function");
-        console::note(&format!("the page holds the source of {functions}; --no-source leaves that out"));
+        console::note(&format!(
+            "the page holds the source of {functions}; --no-source leaves that out"
+        ));
     }
     if !is_piped {
-        console::say(&format!("Wrote {}. It opens in any browser, without a network.", os_text(&flags.output)));
+        console::say(&format!(
+            "Wrote {}. It opens in any browser, without a network.",
+            os_text(&flags.output)
+        ));
     }
     if flags.open {
-        let browser = std::env::var_os("BROWSER").filter(|name| !name.is_empty()).unwrap_or_else(|| "xdg-open".into());
+        let browser = std::env::var_os("BROWSER")
+            .filter(|name| !name.is_empty())
+            .unwrap_or_else(|| "xdg-open".into());
         let mut command = Command::new(&browser);
-        if let Err(error) = command.arg(std::path::absolute(&flags.output)?).stdin(Stdio::null()).spawn() {
-            console::warn(&format!("can't run {}: {error}; set BROWSER, or open the file yourself", os_text(browser)));
+        if let Err(error) = command
+            .arg(std::path::absolute(&flags.output)?)
+            .stdin(Stdio::null())
+            .spawn()
+        {
+            console::warn(&format!(
+                "can't run {}: {error}; set BROWSER, or open the file yourself",
+                os_text(browser)
+            ));
         }
     }
     Ok(())

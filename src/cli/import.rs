@@ -34,15 +34,23 @@ pub struct Flags {
 pub fn run(flags: Flags) -> Result<()> {
     let is_piped = flags.output == Path::new("-");
     if is_piped && std::io::IsTerminal::is_terminal(&std::io::stdout()) {
-        return Err(WrongCall("a recording isn't text\nhint: give -o a file, or redirect stdout".to_owned()).into());
+        return Err(WrongCall(
+            "a recording isn't text\nhint: give -o a file, or redirect stdout".to_owned(),
+        )
+        .into());
     }
     let Input::Perf(import) = input::open(&flags.input, reading::search(&flags.symbols)?)? else {
         bail!(
-            "{} is not a perf.data file\nhint: name one that `perf record` wrote; sampler's own need no import",
+            "{} is not a perf.data file\nhint: name one that `perf record` wrote; sampler's own \
+             need no import",
             os_text(&flags.input)
         );
     };
-    let mut destination = if is_piped { Destination::scratch() } else { Destination::claim(&flags.output) }?;
+    let mut destination = if is_piped {
+        Destination::scratch()
+    } else {
+        Destination::claim(&flags.output)
+    }?;
     input::convert(&flags.input, *import, destination.file())?;
     destination.commit()?;
     let (name, search) = (os_text(&flags.output), reading::search(&flags.symbols)?);
@@ -54,7 +62,9 @@ pub fn run(flags: Flags) -> Result<()> {
     }
     if is_piped {
         std::io::Seek::rewind(&mut destination.file())?;
-        super::output::to_stdout(|output| std::io::copy(&mut destination.file(), output).map(drop))?;
+        super::output::to_stdout(|output| {
+            std::io::copy(&mut destination.file(), output).map(drop)
+        })?;
     }
     Ok(())
 }

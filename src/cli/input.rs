@@ -35,7 +35,14 @@ pub fn open(path: &Path, search: Search) -> Result<Input> {
         true => (machine::modified(&found) as u64, found.uid()),
         false => (machine::calendar_now(), nix::unistd::geteuid().as_raw()),
     };
-    let perf = |source| Input::Perf(Box::new(Import { source, written, owner, search }));
+    let perf = |source| {
+        Input::Perf(Box::new(Import {
+            source,
+            written,
+            owner,
+            search,
+        }))
+    };
     let mut start = [0; 16];
     if !found.is_file() {
         let length = io::copy(&mut (&file).take(16), &mut start.as_mut_slice())?;
@@ -43,15 +50,27 @@ pub fn open(path: &Path, search: Search) -> Result<Input> {
         if is_pipe_mode(&start) {
             return Ok(perf(Source::Pipe(Box::new(whole))));
         }
-        // The other formats are read out of order. Of anything else, the start is enough to say that it is foreign.
+        // The other formats are read out of order. Of anything else, the start is enough to say
+        // that it is foreign.
         file = Destination::scratch()?.file().try_clone()?;
-        let limit = if is_perf_data(&start) || start.starts_with(b"SAMPLER") { u64::MAX } else { length };
+        let limit = if is_perf_data(&start) || start.starts_with(b"SAMPLER") {
+            u64::MAX
+        } else {
+            length
+        };
         io::copy(&mut whole.by_ref().take(limit), &mut file).map_err(|error| {
-            anyhow!("can't keep a copy of the input: {error}\nhint: set TMPDIR to a folder with more room")
+            anyhow!(
+                "can't keep a copy of the input: {error}\nhint: set TMPDIR to a folder with more \
+                 room"
+            )
         })?;
     }
     file.read_at(&mut start, 0)?;
-    Ok(if is_perf_data(&start) { perf(Source::File(file, parts)) } else { Input::Recording(file) })
+    Ok(if is_perf_data(&start) {
+        perf(Source::File(file, parts))
+    } else {
+        Input::Recording(file)
+    })
 }
 
 /// A perf.data file is converted first.
@@ -73,31 +92,40 @@ fn open_path(path: &Path) -> Result<(File, Vec<File>)> {
     if path == Path::new("-") {
         if io::stdin().is_terminal() {
             bail!(
-                "- reads from a pipe, and stdin is a terminal\nhint: as in `perf record -o - ./app | sampler report -i -`"
+                "- reads from a pipe, and stdin is a terminal\nhint: as in `perf record -o - \
+                 ./app | sampler report -i -`"
             );
         }
         return Ok((io::stdin().as_fd().try_clone_to_owned()?.into(), Vec::new()));
     }
     if let Ok(file) = untrusted::open_regular(&path.join("data")) {
-        let parts = (0..).map_while(|number| untrusted::open_regular(&path.join(format!("data.{number}"))).ok());
+        let parts = (0..)
+            .map_while(|number| untrusted::open_regular(&path.join(format!("data.{number}"))).ok());
         return Ok((file, parts.collect()));
     }
     // Without O_NONBLOCK, opening a FIFO would wait for a writer.
-    let file = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path).map_err(|error| {
-        let hint = match error.kind() {
-            io::ErrorKind::NotFound if path.ends_with("sampler.data") && fs::exists("perf.data").unwrap_or(false) => {
-                "to read perf's recording, add `-i perf.data`".to_owned()
-            }
-            io::ErrorKind::NotFound => {
-                "record one with `sampler record -- COMMAND`, or name another with -i".to_owned()
-            }
-            io::ErrorKind::PermissionDenied => {
-                format!("only its owner can read a recording; try `sudo chown $USER {name}`")
-            }
-            _ => "name another recording with -i".to_owned(),
-        };
-        anyhow!("can't open {name}: {error}\nhint: {hint}")
-    })?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK)
+        .open(path)
+        .map_err(|error| {
+            let hint = match error.kind() {
+                io::ErrorKind::NotFound
+                    if path.ends_with("sampler.data")
+                        && fs::exists("perf.data").unwrap_or(false) =>
+                {
+                    "to read perf's recording, add `-i perf.data`".to_owned()
+                }
+                io::ErrorKind::NotFound => "record one with `sampler record -- COMMAND`, or name \
+                                            another with -i"
+                    .to_owned(),
+                io::ErrorKind::PermissionDenied => {
+                    format!("only its owner can read a recording; try `sudo chown $USER {name}`")
+                }
+                _ => "name another recording with -i".to_owned(),
+            };
+            anyhow!("can't open {name}: {error}\nhint: {hint}")
+        })?;
     let kind = file.metadata()?.file_type();
     if !kind.is_file() && !kind.is_fifo() {
         bail!("{name} is not a regular file\nhint: give -i the file that `sampler record` wrote");
@@ -111,14 +139,21 @@ pub fn convert(path: &Path, import: Import, file: &File) -> Result<()> {
     let (name, mut next) = (os_text(path), Instant::now() + Duration::from_millis(200));
     let mut was_shown = false;
     let sink = FileSink::new(file.try_clone()?).map_err(|error| {
-        anyhow!("can't write the recording: {error}\nhint: free some space, or choose another place")
+        anyhow!(
+            "can't write the recording: {error}\nhint: free some space, or choose another place"
+        )
     })?;
     let outcome = collect::import(import, analyses::start, Box::new(sink), |read, size| {
         if Instant::now() >= next {
             (next, was_shown) = (Instant::now() + Duration::from_millis(100), true);
             let share = size.map(|size| percent(read, size));
-            let gauge = share.map_or(String::new(), |share| format!("▕{:<10}▏ {share:3.0}%  ", bar(share)));
-            console::announce(Notice::Progress(&format!("{gauge}{} of {name} read", show_size(read))));
+            let gauge = share.map_or(String::new(), |share| {
+                format!("▕{:<10}▏ {share:3.0}%  ", bar(share))
+            });
+            console::announce(Notice::Progress(&format!(
+                "{gauge}{} of {name} read",
+                show_size(read)
+            )));
         }
     });
     if was_shown {

@@ -36,6 +36,12 @@ pub fn completions(flags: Completions) -> Result<()> {
 }
 
 pub fn man(Man { folder }: Man) -> Result<()> {
-    let written = std::fs::create_dir_all(&folder).and_then(|()| clap_mangen::generate_to(Cli::command(), &folder));
-    written.map_err(|error| anyhow!("can't write to {}: {error}\nhint: name a folder of your own", os_text(&folder)))
+    let written = std::fs::create_dir_all(&folder)
+        .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder));
+    written.map_err(|error| {
+        anyhow!(
+            "can't write to {}: {error}\nhint: name a folder of your own",
+            os_text(&folder)
+        )
+    })
 }

@@ -67,18 +67,28 @@ enum Command {
 #[error("{0}")]
 struct WrongCall(String);
 
-/// `record` passes on its command's status, so it keeps its own failures to the numbers that `env` and `timeout` use.
+/// `record` passes on its command's status, so it keeps its own failures to the numbers that `env`
+/// and `timeout` use.
 const RECORD_FAILED: u8 = 125;
 
 /// Returns the exit status.
 pub fn run() -> u8 {
-    env_logger::Builder::new().filter_level(log::LevelFilter::Off).parse_env("SAMPLER_LOG").init();
-    let is_record = std::env::args_os().nth(1).is_some_and(|word| word == "record");
+    env_logger::Builder::new()
+        .filter_level(log::LevelFilter::Off)
+        .parse_env("SAMPLER_LOG")
+        .init();
+    let is_record = std::env::args_os()
+        .nth(1)
+        .is_some_and(|word| word == "record");
     let command = match Cli::try_parse() {
         Ok(cli) => cli.command,
         Err(error) => {
             let _ = error.print();
-            return if is_record && error.exit_code() != 0 { RECORD_FAILED } else { error.exit_code() as u8 };
+            return if is_record && error.exit_code() != 0 {
+                RECORD_FAILED
+            } else {
+                error.exit_code() as u8
+            };
         }
     };
     let outcome = match command {

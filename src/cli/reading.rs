@@ -21,7 +21,8 @@ pub const DEFAULT_RECORDING: &str = "sampler.data";
 #[derive(clap::Args)]
 #[group(id = "reading")]
 pub struct Flags {
-    /// The recording or perf.data file to read; - is stdin; several are read as one profile [default: sampler.data]
+    /// The recording or perf.data file to read; - is stdin; several are read as one profile
+    /// [default: sampler.data]
     #[arg(short, long, value_name = "FILE")]
     pub input: Vec<PathBuf>,
     /// The event to show [default: the first that has samples]
@@ -82,14 +83,18 @@ pub struct Flags {
 }
 
 pub fn numbers(lists: &[NumberList]) -> Vec<u32> {
-    lists.iter().flat_map(|list| list.0.iter().copied()).collect()
+    lists
+        .iter()
+        .flat_map(|list| list.0.iter().copied())
+        .collect()
 }
 
 /// `folders` are those of `--symbols`.
 pub fn search(folders: &[PathBuf]) -> Result<Search> {
     if let Some(missing) = folders.iter().find(|folder| !folder.exists()) {
         bail!(
-            "--symbols {} doesn't exist\nhint: name the folder that holds the unstripped binaries or debug files",
+            "--symbols {} doesn't exist\nhint: name the folder that holds the unstripped binaries \
+             or debug files",
             os_text(missing)
         );
     }
@@ -103,12 +108,21 @@ impl Flags {
 
     pub fn open(&self) -> Result<Profile> {
         let default = [PathBuf::from(DEFAULT_RECORDING)];
-        self.open_these(if self.input.is_empty() { &default } else { &self.input })
+        self.open_these(if self.input.is_empty() {
+            &default
+        } else {
+            &self.input
+        })
     }
 
     pub fn open_these(&self, paths: &[PathBuf]) -> Result<Profile> {
-        let files = paths.iter().map(|path| input::open_stored(path, self.search()?)).collect::<Result<_>>()?;
-        self.complete(store::load(files, |started, elapsed| self.filters().stretches(started, elapsed))?)
+        let files = paths
+            .iter()
+            .map(|path| input::open_stored(path, self.search()?))
+            .collect::<Result<_>>()?;
+        self.complete(store::load(files, |started, elapsed| {
+            self.filters().stretches(started, elapsed)
+        })?)
     }
 
     /// Adds the names that the recording lacks and that can be found now.

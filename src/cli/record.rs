@@ -41,7 +41,8 @@ enum EngineChoice {
 /// Run a command and sample it, or sample what is running already
 #[derive(clap::Args)]
 #[command(
-    override_usage = "sampler record [OPTIONS] -- COMMAND [ARG]...\n       sampler record [OPTIONS] --pid LIST | --all [--cpu LIST] | --cgroup PATH"
+    override_usage = "sampler record [OPTIONS] -- COMMAND [ARG]...\n       sampler record \
+                      [OPTIONS] --pid LIST | --all [--cpu LIST] | --cgroup PATH"
 )]
 #[command(group = clap::ArgGroup::new("rate"), group = clap::ArgGroup::new("running"), after_help = "\
 Examples:
@@ -58,11 +59,18 @@ pub struct Flags {
     #[arg(short, long)]
     quiet: bool,
 
-    /// Events in perf's spelling; see `sampler events` [default: cycles,instructions or else cpu-clock]
+    /// Events in perf's spelling; see `sampler events` [default: cycles,instructions or else
+    /// cpu-clock]
     #[arg(short, long, value_name = "LIST", help_heading = "Sampling")]
     event: Vec<String>,
     /// What takes the samples
-    #[arg(long, value_enum, ignore_case = true, default_value_t, help_heading = "Sampling")]
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value_t,
+        help_heading = "Sampling"
+    )]
     engine: EngineChoice,
     /// Samples a second [default: 997, or 283 with the timer]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = parse_frequency, group = "rate", help_heading = "Sampling")]
@@ -115,10 +123,22 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", help_heading = "Target")]
     process: Vec<Pattern>,
     /// Run the command as this user
-    #[arg(long, value_name = "NAME", requires = "command", help_heading = "Target")]
+    #[arg(
+        long,
+        value_name = "NAME",
+        requires = "command",
+        help_heading = "Target"
+    )]
     user: Option<String>,
     /// Whether to set JAVA_TOOL_OPTIONS so that a JVM names its methods
-    #[arg(long, value_enum, ignore_case = true, default_value_t, value_name = "WHEN", help_heading = "Target")]
+    #[arg(
+        long,
+        value_enum,
+        ignore_case = true,
+        default_value_t,
+        value_name = "WHEN",
+        help_heading = "Target"
+    )]
     java_options: Java,
 
     /// Wait this long before sampling
@@ -153,7 +173,9 @@ fn parse_frequency(text: &str) -> Result<u64, String> {
 }
 
 fn parse_span(text: &str) -> Result<Duration, String> {
-    Some(parse_duration(text)?).filter(|span| !span.is_zero()).ok_or_else(|| "write a duration above zero".to_owned())
+    Some(parse_duration(text)?)
+        .filter(|span| !span.is_zero())
+        .ok_or_else(|| "write a duration above zero".to_owned())
 }
 
 impl Flags {
@@ -162,32 +184,47 @@ impl Flags {
         match () {
             () if self.calls.is_empty() => return Ok(None),
             () if !cfg!(target_arch = "x86_64") => bail!(
-                "--calls only works on x86-64\nhint: record without it; `--view call-site` shows where the time of calls went"
+                "--calls only works on x86-64\nhint: record without it; `--view call-site` shows \
+                 where the time of calls went"
             ),
             () if !is_launched => bail!(
-                "--calls can't patch a program that is running already\nhint: start it with `sampler record --calls -- COMMAND`"
+                "--calls can't patch a program that is running already\nhint: start it with \
+                 `sampler record --calls -- COMMAND`"
             ),
             () if table_size > LARGEST => {
                 bail!("--calls-table is too large\nhint: the most is 2G")
             }
             () => {}
         }
-        let levels = Levels(self.calls.iter().flat_map(|levels| levels.0.clone()).collect());
+        let levels = Levels(
+            self.calls
+                .iter()
+                .flat_map(|levels| levels.0.clone())
+                .collect(),
+        );
         Ok(Some(sampler::CallOptions { levels, table_size }))
     }
 
     fn running_target(&self) -> Result<Option<Target>> {
         if !self.cpu.is_empty() && !self.all {
             bail!(
-                "--cpu only applies to the whole machine\nhint: add --all, or filter afterwards with `sampler report --cpu`"
+                "--cpu only applies to the whole machine\nhint: add --all, or filter afterwards \
+                 with `sampler report --cpu`"
             );
         }
         Ok(match &self.cgroup {
             Some(path) => Some(Target::Cgroup(path.clone())),
-            None if self.all => Some(Target::Machine(Some(numbers(&self.cpu)).filter(|cpus| !cpus.is_empty()))),
-            None if !self.pid.is_empty() => Some(Target::Processes(sampler::processes_of(&numbers(&self.pid))?)),
+            None if self.all => Some(Target::Machine(
+                Some(numbers(&self.cpu)).filter(|cpus| !cpus.is_empty()),
+            )),
+            None if !self.pid.is_empty() => Some(Target::Processes(sampler::processes_of(
+                &numbers(&self.pid),
+            )?)),
             None if self.command.is_empty() => {
-                bail!("there is nothing to record\nhint: `sampler record -- COMMAND`, or give --pid, --all or --cgroup")
+                bail!(
+                    "there is nothing to record\nhint: `sampler record -- COMMAND`, or give \
+                     --pid, --all or --cgroup"
+                )
             }
             None => None,
         })
@@ -206,12 +243,24 @@ fn expand(pattern: &Path) -> Result<PathBuf> {
             (b'%', [b'p', after @ ..]) => (std::process::id().to_string().into(), after),
             (b'%', [b'h', after @ ..]) => (nix::unistd::gethostname()?, after),
             (b'%', [b'q', after @ ..]) => {
-                let end = after.iter().position(|&byte| byte == b'}').filter(|_| after[0] == b'{');
-                let end = end.context("%q in -o needs a variable\nhint: write it as in %q{OMPI_COMM_WORLD_RANK}")?;
+                let end = after
+                    .iter()
+                    .position(|&byte| byte == b'}')
+                    .filter(|_| after[0] == b'{');
+                let end = end.context(
+                    "%q in -o needs a variable\nhint: write it as in %q{OMPI_COMM_WORLD_RANK}",
+                )?;
                 let name = OsString::from_vec(after[1..end].to_vec());
-                let unset =
-                    || format!("-o uses the variable {}, which isn't set\nhint: set it, or use %p", os_text(&name));
-                (std::env::var_os(&name).with_context(unset)?, &after[end + 1..])
+                let unset = || {
+                    format!(
+                        "-o uses the variable {}, which isn't set\nhint: set it, or use %p",
+                        os_text(&name)
+                    )
+                };
+                (
+                    std::env::var_os(&name).with_context(unset)?,
+                    &after[end + 1..],
+                )
             }
             _ => (OsString::from_vec(vec![byte]), after),
         };
@@ -228,8 +277,12 @@ pub fn run(flags: Flags) -> Result<u8> {
     (plan.running, plan.calls) = (running, calls);
     (plan.options.wall, plan.later_runs) = (flags.wall, flags.repeat.map_or(0, |runs| runs - 1));
     plan.path = Some(expand(&flags.output)?);
-    (plan.user, plan.java, plan.kill, plan.is_quiet) = (flags.user, flags.java_options, flags.kill, flags.quiet);
-    plan.options.rate = flags.frequency.map(Rate::Hertz).or(flags.period.map(Rate::Period));
+    (plan.user, plan.java, plan.kill, plan.is_quiet) =
+        (flags.user, flags.java_options, flags.kill, flags.quiet);
+    plan.options.rate = flags
+        .frequency
+        .map(Rate::Hertz)
+        .or(flags.period.map(Rate::Period));
     (plan.options.interval, plan.options.ring_size) = (flags.interval, flags.ring_size);
     plan.options.engine = match flags.engine {
         EngineChoice::Auto => None,
@@ -241,7 +294,11 @@ pub fn run(flags: Flags) -> Result<u8> {
         Stacks::Fp => StackMode::FramePointers,
         Stacks::None => StackMode::None,
     };
-    (plan.limits.delay, plan.limits.duration, plan.limits.starts_paused) = (flags.delay, flags.duration, flags.paused);
+    (
+        plan.limits.delay,
+        plan.limits.duration,
+        plan.limits.starts_paused,
+    ) = (flags.delay, flags.duration, flags.paused);
     (plan.settings.processes, plan.settings.buffer_size) = (flags.process, flags.buffer_size);
     (plan.settings.max_samples, plan.settings.max_size) = (flags.max_samples, flags.max_size);
     Ok(plan.record()?.status)

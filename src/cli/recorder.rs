@@ -13,7 +13,8 @@ use super::{WrongCall, console};
 use crate::collect::{Output, Pipeline, Settings, Status};
 use crate::profile::{Count, Engine, Profile, Run};
 use crate::sampler::{
-    self, CallCounter, Catalog, Child, Command, Controls, Ended, Limits, Options, Server, Session, Signals, Target,
+    self, CallCounter, Catalog, Child, Command, Controls, Ended, Limits, Options, Server, Session,
+    Signals, Target,
 };
 use crate::store::{Destination, FileSink};
 use crate::symbolize::Search;
@@ -59,15 +60,30 @@ pub struct Outcome {
 
 /// Lets the command start.
 fn release(child: &mut Child, controls: Controls<'_>) -> Result<()> {
-    controls.counter.into_iter().try_for_each(|counter| counter.follow(child.pid()))?;
+    controls
+        .counter
+        .into_iter()
+        .try_for_each(|counter| counter.follow(child.pid()))?;
     Ok(child.release()?)
 }
 
 impl Plan {
     pub fn of_command(command: Vec<OsString>, events: &[String]) -> Result<Self> {
-        let events =
-            if events.is_empty() { Vec::new() } else { Catalog::of_this_machine().parse(events).map_err(WrongCall)? };
-        Ok(Self { command, options: Options { events, ..Options::default() }, ..Self::default() })
+        let events = if events.is_empty() {
+            Vec::new()
+        } else {
+            Catalog::of_this_machine()
+                .parse(events)
+                .map_err(WrongCall)?
+        };
+        Ok(Self {
+            command,
+            options: Options {
+                events,
+                ..Options::default()
+            },
+            ..Self::default()
+        })
     }
 
     pub fn record(mut self) -> Result<Outcome> {
@@ -77,10 +93,17 @@ impl Plan {
         let later = (0..self.later_runs)
             .filter_map(|_| self.hold_command(&signals, false).transpose())
             .collect::<Result<Vec<_>>>()?;
-        let mut destination = self.path.as_deref().map_or_else(Destination::scratch, Destination::claim)?;
+        let mut destination = self
+            .path
+            .as_deref()
+            .map_or_else(Destination::scratch, Destination::claim)?;
         let name = self.path.as_ref().map_or("the recording".into(), os_text);
-        let target = self.running.take().unwrap_or_else(|| Target::Launched(child.as_ref().map_or(0, Child::pid)));
-        self.options.from_exec = self.limits.delay.is_none_or(|delay| delay.is_zero()) && !self.limits.starts_paused;
+        let target = self
+            .running
+            .take()
+            .unwrap_or_else(|| Target::Launched(child.as_ref().map_or(0, Child::pid)));
+        self.options.from_exec =
+            self.limits.delay.is_none_or(|delay| delay.is_zero()) && !self.limits.starts_paused;
         let session = Session::open(&target, &self.options)?;
         self.introduce(&session, &name, child.is_some());
         self.options.engine = Some(session.setup.engine);
@@ -88,16 +111,21 @@ impl Plan {
             self.limits.attached.clone_from(pids);
         }
 
-        (self.settings.origin, self.settings.sample_reach) = (machine::monotonic_now(), session.setup.sample_reach);
+        (self.settings.origin, self.settings.sample_reach) =
+            (machine::monotonic_now(), session.setup.sample_reach);
         self.settings.run = self.describe(&target, &session)?;
         let status = Arc::new(Status::default());
         let sink = FileSink::new(destination.file().try_clone()?);
-        let output = sink.and_then(|sink| Output::start(Box::new(sink), &self.settings, status.clone()));
+        let output =
+            sink.and_then(|sink| Output::start(Box::new(sink), &self.settings, status.clone()));
         let output = output.map_err(|error| cannot_write(&name, &error, false))?;
         let mut pipeline = Pipeline::start(self.settings.clone(), output, analyses::start)?;
         let server = Server::start(destination.file());
         if let (Err(error), true) = (&server, self.limits.starts_paused) {
-            return Err(anyhow!("can't listen for `sampler control`: {error}\nhint: use --delay instead of --paused"));
+            return Err(anyhow!(
+                "can't listen for `sampler control`: {error}\nhint: use --delay instead of \
+                 --paused"
+            ));
         }
         let start_counter = |options| {
             CallCounter::start(
@@ -115,34 +143,55 @@ impl Plan {
             counter: counter.as_ref(),
         };
         sampler::wake_promptly();
-        child.as_mut().map(|child| release(child, controls)).transpose()?;
+        child
+            .as_mut()
+            .map(|child| release(child, controls))
+            .transpose()?;
         let sampled = std::thread::scope(|scope| {
             // Renaming can wait for the disk, and the rings are filling already.
-            let committed =
-                scope.spawn(|| destination.commit().inspect_err(|_| status.wants_stop.store(true, Relaxed)));
+            let committed = scope.spawn(|| {
+                destination
+                    .commit()
+                    .inspect_err(|_| status.wants_stop.store(true, Relaxed))
+            });
             let _status_line = (!self.is_quiet).then(|| StatusLine::start(status.clone()));
             let sampled = sampler::run(session, child.as_mut(), controls, &mut pipeline);
-            let sampled = sampled.and_then(|first| self.repeat(first, &mut child, later, controls, &mut pipeline));
-            committed.join().map_err(|_| anyhow!("the recorder crashed"))?.and(sampled)
+            let sampled = sampled
+                .and_then(|first| self.repeat(first, &mut child, later, controls, &mut pipeline));
+            committed
+                .join()
+                .map_err(|_| anyhow!("the recorder crashed"))?
+                .and(sampled)
         });
         drop(server);
-        let is_killed = self.kill && sampled.as_ref().is_ok_and(|(ended, _)| *ended == Ended::Early);
+        let is_killed = self.kill
+            && sampled
+                .as_ref()
+                .is_ok_and(|(ended, _)| *ended == Ended::Early);
         let finished = sampled.and_then(|(_, counts)| {
             let ended = machine::monotonic_now();
             // A JVM only names its methods as it ends.
-            child.iter_mut().filter(|_| is_killed && self.is_java()).for_each(Child::terminate);
+            child
+                .iter_mut()
+                .filter(|_| is_killed && self.is_java())
+                .for_each(Child::terminate);
             let finishing = std::thread::spawn(move || {
                 counter.into_iter().for_each(CallCounter::finish);
                 pipeline.finish(ended, counts)
             });
-            child.iter_mut().filter(|_| is_killed).for_each(Child::terminate);
+            child
+                .iter_mut()
+                .filter(|_| is_killed)
+                .for_each(Child::terminate);
             finishing
                 .join()
                 .map_err(|_| anyhow!("the recorder crashed"))?
                 .map_err(|error| cannot_write(&name, &error, true))
         });
         // Whatever went wrong with the file, the command is left to run its course.
-        let mut running = child.as_mut().and_then(|child| child.poll().is_none().then_some(child));
+        let mut running = child
+            .as_mut()
+            .and_then(|child| child.poll().is_none().then_some(child));
         if running.is_none() {
             signals.unblock();
         }
@@ -153,16 +202,25 @@ impl Plan {
                 Err(_) => console::warn(&format!(
                     "recording has stopped, because {name} can't be written; the command runs on"
                 )),
-                Ok(_) if !self.is_quiet => console::note("the recording is finished; waiting for the command to end"),
+                Ok(_) if !self.is_quiet => {
+                    console::note("the recording is finished; waiting for the command to end")
+                }
                 Ok(_) => {}
             }
             child.wait(&signals);
         }
-        let status = child.and_then(|mut child| child.poll()).filter(|_| !is_killed).unwrap_or(0);
-        Ok(Outcome { status, profile: profile? })
+        let status = child
+            .and_then(|mut child| child.poll())
+            .filter(|_| !is_killed)
+            .unwrap_or(0);
+        Ok(Outcome {
+            status,
+            profile: profile?,
+        })
     }
 
-    /// Runs the command again for as long as it ends well. Returns how the last run ended, and the totals of all.
+    /// Runs the command again for as long as it ends well. Returns how the last run ended, and the
+    /// totals of all.
     fn repeat(
         &self,
         (mut ended, mut counts): (Ended, Vec<Count>),
@@ -177,19 +235,27 @@ impl Plan {
                 break;
             }
             let session = Session::open(&Target::Launched(next.pid()), &self.options)?;
-            controls.counter.into_iter().for_each(|counter| counter.harvest(None));
+            controls
+                .counter
+                .into_iter()
+                .for_each(|counter| counter.harvest(None));
             pipeline.next_run();
             release(&mut next, controls)?;
             let more;
             (ended, more) = sampler::run(session, Some(&mut next), controls, pipeline)?;
-            counts = std::iter::zip(counts, more).map(|(sum, count)| sum.plus(count)).collect();
+            counts = std::iter::zip(counts, more)
+                .map(|(sum, count)| sum.plus(count))
+                .collect();
             *child = Some(next);
         }
         Ok((ended, counts))
     }
 
     fn is_java(&self) -> bool {
-        let is_launcher = self.command.first().is_some_and(|program| sampler::is_java_launcher(program));
+        let is_launcher = self
+            .command
+            .first()
+            .is_some_and(|program| sampler::is_java_launcher(program));
         self.java == Java::Always || (self.java == Java::Auto && is_launcher)
     }
 
@@ -205,18 +271,31 @@ impl Plan {
             ));
         }
         let environment = Vec::from_iter(is_java.then(sampler::java_environment));
-        Child::hold(&Command { arguments: self.command.clone(), environment, user: self.user.clone() }, signals)
-            .map(Some)
+        Child::hold(
+            &Command {
+                arguments: self.command.clone(),
+                environment,
+                user: self.user.clone(),
+            },
+            signals,
+        )
+        .map(Some)
     }
 
     fn introduce(&self, session: &Session, name: &Text, has_command: bool) {
-        session.setup.notes.iter().for_each(|note| console::note(note));
+        session
+            .setup
+            .notes
+            .iter()
+            .for_each(|note| console::note(note));
         if self.is_quiet {
             return;
         }
         match (&session.setup.fallback, session.setup.engine) {
             (Some(reason), _) => console::note(reason),
-            (None, Engine::Timer) => console::note(&format!("sampling with a timer: {}", Engine::TIMER_LACKS)),
+            (None, Engine::Timer) => {
+                console::note(&format!("sampling with a timer: {}", Engine::TIMER_LACKS))
+            }
             (None, Engine::Perf) => {}
         }
         if self.limits.starts_paused {
@@ -236,10 +315,19 @@ impl Plan {
         let follows_tasks = target.follows_tasks();
         let list = |numbers: Vec<String>| numbers.join(",");
         let target = match target {
-            Target::Launched(_) => self.command.iter().map(|word| quoted(&os_text(word))).collect::<Vec<_>>().join(" "),
-            Target::Processes(pids) => format!("pid {}", list(pids.iter().map(i32::to_string).collect())),
+            Target::Launched(_) => self
+                .command
+                .iter()
+                .map(|word| quoted(&os_text(word)))
+                .collect::<Vec<_>>()
+                .join(" "),
+            Target::Processes(pids) => {
+                format!("pid {}", list(pids.iter().map(i32::to_string).collect()))
+            }
             Target::Machine(None) => "the whole machine".to_owned(),
-            Target::Machine(Some(cpus)) => format!("CPU {}", list(cpus.iter().map(u32::to_string).collect())),
+            Target::Machine(Some(cpus)) => {
+                format!("CPU {}", list(cpus.iter().map(u32::to_string).collect()))
+            }
             Target::Cgroup(path) => format!("cgroup {}", os_text(path)),
         };
         let system = nix::sys::utsname::uname()?;
@@ -247,7 +335,12 @@ impl Plan {
             recorder: env!("CARGO_PKG_VERSION").to_owned(),
             target: target.into(),
             host: os_text(system.nodename()),
-            kernel: format!("{} {}", os_text(system.release()), os_text(system.machine())).into(),
+            kernel: format!(
+                "{} {}",
+                os_text(system.release()),
+                os_text(system.machine())
+            )
+            .into(),
             started: machine::calendar_now(),
             engine: session.setup.engine,
             stacks: self.options.stacks,
@@ -271,7 +364,8 @@ impl Plan {
             closing::summarize("Recorded", &profile, self.path.as_deref(), size)?;
             if profile.threads.is_empty() && !self.settings.processes.is_empty() {
                 console::warn(
-                    "no process that matches --process was sampled; record without it, and see `sampler report --view process`",
+                    "no process that matches --process was sampled; record without it, and see \
+                     `sampler report --view process`",
                 );
             }
         }

@@ -73,30 +73,41 @@ impl Flags {
         let owners = [
             (self.by.is_some(), "by", "hotspot"),
             (self.reverse, "reverse", "tree"),
-            (!self.function.is_empty() && !is_call_site, "function", "callers"),
+            (
+                !self.function.is_empty() && !is_call_site,
+                "function",
+                "callers",
+            ),
             (self.uncalled, "uncalled", "calls"),
             (self.skipped, "skipped", "calls"),
             (self.sort == Sort::Calls, "sort calls", "calls"),
             (self.sum, "sum", "points"),
             (self.min_percent.is_some(), "min-percent", "tree"),
         ];
-        let mut given = owners.into_iter().filter_map(|(is_given, flag, owner)| is_given.then_some((flag, owner)));
-        let view =
-            self.view.unwrap_or_else(|| View::called(given.clone().next().map_or("summary", |(_, owner)| owner)));
+        let mut given = owners
+            .into_iter()
+            .filter_map(|(is_given, flag, owner)| is_given.then_some((flag, owner)));
+        let view = self.view.unwrap_or_else(|| {
+            View::called(given.clone().next().map_or("summary", |(_, owner)| owner))
+        });
         match given.find(|&(_, owner)| owner != view.name) {
-            Some((flag, owner)) => {
-                Err(WrongCall(format!("--{flag} doesn't apply to this view\nhint: use it with --view {owner}")))
-            }
-            None if view.name == "callers" && self.function.is_empty() => {
-                Err(WrongCall("the callers view is of one function\nhint: name it with --function".to_owned()))
-            }
+            Some((flag, owner)) => Err(WrongCall(format!(
+                "--{flag} doesn't apply to this view\nhint: use it with --view {owner}"
+            ))),
+            None if view.name == "callers" && self.function.is_empty() => Err(WrongCall(
+                "the callers view is of one function\nhint: name it with --function".to_owned(),
+            )),
             None => Ok(view),
         }
     }
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let (view, screen, for_people) = (flags.view()?, console::screen_of(&io::stdout()), flags.format == Format::Table);
+    let (view, screen, for_people) = (
+        flags.view()?,
+        console::screen_of(&io::stdout()),
+        flags.format == Format::Table,
+    );
     let fills_screen = for_people && screen.width.is_some() && view.is_ranking;
     let shape = Shape {
         for_people,
@@ -112,14 +123,21 @@ pub fn run(flags: Flags) -> Result<()> {
         sum: flags.sum,
         reverse: flags.reverse,
         function: flags.function,
-        min_percent: flags.min_percent.unwrap_or(if for_people { 0.5 } else { 0.0 }),
+        min_percent: flags
+            .min_percent
+            .unwrap_or(if for_people { 0.5 } else { 0.0 }),
     };
     let mut profile = flags.reading.open()?;
     if flags.uncalled {
         Calls::add_entry_frames(&mut profile);
         profile = flags.reading.complete(profile)?;
     }
-    let Answer { report, advice } = Query { view, filters: flags.reading.filters(), shape }.answer(&profile)?;
+    let Answer { report, advice } = Query {
+        view,
+        filters: flags.reading.filters(),
+        shape,
+    }
+    .answer(&profile)?;
     output::to_stdout(|output| render::write(&report, flags.format, screen, output))?;
     console::advise(&advice);
     Ok(())

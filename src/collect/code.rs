@@ -18,8 +18,8 @@ pub struct ProcessCode<'a> {
     pub recent: &'a mut RecentCallers,
 }
 
-/// The return addresses met lately, by their runtime address. It spares most frames the search for their mapping and the
-/// lookup in its module, and is small enough to stay in the cache.
+/// The return addresses met lately, by their runtime address. It spares most frames the search for
+/// their mapping and the lookup in its module, and is small enough to stay in the cache.
 pub struct RecentCallers(Box<[RecentCaller; RECENT]>);
 
 #[derive(Clone, Copy)]
@@ -35,35 +35,68 @@ const RECENT: usize = 2048;
 impl Default for RecentCallers {
     /// No address space has the version `u64::MAX`.
     fn default() -> Self {
-        let site = Site { frame: FrameId(0), function: 0, rule: Rule::Unknown };
-        Self(Box::new([RecentCaller { address: RuntimeAddress(0), version: u64::MAX, site }; RECENT]))
+        let site = Site {
+            frame: FrameId(0),
+            function: 0,
+            rule: Rule::Unknown,
+        };
+        Self(Box::new(
+            [RecentCaller {
+                address: RuntimeAddress(0),
+                version: u64::MAX,
+                site,
+            }; RECENT],
+        ))
     }
 }
 
 impl ProcessCode<'_> {
     #[inline(never)]
-    fn look_up(&mut self, address: RuntimeAddress, is_caller: bool, rules: &mut Rules) -> Option<Site> {
+    fn look_up(
+        &mut self,
+        address: RuntimeAddress,
+        is_caller: bool,
+        rules: &mut Rules,
+    ) -> Option<Site> {
         let mapping = self.space.find(address)?;
         let offset = mapping.offset_of(address);
         match &mapping.backing {
             Backing::Module(module) => {
                 let recorded = self.modules.recorded.as_deref();
-                let site = module.borrow_mut().site(offset, is_caller, rules, recorded, self.segment)?;
+                let site =
+                    module
+                        .borrow_mut()
+                        .site(offset, is_caller, rules, recorded, self.segment)?;
                 // Only these last as long as the mappings do.
                 if is_caller {
-                    self.recent.0[slot_of(address)] = RecentCaller { address, version: self.space.version(), site };
+                    self.recent.0[slot_of(address)] = RecentCaller {
+                        address,
+                        version: self.space.version(),
+                        site,
+                    };
                 }
                 Some(site)
             }
             &Backing::Stubs(number) => self.modules.stub_site(number, offset, rules, self.segment),
-            Backing::Agent => Some(self.modules.overhead_site(Overhead::SettingUp, Rule::Root, self.segment)),
-            Backing::Generated => Some(self.generated.as_mut()?.site(address, self.time, rules, self.segment)),
+            Backing::Agent => Some(self.modules.overhead_site(
+                Overhead::SettingUp,
+                Rule::Root,
+                self.segment,
+            )),
+            Backing::Generated => Some(self.generated.as_mut()?.site(
+                address,
+                self.time,
+                rules,
+                self.segment,
+            )),
         }
     }
 
     fn module_at(&self, address: RuntimeAddress) -> Option<(&SharedModule, FileOffset)> {
         let mapping = self.space.find(address)?;
-        let Backing::Module(module) = &mapping.backing else { return None };
+        let Backing::Module(module) = &mapping.backing else {
+            return None;
+        };
         Some((module, mapping.offset_of(address)))
     }
 }
@@ -90,15 +123,23 @@ impl Code for ProcessCode<'_> {
 
     fn call_target(&mut self, return_address: RuntimeAddress) -> Option<RuntimeAddress> {
         let (module, offset) = self.module_at(CodeAddress::Return(return_address).inside().0)?;
-        Some(RuntimeAddress(return_address.0.wrapping_add(module.borrow().call_distance(offset)?)))
+        Some(RuntimeAddress(
+            return_address
+                .0
+                .wrapping_add(module.borrow().call_distance(offset)?),
+        ))
     }
 
     fn is_reentered(&mut self, entry: RuntimeAddress) -> bool {
-        self.module_at(entry).is_some_and(|(module, offset)| module.borrow_mut().is_reentered(offset))
+        self.module_at(entry)
+            .is_some_and(|(module, offset)| module.borrow_mut().is_reentered(offset))
     }
 
     fn gap(&mut self) -> Option<FrameId> {
-        Some(self.modules.placeholder_frame(Placeholder::SkippedCaller, self.segment))
+        Some(
+            self.modules
+                .placeholder_frame(Placeholder::SkippedCaller, self.segment),
+        )
     }
 
     fn address_mask(&self) -> u64 {

@@ -45,15 +45,34 @@ impl Collector {
         Self::with_modules(Modules::new(Some(machine)), settings, output, start)
     }
 
-    fn with_modules(modules: Modules, settings: Settings, output: Output, start: StartAnalyses) -> Self {
+    fn with_modules(
+        modules: Modules,
+        settings: Settings,
+        output: Output,
+        start: StartAnalyses,
+    ) -> Self {
         let (analyses, segment) = (start(&settings), Segment::first(settings.origin));
-        let context =
-            Context { settings, tasks: Tasks::default(), modules, segment, output, unwinder: Unwinder::default() };
-        Self { context, analyses, caveats: IndexSet::new(), latest: 0, released_at: 0 }
+        let context = Context {
+            settings,
+            tasks: Tasks::default(),
+            modules,
+            segment,
+            output,
+            unwinder: Unwinder::default(),
+        };
+        Self {
+            context,
+            analyses,
+            caveats: IndexSet::new(),
+            latest: 0,
+            released_at: 0,
+        }
     }
 
     fn each(&mut self, mut act: impl FnMut(&mut dyn Analysis, &mut Context)) {
-        self.analyses.iter_mut().for_each(|analysis| act(&mut **analysis, &mut self.context));
+        self.analyses
+            .iter_mut()
+            .for_each(|analysis| act(&mut **analysis, &mut self.context));
     }
 
     pub fn accept(&mut self, input: &Input<'_>) {
@@ -62,10 +81,20 @@ impl Collector {
         match input.record {
             Record::Sample(ref sample) => {
                 if let Some((thread, stack)) = self.context.stack_of(stamp, sample) {
-                    self.sampled(Sampled { stamp, thread, stack, event: sample.event, weight: sample.period });
+                    self.sampled(Sampled {
+                        stamp,
+                        thread,
+                        stack,
+                        event: sample.event,
+                        weight: sample.period,
+                    });
                 }
             }
-            Record::Stackless { event, period, reason } => self.stackless(stamp, event, period, reason),
+            Record::Stackless {
+                event,
+                period,
+                reason,
+            } => self.stackless(stamp, event, period, reason),
             _ => {
                 self.end_threads(input);
                 self.follow(input);
@@ -84,13 +113,21 @@ impl Collector {
         if self.context.output.is_full() {
             return;
         }
-        let Some(thread) = self.context.thread(stamp) else { return };
+        let Some(thread) = self.context.thread(stamp) else {
+            return;
+        };
         let placeholder = match reason {
             Stackless::Forbidden => Placeholder::Forbidden,
             Stackless::Exiting => Placeholder::Exiting,
         };
         let stack = self.context.placeholder(None, placeholder);
-        self.sampled(Sampled { stamp, thread, stack, event, weight });
+        self.sampled(Sampled {
+            stamp,
+            thread,
+            stack,
+            event,
+            weight,
+        });
     }
 
     fn end_threads(&mut self, &Input { stamp, ref record }: &Input<'_>) {
@@ -106,29 +143,50 @@ impl Collector {
 
     /// Keeps up with tasks, mappings and losses.
     fn follow(&mut self, &Input { stamp, ref record }: &Input<'_>) {
-        let Context { settings, tasks, modules, segment, output, .. } = &mut self.context;
+        let Context {
+            settings,
+            tasks,
+            modules,
+            segment,
+            output,
+            ..
+        } = &mut self.context;
         let recorded_kernel = modules.recorded.as_mut().map(|machine| &mut machine.kernel);
         match record {
             Record::Seen => tasks.see(stamp),
-            Record::Map(map) => tasks.process(stamp.pid).map(stamp, map, settings, modules, segment),
+            Record::Map(map) => tasks
+                .process(stamp.pid)
+                .map(stamp, map, settings, modules, segment),
             Record::Name { name, exec: true } => tasks.exec(stamp, name.clone(), segment),
             Record::Name { name, exec: false } => tasks.rename(stamp, name.clone(), segment),
             Record::Program(name) => tasks.program(stamp, name.clone(), segment),
-            &Record::Fork { parent_pid, parent_tid } => tasks.fork(stamp, parent_pid, parent_tid, segment),
+            &Record::Fork {
+                parent_pid,
+                parent_tid,
+            } => tasks.fork(stamp, parent_pid, parent_tid, segment),
             Record::Exit => tasks.exit(stamp),
-            Record::KernelMap(map) => recorded_kernel.into_iter().for_each(|kernel| kernel.add_map(map)),
-            Record::KernelSymbol { start, length, name } => {
+            Record::KernelMap(map) => recorded_kernel
+                .into_iter()
+                .for_each(|kernel| kernel.add_map(map)),
+            Record::KernelSymbol {
+                start,
+                length,
+                name,
+            } => {
                 recorded_kernel
                     .into_iter()
                     .for_each(|kernel| kernel.add_symbol(*start, (*length).into(), name.clone()));
             }
-            Record::Caveat(text) if self.caveats.insert(text.clone()) => segment.push(Caveat(text.clone())),
+            Record::Caveat(text) if self.caveats.insert(text.clone()) => {
+                segment.push(Caveat(text.clone()))
+            }
             &Record::LostSamples(count) if !output.is_full() => {
                 segment.progress.lost = segment.progress.lost.saturating_add(count);
                 output.status().lost.fetch_add(count, Relaxed);
             }
             &Record::LostTaskRecords(count) => {
-                segment.progress.lost_task_records = segment.progress.lost_task_records.saturating_add(count);
+                segment.progress.lost_task_records =
+                    segment.progress.lost_task_records.saturating_add(count);
             }
             Record::Throttled => segment.progress.throttled += 1,
             _ => {}
@@ -143,8 +201,24 @@ impl Collector {
 
     /// Only walks a sample's stack, for the benchmarks. Gives the number of frames.
     pub fn count_frames(&mut self, stamp: Stamp, sample: &Sample<'_>) -> usize {
-        let Context { settings, tasks, modules, segment, unwinder, .. } = &mut self.context;
-        unwinder.count_frames(stamp, sample, Scope { settings, process: tasks.process(stamp.pid), modules, segment })
+        let Context {
+            settings,
+            tasks,
+            modules,
+            segment,
+            unwinder,
+            ..
+        } = &mut self.context;
+        unwinder.count_frames(
+            stamp,
+            sample,
+            Scope {
+                settings,
+                process: tasks.process(stamp.pid),
+                modules,
+                segment,
+            },
+        )
     }
 
     /// Lets go of the files that no process has any more. No input from before `horizon` will come.
@@ -154,7 +228,13 @@ impl Collector {
             return;
         }
         self.released_at = now;
-        let Context { tasks, modules, segment, output, .. } = &mut self.context;
+        let Context {
+            tasks,
+            modules,
+            segment,
+            output,
+            ..
+        } = &mut self.context;
         tasks.unmap_ended(now, modules.is_live());
         if modules.close_unused(now) {
             if segment.has_unnamed_frames() {
@@ -166,12 +246,20 @@ impl Collector {
 
     /// Writes out what has gathered. `now` is on the records' clock.
     pub fn flush(&mut self, now: u64) {
-        let Context { settings, tasks, segment, .. } = &mut self.context;
+        let Context {
+            settings,
+            tasks,
+            segment,
+            ..
+        } = &mut self.context;
         tasks.tidy(self.latest, segment);
         segment.progress.elapsed = now.saturating_sub(settings.origin);
         let memory = segment.memory() + tasks.recovery_memory();
         if memory > settings.segment_size {
-            log::debug!("closing a segment of {} stacks, which takes {memory} bytes", segment.stacks.count());
+            log::debug!(
+                "closing a segment of {} stacks, which takes {memory} bytes",
+                segment.stacks.count()
+            );
             self.next_segment(now);
         }
         self.each(|analysis, context| analysis.flush(now, context));
@@ -180,24 +268,49 @@ impl Collector {
 
     fn next_segment(&mut self, now: u64) {
         self.each(|analysis, context| analysis.close_segment(now, context));
-        let Context { tasks, modules, segment, output, unwinder, .. } = &mut self.context;
+        let Context {
+            tasks,
+            modules,
+            segment,
+            output,
+            unwinder,
+            ..
+        } = &mut self.context;
         tasks.close_segment(self.latest, segment);
         output.write(segment, true);
         output.open_segment(segment.progress.elapsed);
         let previous = std::mem::replace(segment, segment.following());
         modules.forget_ids();
         unwinder.forget_ids();
-        self.caveats.iter().for_each(|text| segment.push(Caveat(text.clone())));
+        self.caveats
+            .iter()
+            .for_each(|text| segment.push(Caveat(text.clone())));
         self.each(|analysis, context| analysis.open_segment(&previous, context));
     }
 
     /// Waits until everything is named and written. `ended` is when sampling did.
-    pub fn finish(mut self, ended: u64, counts: Vec<Count>, imported: Option<Imported>) -> io::Result<()> {
+    pub fn finish(
+        mut self,
+        ended: u64,
+        counts: Vec<Count>,
+        imported: Option<Imported>,
+    ) -> io::Result<()> {
         self.each(|analysis, context| analysis.finish(context));
-        let Context { settings, mut tasks, mut segment, mut output, .. } = self.context;
+        let Context {
+            settings,
+            mut tasks,
+            mut segment,
+            mut output,
+            ..
+        } = self.context;
         tasks.close_segment(self.latest, &mut segment);
         segment.progress.elapsed = ended.saturating_sub(settings.origin);
         output.write(&mut segment, true);
-        output.finish(Progress { finished: true, counts, imported, ..std::mem::take(&mut segment.progress) })
+        output.finish(Progress {
+            finished: true,
+            counts,
+            imported,
+            ..std::mem::take(&mut segment.progress)
+        })
     }
 }

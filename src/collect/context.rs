@@ -34,7 +34,9 @@ impl Context {
     /// `None` for a thread that isn't wanted.
     pub fn thread(&mut self, stamp: Stamp) -> Option<ThreadId> {
         let process = self.tasks.process(stamp.pid);
-        process.is_wanted(&self.settings.processes).then(|| process.thread(stamp.tid, &mut self.segment).0)
+        process
+            .is_wanted(&self.settings.processes)
+            .then(|| process.thread(stamp.tid, &mut self.segment).0)
     }
 
     /// Unwinds. `None` for a sample that isn't wanted.
@@ -43,14 +45,24 @@ impl Context {
         if !process.is_wanted(&self.settings.processes) || self.output.is_full() {
             return None;
         }
-        let scope = Scope { settings: &self.settings, process, modules: &mut self.modules, segment: &mut self.segment };
+        let scope = Scope {
+            settings: &self.settings,
+            process,
+            modules: &mut self.modules,
+            segment: &mut self.segment,
+        };
         Some(self.unwinder.stack_of(stamp, sample, scope))
     }
 
     /// A stack that ends in a placeholder: on top of `callers`, or alone.
     pub fn placeholder(&mut self, callers: Option<StackId>, placeholder: Placeholder) -> StackId {
-        let frame = self.modules.placeholder_frame(placeholder, &mut self.segment);
-        self.segment.stacks.push(callers.unwrap_or(Ending::Cut(Cut::NotRecorded).root()), frame)
+        let frame = self
+            .modules
+            .placeholder_frame(placeholder, &mut self.segment);
+        self.segment.stacks.push(
+            callers.unwrap_or(Ending::Cut(Cut::NotRecorded).root()),
+            frame,
+        )
     }
 
     /// The name of a process's variable, like `table_lock` or `server+0x40`.
@@ -76,7 +88,8 @@ impl Context {
         })
     }
 
-    /// The collector does this after each input. So must an analysis that pushes a great many rows for one.
+    /// The collector does this after each input. So must an analysis that pushes a great many rows
+    /// for one.
     pub fn write_if_full(&mut self) {
         self.output.watch(&mut self.segment);
     }

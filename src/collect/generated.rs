@@ -1,4 +1,5 @@
-//! The frames in one process's generated code, which get their names when its runtime gets round to giving them.
+//! The frames in one process's generated code, which get their names when its runtime gets round to
+//! giving them.
 
 use std::fs::File;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
@@ -39,7 +40,8 @@ pub struct Generated {
     root: PathBuf,
     uid: Option<u32>,
     fresh_until: u64,
-    /// Those of this segment, and those of earlier ones that still lack a name: a JVM gives none until it ends.
+    /// Those of this segment, and those of earlier ones that still lack a name: a JVM gives none
+    /// until it ends.
     frames: Vec<JitFrame>,
     /// The position in `frames` of the code that is at each address now.
     current: FxHashMap<RuntimeAddress, usize>,
@@ -51,7 +53,12 @@ pub struct Generated {
 
 impl Generated {
     /// `started` is when the process began, in nanoseconds since 1970.
-    pub fn new(stamp: Stamp, started: i64, recorded: Option<&RecordedMachine>, ancestors: &[MapOwner]) -> Self {
+    pub fn new(
+        stamp: Stamp,
+        started: i64,
+        recorded: Option<&RecordedMachine>,
+        ancestors: &[MapOwner],
+    ) -> Self {
         let (home, root) = match recorded {
             Some(recorded) => (recorded.jit_home(stamp.pid), "/".into()),
             None => {
@@ -60,9 +67,21 @@ impl Generated {
             }
         };
         let (uid, mut code) = (home.uid, GeneratedCode::new(home));
-        ancestors.iter().for_each(|&ancestor| code.inherit(ancestor));
+        ancestors
+            .iter()
+            .for_each(|&ancestor| code.inherit(ancestor));
         let (frames, current, sites) = Default::default();
-        Self { code, root, uid, fresh_until: 0, frames, current, sites, entries_seen: 0, has_due: false }
+        Self {
+            code,
+            root,
+            uid,
+            fresh_until: 0,
+            frames,
+            current,
+            sites,
+            entries_seen: 0,
+            has_due: false,
+        }
     }
 
     pub fn owner(&self) -> MapOwner {
@@ -76,15 +95,26 @@ impl Generated {
 
     pub fn use_dump(&mut self, map: &Map) {
         let path = untrusted::under(&self.root, map.path.as_path());
-        let is_its_own = |file: &File| file.metadata().is_ok_and(|found| self.uid.is_none_or(|uid| found.uid() == uid));
+        let is_its_own = |file: &File| {
+            file.metadata()
+                .is_ok_and(|found| self.uid.is_none_or(|uid| found.uid() == uid))
+        };
         if let Some(file) = untrusted::open_unlinked(&path).ok().filter(is_its_own) {
             self.code.use_dump(file);
         }
     }
 
-    pub fn site(&mut self, address: RuntimeAddress, time: u64, rules: &mut Rules, segment: &mut Segment) -> Site {
+    pub fn site(
+        &mut self,
+        address: RuntimeAddress,
+        time: u64,
+        rules: &mut Rules,
+        segment: &mut Segment,
+    ) -> Site {
         let is_new = || !self.sites.contains_key(&address);
-        if time > self.fresh_until || (time > self.fresh_until.saturating_sub(REFRESH_INTERVAL) && is_new()) {
+        if time > self.fresh_until
+            || (time > self.fresh_until.saturating_sub(REFRESH_INTERVAL) && is_new())
+        {
             let now = machine::monotonic_now();
             self.code.refresh(now);
             self.fresh_until = now + REFRESH_INTERVAL;
@@ -101,7 +131,11 @@ impl Generated {
             }
             None => rules.for_generated_code(&[], address.0, 0),
         };
-        *self.sites.entry(address).or_insert(Site { frame, function: frame.0, rule })
+        *self.sites.entry(address).or_insert(Site {
+            frame,
+            function: frame.0,
+            rule,
+        })
     }
 
     fn forget_reused(&mut self, time: u64) {
@@ -116,30 +150,49 @@ impl Generated {
         static VERSIONS: AtomicU32 = AtomicU32::new(1);
         let index = *self.current.entry(address).or_insert_with(|| {
             let version = VERSIONS.fetch_add(1, Relaxed);
-            self.frames.push(JitFrame { address, time, version, name: None, is_due: true });
+            self.frames.push(JitFrame {
+                address,
+                time,
+                version,
+                name: None,
+                is_due: true,
+            });
             self.frames.len() - 1
         });
         (self.frames[index].is_due, self.has_due) = (true, true);
         let module = segment.generated_module();
-        segment.frame_named_later(Frame { module, address: address.0, version: self.frames[index].version })
+        segment.frame_named_later(Frame {
+            module,
+            address: address.0,
+            version: self.frames[index].version,
+        })
     }
 
-    /// Gives names to the new frames, and better ones to the old if the runtime has said more. No sample from
-    /// before `latest` will come.
+    /// Gives names to the new frames, and better ones to the old if the runtime has said more. No
+    /// sample from before `latest` will come.
     pub fn publish(&mut self, latest: u64, segment: &mut Segment) {
         if self.frames.is_empty() {
             return;
         }
         self.code.refresh(machine::monotonic_now());
-        let has_new_entries = std::mem::replace(&mut self.entries_seen, self.code.entries_read()) != self.entries_seen;
+        let has_new_entries = std::mem::replace(&mut self.entries_seen, self.code.entries_read())
+            != self.entries_seen;
         if !std::mem::take(&mut self.has_due) && !has_new_entries {
             return;
         }
         let mut named = Vec::new();
-        for frame in self.frames.iter_mut().filter(|frame| frame.is_due || has_new_entries) {
-            // The entry that gave a name may have been dropped since, and only a later one can overrule it.
+        for frame in self
+            .frames
+            .iter_mut()
+            .filter(|frame| frame.is_due || has_new_entries)
+        {
+            // The entry that gave a name may have been dropped since, and only a later one can
+            // overrule it.
             let better = self.code.at(frame.address, frame.time).filter(|entry| {
-                frame.name.as_ref().is_none_or(|(number, _)| entry.number > *number && entry.since <= frame.time)
+                frame
+                    .name
+                    .as_ref()
+                    .is_none_or(|(number, _)| entry.number > *number && entry.since <= frame.time)
             });
             if let Some(entry) = better {
                 frame.name = Some((entry.number, entry.name.clone()));
@@ -150,8 +203,17 @@ impl Generated {
         }
         if !named.is_empty() {
             let module = segment.generated_module();
-            let with_id = |&JitFrame { address, version, ref name, .. }: &JitFrame| {
-                let frame = segment.frame_named_later(Frame { module, address: address.0, version });
+            let with_id = |&JitFrame {
+                               address,
+                               version,
+                               ref name,
+                               ..
+                           }: &JitFrame| {
+                let frame = segment.frame_named_later(Frame {
+                    module,
+                    address: address.0,
+                    version,
+                });
                 (frame, name.as_ref().map(|(_, name)| name.clone()))
             };
             let names: Vec<_> = named.into_iter().map(with_id).collect();
@@ -170,15 +232,27 @@ impl Generated {
                 kept.push(frame);
             }
         }
-        self.current = kept.iter().enumerate().map(|(index, frame)| (frame.address, index)).collect();
+        self.current = kept
+            .iter()
+            .enumerate()
+            .map(|(index, frame)| (frame.address, index))
+            .collect();
         self.frames = kept;
     }
 }
 
 fn live_home(Stamp { pid, tid, .. }: Stamp, started: i64, root: &Path) -> JitHome {
     let flags = nix::libc::O_PATH | nix::libc::O_DIRECTORY | nix::libc::O_NOFOLLOW;
-    let open_tmp = || File::options().read(true).custom_flags(flags).open(root.join("tmp")).ok();
-    let number = |field, pick: fn(&str) -> Option<&str>| pick(&status_field(tid, field)?)?.parse::<u32>().ok();
+    let open_tmp = || {
+        File::options()
+            .read(true)
+            .custom_flags(flags)
+            .open(root.join("tmp"))
+            .ok()
+    };
+    let number = |field, pick: fn(&str) -> Option<&str>| {
+        pick(&status_field(tid, field)?)?.parse::<u32>().ok()
+    };
     let uid = number("Uid", |uids| uids.split_whitespace().nth(3));
     JitHome {
         tmp: (root != Path::new("/")).then(open_tmp).flatten(),

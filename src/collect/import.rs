@@ -1,4 +1,5 @@
-//! Turns a perf.data file into a recording. Unlike a live run it can wait for the collector, so nothing is dropped.
+//! Turns a perf.data file into a recording. Unlike a live run it can wait for the collector, so
+//! nothing is dropped.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,14 +34,35 @@ pub fn import(
     sink: Box<dyn Sink>,
     mut progress: impl FnMut(u64, Option<u64>),
 ) -> Result<()> {
-    let cannot_write =
-        |error| anyhow!("can't write the recording: {error}\nhint: free some space, or choose another place");
-    let (mut reader, Description { run, origin, has_default_clock, features }) =
-        Reader::open(import.source, import.written)?;
-    let settings = Settings { run, origin, buffer_size: 4 << 20, ..Settings::default() };
+    let cannot_write = |error| {
+        anyhow!(
+            "can't write the recording: {error}\nhint: free some space, or choose another place"
+        )
+    };
+    let (
+        mut reader,
+        Description {
+            run,
+            origin,
+            has_default_clock,
+            features,
+        },
+    ) = Reader::open(import.source, import.written)?;
+    let settings = Settings {
+        run,
+        origin,
+        buffer_size: 4 << 20,
+        ..Settings::default()
+    };
     let status = Arc::new(Status::default());
     let output = Output::start(sink, &settings, status.clone()).map_err(cannot_write)?;
-    let machine = RecordedMachine::new(import.search, features, has_default_clock, import.written, import.owner);
+    let machine = RecordedMachine::new(
+        import.search,
+        features,
+        has_default_clock,
+        import.written,
+        import.owner,
+    );
     let mut collector = Collector::for_import(machine, settings, output, analyses);
     let (mut count, mut latest) = (0_u64, origin);
     while reader.advance(|input| {
@@ -56,5 +78,7 @@ pub fn import(
         let (read, size) = reader.progress();
         progress(read, size);
     }
-    collector.finish(latest, Vec::new(), Some(reader.finish())).map_err(cannot_write)
+    collector
+        .finish(latest, Vec::new(), Some(reader.finish()))
+        .map_err(cannot_write)
 }

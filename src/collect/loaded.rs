@@ -47,12 +47,23 @@ struct Ids {
 impl LoadedModule {
     pub fn new(open: Arc<OpenModule>) -> Self {
         let (rows, rules_from_sp, variables, reentered, ids) = Default::default();
-        Self { open, unopened: None, rows, rules_from_sp, variables, reentered, ids }
+        Self {
+            open,
+            unopened: None,
+            rows,
+            rules_from_sp,
+            variables,
+            reentered,
+            ids,
+        }
     }
 
     /// One that is no file.
     pub fn special(description: Module) -> Self {
-        Self::new(Arc::new(OpenModule::new(description, Err("nothing was known to be mapped there".to_owned()))))
+        Self::new(Arc::new(OpenModule::new(
+            description,
+            Err("nothing was known to be mapped there".to_owned()),
+        )))
     }
 
     pub fn of(map: &Map, binary: Result<Binary, String>) -> Self {
@@ -70,7 +81,10 @@ impl LoadedModule {
     }
 
     pub fn unopened(map: &Map, time: u64) -> Self {
-        Self { unopened: Some((map.clone(), time)), ..Self::of(map, Err(String::new())) }
+        Self {
+            unopened: Some((map.clone(), time)),
+            ..Self::of(map, Err(String::new()))
+        }
     }
 
     pub fn binary(&self) -> Option<&Binary> {
@@ -87,7 +101,10 @@ impl LoadedModule {
 
     #[inline]
     fn id(&mut self, segment: &mut Segment) -> ModuleId {
-        *self.ids.module.get_or_insert_with(|| segment.module(&self.open))
+        *self
+            .ids
+            .module
+            .get_or_insert_with(|| segment.module(&self.open))
     }
 
     #[inline]
@@ -128,21 +145,42 @@ impl LoadedModule {
     ) -> Option<Site> {
         let Ok(binary) = &self.open.binary else {
             let frame = self.frame(offset.0, segment);
-            return Some(Site { frame, function: frame.0, rule: Rule::Unknown });
+            return Some(Site {
+                frame,
+                function: frame.0,
+                rule: Rule::Unknown,
+            });
         };
         let address = binary.image.link_address(offset)?;
-        let (rule, function) = rules.derive(&binary.image, || binary.debug_file(), &mut self.rows, address, is_caller);
+        let (rule, function) = rules.derive(
+            &binary.image,
+            || binary.debug_file(),
+            &mut self.rows,
+            address,
+            is_caller,
+        );
         if rule == Rule::NotAReturnAddress {
-            return Some(Site { frame: FrameId(0), function: 0, rule });
+            return Some(Site {
+                frame: FrameId(0),
+                function: 0,
+                rule,
+            });
         }
         // A return address that was planted at the start of a function belongs to that function.
         let frame = self.frame(address.max(function).0, segment);
-        Some(Site { frame, function: *self.ids.functions.entry(function).or_insert(frame.0), rule })
+        Some(Site {
+            frame,
+            function: *self.ids.functions.entry(function).or_insert(frame.0),
+            rule,
+        })
     }
 
     pub fn rule_from_sp(&mut self, offset: FileOffset, rules: &mut Rules) -> Option<Rule> {
         let image = &self.open.binary.as_ref().ok()?.image;
-        *self.rules_from_sp.entry(offset).or_insert_with(|| rules.derive_from_sp(image, image.link_address(offset)?))
+        *self
+            .rules_from_sp
+            .entry(offset)
+            .or_insert_with(|| rules.derive_from_sp(image, image.link_address(offset)?))
     }
 
     /// For the direct call whose last byte is at `offset`: from its return address to its target.
@@ -150,24 +188,43 @@ impl LoadedModule {
         let image = self.image()?;
         let (arch, after) = (image.arch()?, image.link_address(offset)?.plus(1));
         let start = after.plus(if arch == Arch::Aarch64 { -4 } else { -5 });
-        let call = instructions::decode(arch, image.bytes_at(start)?, start).filter(|call| call.next() == after)?;
-        if let Flow::Call(Some(target)) = call.flow { Some(target.0.wrapping_sub(after.0)) } else { None }
+        let call = instructions::decode(arch, image.bytes_at(start)?, start)
+            .filter(|call| call.next() == after)?;
+        if let Flow::Call(Some(target)) = call.flow {
+            Some(target.0.wrapping_sub(after.0))
+        } else {
+            None
+        }
     }
 
     pub fn is_reentered(&mut self, entry: FileOffset) -> bool {
-        let Ok(binary) = &self.open.binary else { return false };
+        let Ok(binary) = &self.open.binary else {
+            return false;
+        };
         let image = &binary.image;
         let is_reentered = |entry| image.stub(entry).is_some() || image.calls_itself(entry);
-        *self.reentered.entry(entry).or_insert_with(|| image.link_address(entry).is_some_and(is_reentered))
+        *self
+            .reentered
+            .entry(entry)
+            .or_insert_with(|| image.link_address(entry).is_some_and(is_reentered))
     }
 
-    /// The name of the variable that lies `distance` after the start of a mapping of this module's code.
+    /// The name of the variable that lies `distance` after the start of a mapping of this module's
+    /// code.
     pub fn variable(&mut self, offset: FileOffset, length: u64, distance: u64) -> Option<Text> {
         let binary = self.open.binary.as_ref().ok()?;
-        let address = binary.image.mapped_at(offset, length)?.plus(distance as i64);
+        let address = binary
+            .image
+            .mapped_at(offset, length)?
+            .plus(distance as i64);
         if let Some(name) = self.variables.get(&address) {
             return Some(name.clone());
         }
-        Some(self.variables.entry(address).or_insert(binary.variable(address)?).clone())
+        Some(
+            self.variables
+                .entry(address)
+                .or_insert(binary.variable(address)?)
+                .clone(),
+        )
     }
 }

@@ -66,11 +66,19 @@ impl Modules {
         self.recorded.is_none()
     }
 
-    /// Opens what a thread has mapped, unless it is open already. `mapped_at` is in nanoseconds since 1970.
-    pub(super) fn load(&mut self, Stamp { tid, time, .. }: Stamp, map: &Map, mapped_at: Option<i64>) -> Backing {
+    /// Opens what a thread has mapped, unless it is open already. `mapped_at` is in nanoseconds
+    /// since 1970.
+    pub(super) fn load(
+        &mut self,
+        Stamp { tid, time, .. }: Stamp,
+        map: &Map,
+        mapped_at: Option<i64>,
+    ) -> Backing {
         let (is_vdso, path) = (map.path.bytes() == b"[vdso]", map.plain_path());
         let starts_with = |prefix: &[u8]| path.bytes().starts_with(prefix);
-        let is_anonymous = [&b"//anon"[..], b"/dev/zero", b"/anon_hugepage", b"/SYSV"].into_iter().any(starts_with);
+        let is_anonymous = [&b"//anon"[..], b"/dev/zero", b"/anon_hugepage", b"/SYSV"]
+            .into_iter()
+            .any(starts_with);
         if !is_vdso && (is_anonymous || !starts_with(b"/")) {
             return Backing::Generated;
         }
@@ -81,10 +89,18 @@ impl Modules {
         };
         let earlier = self.by_identity.get(&key).and_then(Weak::upgrade);
         let is_usable = |module: &&SharedModule| {
-            !self.is_live() || module.borrow().binary().is_some_and(|binary| binary.image.is_intact())
+            !self.is_live()
+                || module
+                    .borrow()
+                    .binary()
+                    .is_some_and(|binary| binary.image.is_intact())
         };
         if let Some(module) = earlier.as_ref().filter(is_usable) {
-            if let Some(binary) = module.borrow().binary().filter(|binary| binary.is_in_other_root()) {
+            if let Some(binary) = module
+                .borrow()
+                .binary()
+                .filter(|binary| binary.is_in_other_root())
+            {
                 binary.meet_in(root_of(tid));
             }
             return Backing::Module(module.clone());
@@ -95,11 +111,17 @@ impl Modules {
             None => LoadedModule::of(map, locate::open_mapped(tid, map, mapped_at)),
         };
         let is_unread = new.binary().is_none();
-        // Runtimes that never make code writable and executable at once map it twice, through a memfd.
-        if is_unread && matches!(map.identity, FileIdentity::Inode { .. }) && starts_with(b"/memfd:") {
+        // Runtimes that never make code writable and executable at once map it twice, through a
+        // memfd.
+        if is_unread
+            && matches!(map.identity, FileIdentity::Inode { .. })
+            && starts_with(b"/memfd:")
+        {
             return Backing::Generated;
         }
-        let same = earlier.filter(|earlier| is_unread && earlier.borrow().open.description == new.open.description);
+        let same = earlier.filter(|earlier| {
+            is_unread && earlier.borrow().open.description == new.open.description
+        });
         let module = same.unwrap_or_else(|| self.add(new));
         self.by_identity.insert(key, Rc::downgrade(&module));
         Backing::Module(module)
@@ -107,7 +129,10 @@ impl Modules {
 
     fn add(&mut self, module: LoadedModule) -> SharedModule {
         let module = Rc::new(RefCell::new(module));
-        self.files.push(Entry { module: module.clone(), unused: None });
+        self.files.push(Entry {
+            module: module.clone(),
+            unused: None,
+        });
         module
     }
 
@@ -123,8 +148,15 @@ impl Modules {
             }
             unused += 1;
             let module = entry.module.borrow();
-            let is_deleted = || module.binary().is_some_and(|binary| binary.image.is_deleted());
-            let is_kept = entry.unused.get_or_insert(Unused::since(now)).is_worth_keeping(now, unused, is_deleted);
+            let is_deleted = || {
+                module
+                    .binary()
+                    .is_some_and(|binary| binary.image.is_deleted())
+            };
+            let is_kept = entry
+                .unused
+                .get_or_insert(Unused::since(now))
+                .is_worth_keeping(now, unused, is_deleted);
             if !is_kept {
                 log::debug!("closing {}", module.open.description.path);
             }
@@ -132,18 +164,32 @@ impl Modules {
         });
         self.files.reverse();
         if self.files.len() < count {
-            self.by_identity.retain(|_, module| module.strong_count() > 0);
+            self.by_identity
+                .retain(|_, module| module.strong_count() > 0);
         }
         self.files.len() < count
     }
 
     pub(super) fn forget_ids(&mut self) {
-        self.files.iter().for_each(|entry| entry.module.borrow_mut().forget_ids());
-        let special = [&mut self.unknown, &mut self.no_stack, &mut self.instrumentation];
-        special.into_iter().chain(&mut self.kernel).for_each(LoadedModule::forget_ids);
+        self.files
+            .iter()
+            .for_each(|entry| entry.module.borrow_mut().forget_ids());
+        let special = [
+            &mut self.unknown,
+            &mut self.no_stack,
+            &mut self.instrumentation,
+        ];
+        special
+            .into_iter()
+            .chain(&mut self.kernel)
+            .for_each(LoadedModule::forget_ids);
     }
 
-    pub(super) fn kernel_frame(&mut self, address: RuntimeAddress, segment: &mut Segment) -> FrameId {
+    pub(super) fn kernel_frame(
+        &mut self,
+        address: RuntimeAddress,
+        segment: &mut Segment,
+    ) -> FrameId {
         if address.0 == 0 {
             return self.unknown_frame(segment);
         }
@@ -154,20 +200,35 @@ impl Modules {
                 ..OpenModule::new(recorded.kernel.module(), Err(String::new()))
             })),
         };
-        self.kernel.get_or_insert_with(open).frame(address.0, segment)
+        self.kernel
+            .get_or_insert_with(open)
+            .frame(address.0, segment)
     }
 
     pub fn unknown_frame(&mut self, segment: &mut Segment) -> FrameId {
         self.unknown.frame(0, segment)
     }
 
-    pub(super) fn placeholder_frame(&mut self, placeholder: Placeholder, segment: &mut Segment) -> FrameId {
+    pub(super) fn placeholder_frame(
+        &mut self,
+        placeholder: Placeholder,
+        segment: &mut Segment,
+    ) -> FrameId {
         self.no_stack.frame(placeholder as u64, segment)
     }
 
-    pub(super) fn overhead_site(&mut self, overhead: Overhead, rule: Rule, segment: &mut Segment) -> Site {
+    pub(super) fn overhead_site(
+        &mut self,
+        overhead: Overhead,
+        rule: Rule,
+        segment: &mut Segment,
+    ) -> Site {
         let frame = self.instrumentation.frame(overhead as u64, segment);
-        Site { frame, function: frame.0, rule }
+        Site {
+            frame,
+            function: frame.0,
+            rule,
+        }
     }
 
     /// Shows the unwinder what the stubs of the plan with this number stand for.
@@ -177,7 +238,8 @@ impl Modules {
 
     pub fn remove_stubs(&mut self, number: u32) {
         if let Some(Stubs { module, .. }) = self.stubs.remove(&number) {
-            // From here on it is closed like any other, along with what the naming thread has of it.
+            // From here on it is closed like any other, along with what the naming thread has of
+            // it.
             self.add(LoadedModule::new(module));
         }
     }
@@ -198,11 +260,21 @@ impl Modules {
             Place::SettingUp => self.overhead_site(Overhead::SettingUp, Rule::Root, segment),
             Place::Moved { from, depth } => {
                 let (offset, module) = (plan.image.file_offset(from)?, module.clone());
-                let is_same = |entry: &&Entry| entry.module.borrow().open.description == module.description;
-                let mapped = self.files.iter().find(is_same).map(|entry| entry.module.clone());
+                let is_same =
+                    |entry: &&Entry| entry.module.borrow().open.description == module.description;
+                let mapped = self
+                    .files
+                    .iter()
+                    .find(is_same)
+                    .map(|entry| entry.module.clone());
                 let loaded = mapped.unwrap_or_else(|| self.add(LoadedModule::new(module)));
-                let site = loaded.borrow_mut().site(offset, false, rules, None, segment)?;
-                Site { rule: site.rule.lowered(depth), ..site }
+                let site = loaded
+                    .borrow_mut()
+                    .site(offset, false, rules, None, segment)?;
+                Site {
+                    rule: site.rule.lowered(depth),
+                    ..site
+                }
             }
         })
     }

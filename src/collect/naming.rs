@@ -1,4 +1,5 @@
-//! The thread that names frames. It keeps a module's debug information for as long as the module is open.
+//! The thread that names frames. It keeps a module's debug information for as long as the module is
+//! open.
 
 use std::sync::{Arc, Weak, mpsc};
 
@@ -24,7 +25,11 @@ pub struct OpenModule {
 
 impl OpenModule {
     pub(super) fn new(description: Module, binary: Result<Arc<Binary>, String>) -> Self {
-        Self { description, binary, recorded_kernel: None }
+        Self {
+            description,
+            binary,
+            recorded_kernel: None,
+        }
     }
 
     pub fn of_binary(binary: Arc<Binary>) -> Self {
@@ -66,16 +71,30 @@ pub enum Job {
 }
 
 impl Job {
-    pub fn frames(module: &Arc<OpenModule>, id: ModuleId, frames: &[(FrameId, u64)]) -> impl Iterator<Item = Self> {
-        frames.chunks(FRAMES_A_CHUNK).map(move |frames| Self::Frames {
-            module: module.clone(),
-            id,
-            frames: frames.to_vec(),
-        })
+    pub fn frames(
+        module: &Arc<OpenModule>,
+        id: ModuleId,
+        frames: &[(FrameId, u64)],
+    ) -> impl Iterator<Item = Self> {
+        frames
+            .chunks(FRAMES_A_CHUNK)
+            .map(move |frames| Self::Frames {
+                module: module.clone(),
+                id,
+                frames: frames.to_vec(),
+            })
     }
 
-    pub fn generated(id: ModuleId, names: &[(FrameId, Option<Text>)]) -> impl Iterator<Item = Self> {
-        names.chunks(FRAMES_A_CHUNK).map(move |names| Self::Generated { id, names: names.to_vec() })
+    pub fn generated(
+        id: ModuleId,
+        names: &[(FrameId, Option<Text>)],
+    ) -> impl Iterator<Item = Self> {
+        names
+            .chunks(FRAMES_A_CHUNK)
+            .map(move |names| Self::Generated {
+                id,
+                names: names.to_vec(),
+            })
     }
 }
 
@@ -93,7 +112,10 @@ pub fn run(jobs: mpsc::Receiver<Job>, writer: &mpsc::SyncSender<Message>) {
     for job in jobs {
         match job {
             Job::Frames { module, id, frames } => {
-                let open = || Known { module: Arc::downgrade(&module), namer: module.namer(symbolizer.search()) };
+                let open = || Known {
+                    module: Arc::downgrade(&module),
+                    namer: module.namer(symbolizer.search()),
+                };
                 let Known { namer, .. } = known.entry(Arc::as_ptr(&module)).or_insert_with(open);
                 symbolizer.name_frames(namer, id, &frames, |_| false);
                 count += frames.len();
@@ -115,7 +137,11 @@ pub fn run(jobs: mpsc::Receiver<Job>, writer: &mpsc::SyncSender<Message>) {
             Job::Finish(status) => {
                 let _ = writer.send(Message::Finish(status));
                 // The process is about to end, and taking parsed DWARF apart would only delay that.
-                return if cfg!(fuzzing) { drop(known) } else { std::mem::forget((known, symbolizer)) };
+                return if cfg!(fuzzing) {
+                    drop(known)
+                } else {
+                    std::mem::forget((known, symbolizer))
+                };
             }
         }
         if count >= FRAMES_A_CHUNK {

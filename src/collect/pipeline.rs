@@ -1,6 +1,8 @@
-//! Connects the thread that drains the rings to the one that collects, through a queue of bounded size.
+//! Connects the thread that drains the rings to the one that collects, through a queue of bounded
+//! size.
 //!
-//! Collecting opens files and may wait for the disk. Draining only copies, so it never falls behind the kernel for that.
+//! Collecting opens files and may wait for the disk. Draining only copies, so it never falls behind
+//! the kernel for that.
 
 use std::io;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -19,14 +21,15 @@ use crate::profile::Count;
 use crate::records::{Batch, Data, Input, MOST_LAG, Marker, Record, Stamp};
 use crate::sampler::Consumer;
 
-/// Samples that would take the queue past this are dropped and counted as lost. Task records may take twice as much,
-/// and markers half.
+/// Samples that would take the queue past this are dropped and counted as lost. Task records may
+/// take twice as much, and markers half.
 const QUEUE_BYTES: usize = 128 << 20;
 
 /// A batch is handed over at this size, while it is still in the cache.
 const BATCH_BYTES: usize = 256 << 10;
 
-/// With the time that a record can spend in its ring, this keeps the file less than a second behind.
+/// With the time that a record can spend in its ring, this keeps the file less than a second
+/// behind.
 const FLUSH_NANOSECONDS: u64 = 700_000_000;
 
 /// With room for the record that fills it.
@@ -76,11 +79,14 @@ impl Pipeline {
             let mut collector = Collector::new(settings, output, analyses);
             for message in messages {
                 match message {
-                    Message::Data(data) => {
-                        collector.accept(&Input { stamp: Stamp::default(), record: Record::Data(data) })
-                    }
+                    Message::Data(data) => collector.accept(&Input {
+                        stamp: Stamp::default(),
+                        record: Record::Data(data),
+                    }),
                     Message::NextRun { start } => collector.next_run(start),
-                    Message::Finish { ended, counts } => return collector.finish(ended, counts, None),
+                    Message::Finish { ended, counts } => {
+                        return collector.finish(ended, counts, None);
+                    }
                     Message::Inputs { mut batch, sent_at } => {
                         let size = batch.size();
                         batch.drain(|input| collector.accept(&input));
@@ -97,10 +103,20 @@ impl Pipeline {
             Err(crashed())
         })?;
         let (dropped, interrupted) = Default::default();
-        Ok(Self { batch: new_batch(), dropped, interrupted, queued, queue, spares, status, collecting })
+        Ok(Self {
+            batch: new_batch(),
+            dropped,
+            interrupted,
+            queued,
+            queue,
+            spares,
+            status,
+            collecting,
+        })
     }
 
-    /// For a source with threads of its own. What it sends is never dropped, and can overtake the rings' records.
+    /// For a source with threads of its own. What it sends is never dropped, and can overtake the
+    /// rings' records.
     pub fn side_entrance(&self) -> impl Fn(Data) + Send + Sync + use<> {
         let queue = self.queue.clone();
         move |data| drop(queue.send(Message::Data(data)))
@@ -109,7 +125,9 @@ impl Pipeline {
     /// What follows belongs to another run of the command.
     pub fn next_run(&mut self) {
         self.end_round();
-        let _ = self.queue.send(Message::NextRun { start: machine::monotonic_now() });
+        let _ = self.queue.send(Message::NextRun {
+            start: machine::monotonic_now(),
+        });
     }
 
     /// Waits until everything is named and written. `ended` is when sampling did.
@@ -129,11 +147,15 @@ impl Consumer for Pipeline {
             _ => (&mut self.dropped.task_records, 2 * QUEUE_BYTES),
         };
         if self.queued.load(Relaxed) > limit {
-            self.interrupted.extend(is_marker.then_some(input.stamp.tid));
+            self.interrupted
+                .extend(is_marker.then_some(input.stamp.tid));
             return *dropped += 1;
         }
         if is_marker && !self.interrupted.is_empty() && self.interrupted.remove(&input.stamp.tid) {
-            self.batch.push(Input { stamp: input.stamp, record: Record::Marker(Marker::total_gap()) });
+            self.batch.push(Input {
+                stamp: input.stamp,
+                record: Record::Marker(Marker::total_gap()),
+            });
         }
         self.batch.push(input);
         if self.batch.size() >= BATCH_BYTES {
@@ -143,17 +165,39 @@ impl Consumer for Pipeline {
 
     fn end_round(&mut self) {
         if self.dropped != Dropped::default() {
-            let Dropped { task_records, samples, markers } = std::mem::take(&mut self.dropped);
-            log::debug!("the queue is full: dropped {samples} samples, {markers} markers and {task_records} others");
-            for record in
-                [Record::LostTaskRecords(task_records), Record::LostSamples(samples), Record::LostMarkers(markers)]
-            {
-                self.batch.push(Input { stamp: Stamp::default(), record });
+            let Dropped {
+                task_records,
+                samples,
+                markers,
+            } = std::mem::take(&mut self.dropped);
+            log::debug!(
+                "the queue is full: dropped {samples} samples, {markers} markers and \
+                 {task_records} others"
+            );
+            for record in [
+                Record::LostTaskRecords(task_records),
+                Record::LostSamples(samples),
+                Record::LostMarkers(markers),
+            ] {
+                self.batch.push(Input {
+                    stamp: Stamp::default(),
+                    record,
+                });
             }
         }
-        let batch = std::mem::replace(&mut self.batch, self.spares.try_recv().unwrap_or_else(|_| new_batch()));
+        let batch = std::mem::replace(
+            &mut self.batch,
+            self.spares.try_recv().unwrap_or_else(|_| new_batch()),
+        );
         self.queued.fetch_add(batch.size(), Relaxed);
-        if self.queue.send(Message::Inputs { batch, sent_at: machine::monotonic_now() }).is_err() {
+        if self
+            .queue
+            .send(Message::Inputs {
+                batch,
+                sent_at: machine::monotonic_now(),
+            })
+            .is_err()
+        {
             self.status.wants_stop.store(true, Relaxed);
         }
     }

@@ -24,7 +24,8 @@ use crate::text::Text;
 
 const MOST_ANCESTOR_MAPS: usize = 8;
 
-/// A process is asked what it still has mapped when its mappings have doubled, and grown by this many.
+/// A process is asked what it still has mapped when its mappings have doubled, and grown by this
+/// many.
 const MAPPINGS_BETWEEN_CHECKS: usize = 256;
 
 #[derive(Default)]
@@ -38,7 +39,8 @@ pub struct Process {
     pub ancestor_maps: Vec<MapOwner>,
     /// When it was forked, on the records' clock; 0 if that was before the recording.
     pub forked_at: u64,
-    /// Between an exec and the program's first instruction, the user registers still belong to the old program.
+    /// Between an exec and the program's first instruction, the user registers still belong to the
+    /// old program.
     pub is_starting: bool,
     pub threads: FxHashMap<i32, Thread>,
     /// Whether `--process` keeps it, once that has been asked.
@@ -72,21 +74,39 @@ pub fn new_serial() -> u64 {
 
 impl Thread {
     pub fn new(name: Text) -> Self {
-        Self { name, ..Self::default() }
+        Self {
+            name,
+            ..Self::default()
+        }
     }
 }
 
 impl Process {
     pub fn new(pid: i32, name: Text) -> Self {
-        Self { pid, name, ..Self::default() }
+        Self {
+            pid,
+            name,
+            ..Self::default()
+        }
     }
 
     /// Another that starts with this one's code.
     pub fn inherited_by(&self, pid: i32, name: Text, forked_at: u64) -> Self {
-        let nearest = &self.ancestor_maps[self.ancestor_maps.len().saturating_sub(MOST_ANCESTOR_MAPS)..];
-        let ancestor_maps = nearest.iter().copied().chain(self.generated.as_deref().map(Generated::owner)).collect();
+        let nearest =
+            &self.ancestor_maps[self.ancestor_maps.len().saturating_sub(MOST_ANCESTOR_MAPS)..];
+        let ancestor_maps = nearest
+            .iter()
+            .copied()
+            .chain(self.generated.as_deref().map(Generated::owner))
+            .collect();
         let checked_mappings = self.checked_mappings;
-        Self { space: self.space.clone(), ancestor_maps, forked_at, checked_mappings, ..Self::new(pid, name) }
+        Self {
+            space: self.space.clone(),
+            ancestor_maps,
+            forked_at,
+            checked_mappings,
+            ..Self::new(pid, name)
+        }
     }
 
     pub fn is_recorded(&self) -> bool {
@@ -95,19 +115,38 @@ impl Process {
 
     pub fn row(&mut self) -> ProcessRow {
         let serial = *self.serial.get_or_insert_with(new_serial);
-        ProcessRow { serial, process: profile::Process { pid: self.pid, name: self.name.clone() } }
+        ProcessRow {
+            serial,
+            process: profile::Process {
+                pid: self.pid,
+                name: self.name.clone(),
+            },
+        }
     }
 
     /// A thread's id in the segment, and its state.
     #[inline]
     pub fn thread(&mut self, tid: i32, segment: &mut Segment) -> (ThreadId, &mut Thread) {
-        let thread = self.threads.entry(tid).or_insert_with(|| Thread::new(self.name.clone()));
+        let thread = self
+            .threads
+            .entry(tid)
+            .or_insert_with(|| Thread::new(self.name.clone()));
         let id = *thread.id.get_or_insert_with(|| {
             let serial = *self.serial.get_or_insert_with(new_serial);
-            let process = profile::Process { pid: self.pid, name: self.name.clone() };
+            let process = profile::Process {
+                pid: self.pid,
+                name: self.name.clone(),
+            };
             let process = segment.process(&ProcessRow { serial, process });
             let serial = *thread.serial.get_or_insert_with(new_serial);
-            segment.thread(ThreadRow { serial, thread: profile::Thread { process, tid, name: thread.name.clone() } })
+            segment.thread(ThreadRow {
+                serial,
+                thread: profile::Thread {
+                    process,
+                    tid,
+                    name: thread.name.clone(),
+                },
+            })
         });
         (id, thread)
     }
@@ -124,14 +163,20 @@ impl Process {
     pub fn rename(&mut self, name: Text, segment: &mut Segment) {
         if self.is_recorded() && name != self.name {
             let process = segment.process(&self.row());
-            segment.push(ProcessName { process, name: name.clone() });
+            segment.push(ProcessName {
+                process,
+                name: name.clone(),
+            });
         }
         (self.name, self.is_wanted) = (name, None);
     }
 
     pub fn is_wanted(&mut self, patterns: &[Pattern]) -> bool {
         *self.is_wanted.get_or_insert_with(|| {
-            patterns.is_empty() || patterns.iter().any(|pattern| pattern.matches_task(&self.name))
+            patterns.is_empty()
+                || patterns
+                    .iter()
+                    .any(|pattern| pattern.matches_task(&self.name))
         })
     }
 
@@ -144,12 +189,29 @@ impl Process {
     ) -> &mut Generated {
         self.generated.get_or_insert_with(|| {
             let started = settings.calendar_time(self.forked_at).unwrap_or(0);
-            Box::new(Generated::new(stamp, started, recorded, &self.ancestor_maps))
+            Box::new(Generated::new(
+                stamp,
+                started,
+                recorded,
+                &self.ancestor_maps,
+            ))
         })
     }
 
-    pub fn map(&mut self, stamp: Stamp, map: &Map, settings: &Settings, modules: &mut Modules, segment: &mut Segment) {
-        let Some(end) = map.start.0.checked_add(map.length).filter(|&end| end > map.start.0 && end >> 63 == 0) else {
+    pub fn map(
+        &mut self,
+        stamp: Stamp,
+        map: &Map,
+        settings: &Settings,
+        modules: &mut Modules,
+        segment: &mut Segment,
+    ) {
+        let Some(end) = map
+            .start
+            .0
+            .checked_add(map.length)
+            .filter(|&end| end > map.start.0 && end >> 63 == 0)
+        else {
             return;
         };
         let is_dump = Generated::is_dump(map);
@@ -167,11 +229,18 @@ impl Process {
         }
         // The kernel cuts a name short, and the program's file has the rest.
         let file_name = map.plain_path().base_name();
-        if self.name.bytes().len() == LONGEST_TASK_NAME && file_name.bytes().starts_with(self.name.bytes()) {
+        if self.name.bytes().len() == LONGEST_TASK_NAME
+            && file_name.bytes().starts_with(self.name.bytes())
+        {
             self.rename(file_name, segment);
         }
-        let mapping =
-            Mapping { start: map.start, end: RuntimeAddress(end), offset: map.offset, since: stamp.time, backing };
+        let mapping = Mapping {
+            start: map.start,
+            end: RuntimeAddress(end),
+            offset: map.offset,
+            since: stamp.time,
+            backing,
+        };
         Rc::make_mut(&mut self.space).insert(mapping);
         if modules.is_live() {
             self.forget_unmapped(stamp);
@@ -180,26 +249,40 @@ impl Process {
 
     /// The kernel doesn't report unmapping, and a plugin's address needn't ever be used again.
     fn forget_unmapped(&mut self, stamp: Stamp) {
-        if let Some(Listing { while_read, code }) = self.listing.take_if(|listing| listing.while_read.end <= stamp.time)
+        if let Some(Listing { while_read, code }) = self
+            .listing
+            .take_if(|listing| listing.while_read.end <= stamp.time)
         {
             let is_listed = |mapping: &Mapping| {
                 let next = code.partition_point(|range| range.end <= mapping.start);
-                code.get(next).is_some_and(|range| range.start < mapping.end)
+                code.get(next)
+                    .is_some_and(|range| range.start < mapping.end)
             };
             Rc::make_mut(&mut self.space).retain(|mapping| {
                 let is_file = matches!(mapping.backing, Backing::Module(_));
-                !is_file || code.is_empty() || mapping.since >= while_read.start || is_listed(mapping)
+                !is_file
+                    || code.is_empty()
+                    || mapping.since >= while_read.start
+                    || is_listed(mapping)
             });
             self.checked_mappings = self.space.count();
-        } else if self.listing.is_none() && self.space.count() > 2 * self.checked_mappings + MAPPINGS_BETWEEN_CHECKS {
+        } else if self.listing.is_none()
+            && self.space.count() > 2 * self.checked_mappings + MAPPINGS_BETWEEN_CHECKS
+        {
             let (start, code) = (machine::monotonic_now(), sampler::mappings(stamp.tid).code);
-            let code =
-                code.iter().map(|map| map.start..RuntimeAddress(map.start.0.saturating_add(map.length))).collect();
-            self.listing = Some(Listing { while_read: start..machine::monotonic_now(), code });
+            let code = code
+                .iter()
+                .map(|map| map.start..RuntimeAddress(map.start.0.saturating_add(map.length)))
+                .collect();
+            self.listing = Some(Listing {
+                while_read: start..machine::monotonic_now(),
+                code,
+            });
         }
     }
 
-    /// Joins its cut stacks, names its generated code, and forgets its ids. `latest` is the time of the latest input.
+    /// Joins its cut stacks, names its generated code, and forgets its ids. `latest` is the time of
+    /// the latest input.
     pub fn close_segment(&mut self, latest: u64, segment: &mut Segment) {
         for thread in self.threads.values_mut() {
             std::mem::take(&mut thread.stacks).finish(&mut segment.stacks);

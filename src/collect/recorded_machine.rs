@@ -1,5 +1,5 @@
-//! Finds the code of a run that is over, and perhaps was on another machine. A file that may not match is only used
-//! if the user points to it.
+//! Finds the code of a run that is over, and perhaps was on another machine. A file that may not
+//! match is only used if the user points to it.
 
 use std::cell::LazyCell;
 use std::fs::File;
@@ -24,17 +24,31 @@ pub struct RecordedMachine {
     /// When the recording was last written, in nanoseconds since 1970, and by whom.
     written: i64,
     owner: u32,
-    /// One moment by the calendar and on the records' clock, supposing that they are from this boot.
+    /// One moment by the calendar and on the records' clock, supposing that they are from this
+    /// boot.
     clocks: LazyCell<Option<(u64, u64)>>,
     pub kernel: RecordedKernel,
 }
 
 impl RecordedMachine {
-    pub fn new(search: Search, features: Features, has_default_clock: bool, written: u64, owner: u32) -> Self {
-        let read: fn() -> _ = || sampler::perf_clock_now().map(|now| (machine::calendar_now(), now));
+    pub fn new(
+        search: Search,
+        features: Features,
+        has_default_clock: bool,
+        written: u64,
+        owner: u32,
+    ) -> Self {
+        let read: fn() -> _ =
+            || sampler::perf_clock_now().map(|now| (machine::calendar_now(), now));
         let clocks = LazyCell::new(if has_default_clock { read } else { || None });
-        let mut machine =
-            Self { search, features, written: written as i64, owner, clocks, kernel: RecordedKernel::default() };
+        let mut machine = Self {
+            search,
+            features,
+            written: written as i64,
+            owner,
+            clocks,
+            kernel: RecordedKernel::default(),
+        };
         machine.kernel.is_our_release =
             machine.is_same(|system| system.release(), &machine.features.release) == Some(true);
         machine
@@ -55,13 +69,18 @@ impl RecordedMachine {
 
     /// `time` is that of the mapping's record. The error is the reason, worded for the user.
     pub fn open(&self, map: &Map, time: u64) -> Result<Binary, String> {
-        let module = Module { path: map.plain_path(), ..Module::special(ModuleKind::UnreadFile) };
-        self.open_verified(map, time).or_else(|reason| match map.identity {
-            FileIdentity::BuildId(_) => Err(reason),
-            _ => {
-                self.search.on_trust(&module, |image| image.has_mapping(map.offset, map.length)).unwrap_or(Err(reason))
-            }
-        })
+        let module = Module {
+            path: map.plain_path(),
+            ..Module::special(ModuleKind::UnreadFile)
+        };
+        self.open_verified(map, time)
+            .or_else(|reason| match map.identity {
+                FileIdentity::BuildId(_) => Err(reason),
+                _ => self
+                    .search
+                    .on_trust(&module, |image| image.has_mapping(map.offset, map.length))
+                    .unwrap_or(Err(reason)),
+            })
     }
 
     fn open_verified(&self, map: &Map, time: u64) -> Result<Binary, String> {
@@ -69,22 +88,40 @@ impl RecordedMachine {
         let is_vdso = path.bytes() == b"[vdso]";
         match &map.identity {
             FileIdentity::BuildId(id) => {
-                let own = is_vdso.then(Binary::own_vdso).and_then(Result::ok).filter(|own| own.image.build_id() == id);
-                let module = Module { path, build_id: id.clone(), ..Module::special(ModuleKind::File) };
+                let own = is_vdso
+                    .then(Binary::own_vdso)
+                    .and_then(Result::ok)
+                    .filter(|own| own.image.build_id() == id);
+                let module = Module {
+                    path,
+                    build_id: id.clone(),
+                    ..Module::special(ModuleKind::File)
+                };
                 own.map_or_else(|| self.search.code_and_names(&module), Ok)
             }
             _ if is_vdso => {
                 let is_ours = self.features.release.is_none() || self.kernel.is_our_release;
-                let is_ours =
-                    is_ours && self.is_our_host() != Some(false) && self.is_since_boot() && map.start.0 >> 32 != 0;
-                if is_ours { Binary::own_vdso() } else { Err("it is from another kernel".to_owned()) }
+                let is_ours = is_ours
+                    && self.is_our_host() != Some(false)
+                    && self.is_since_boot()
+                    && map.start.0 >> 32 != 0;
+                if is_ours {
+                    Binary::own_vdso()
+                } else {
+                    Err("it is from another kernel".to_owned())
+                }
             }
-            &FileIdentity::Inode { device, inode, generation } => {
+            &FileIdentity::Inode {
+                device,
+                inode,
+                generation,
+            } => {
                 let file = untrusted::open_regular(path.as_path())
                     .map_err(|error| format!("{path} can't be read: {error}"))?;
                 if !self.is_unchanged(&file, device, inode, generation, time) {
                     return Err(format!(
-                        "{path} is not the file that ran, or it can't be shown to be; record with --buildid-mmap, or vouch for it with --symbols"
+                        "{path} is not the file that ran, or it can't be shown to be; record with \
+                         --buildid-mmap, or vouch for it with --symbols"
                     ));
                 }
                 Ok(Binary::new(
@@ -93,20 +130,29 @@ impl RecordedMachine {
                     "/".into(),
                 ))
             }
-            FileIdentity::Unknown => {
-                Err("perf noted no build id, so no file can be shown to be the one that ran; --symbols vouches for one"
-                    .to_owned())
-            }
+            FileIdentity::Unknown => Err("perf noted no build id, so no file can be shown to be \
+                                          the one that ran; --symbols vouches for one"
+                .to_owned()),
         }
     }
 
     /// A rebuilt file often gets the number of the one that it replaces, but never its generation.
-    fn is_unchanged(&self, file: &File, device: (u32, u32), inode: u64, generation: u64, time: u64) -> bool {
-        let Ok(found) = file.metadata() else { return false };
+    fn is_unchanged(
+        &self,
+        file: &File,
+        device: (u32, u32),
+        inode: u64,
+        generation: u64,
+        time: u64,
+    ) -> bool {
+        let Ok(found) = file.metadata() else {
+            return false;
+        };
         // The kernel reports the device that lies under an overlay or a btrfs volume.
-        let is_here =
-            (major(found.dev()) as u32, minor(found.dev()) as u32) == device || self.is_our_host() == Some(true);
-        let is_reused = generation != 0 && sampler::inode_generation(file).is_some_and(|now| now != generation as u32);
+        let is_here = (major(found.dev()) as u32, minor(found.dev()) as u32) == device
+            || self.is_our_host() == Some(true);
+        let is_reused = generation != 0
+            && sampler::inode_generation(file).is_some_and(|now| now != generation as u32);
         is_here
             && found.ino() == inode
             && !is_reused
@@ -115,14 +161,23 @@ impl RecordedMachine {
             && machine::modified(&found).min(machine::changed(&found)) <= self.latest(time).saturating_add(CLOCK_SLACK)
     }
 
-    /// The latest that a record can be from, by the calendar. A pipe or a copy says nothing of that by its own age.
-    /// Reckoning with the wrong boot, or across a suspension, only gives a later time.
+    /// The latest that a record can be from, by the calendar. A pipe or a copy says nothing of that
+    /// by its own age. Reckoning with the wrong boot, or across a suspension, only gives a later
+    /// time.
     fn latest(&self, time: u64) -> i64 {
         /// NTP steers the calendar by at most one part in this many.
         const DRIFT: u64 = 2000;
-        let by_clock = self.features.clock.or(*self.clocks).filter(|_| time != 0).map(|(calendar, clock)| {
-            calendar.wrapping_add(time).wrapping_sub(clock).saturating_add(time.abs_diff(clock) / DRIFT) as i64
-        });
+        let by_clock = self
+            .features
+            .clock
+            .or(*self.clocks)
+            .filter(|_| time != 0)
+            .map(|(calendar, clock)| {
+                calendar
+                    .wrapping_add(time)
+                    .wrapping_sub(clock)
+                    .saturating_add(time.abs_diff(clock) / DRIFT) as i64
+            });
         by_clock.map_or(self.written, |latest| latest.min(self.written))
     }
 
@@ -130,11 +185,18 @@ impl RecordedMachine {
         self.written >= machine::calendar_now().saturating_sub(machine::monotonic_now()) as i64
     }
 
-    /// A pid only leads to the right perf map on the same machine, before it has been started again.
+    /// A pid only leads to the right perf map on the same machine, before it has been started
+    /// again.
     pub fn jit_home(&self, pid: i32) -> JitHome {
         let is_here = self.is_our_host() != Some(false) && self.is_since_boot();
         // Root may have recorded anyone, and the file doesn't say whose a process was.
         let uid = Some(self.owner).filter(|&owner| owner != 0);
-        JitHome { tmp: None, pid, uid, started: if is_here { 0 } else { i64::MAX }, clock_offset: 0 }
+        JitHome {
+            tmp: None,
+            pid,
+            uid,
+            started: if is_here { 0 } else { i64::MAX },
+            clock_offset: 0,
+        }
     }
 }

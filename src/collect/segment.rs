@@ -56,13 +56,29 @@ pub struct Unnamed {
 impl Segment {
     /// `origin` is the start of the run, on the records' clock.
     pub(super) fn first(origin: u64) -> Self {
-        Self { origin, ..Self::default() }
+        Self {
+            origin,
+            ..Self::default()
+        }
     }
 
     pub(super) fn following(&self) -> Self {
-        let Progress { elapsed, ref later_runs, .. } = self.progress;
-        let progress = Progress { start: elapsed, elapsed, later_runs: later_runs.clone(), ..Progress::default() };
-        Self { progress, chunks: self.chunks, ..Self::first(self.origin) }
+        let Progress {
+            elapsed,
+            ref later_runs,
+            ..
+        } = self.progress;
+        let progress = Progress {
+            start: elapsed,
+            elapsed,
+            later_runs: later_runs.clone(),
+            ..Progress::default()
+        };
+        Self {
+            progress,
+            chunks: self.chunks,
+            ..Self::first(self.origin)
+        }
     }
 
     #[inline]
@@ -114,14 +130,22 @@ impl Segment {
     #[inline]
     pub fn frame(&mut self, module: &Arc<OpenModule>, id: ModuleId, address: u64) -> FrameId {
         let count = self.frames.len();
-        let frame = self.frame_named_later(Frame { module: id, address, version: 0 });
+        let frame = self.frame_named_later(Frame {
+            module: id,
+            address,
+            version: 0,
+        });
         if frame.index() == count {
-            // A file that was opened twice is named through one of the two, so that it is parsed once.
+            // A file that was opened twice is named through one of the two, so that it is parsed
+            // once.
             let first = &mut self.modules[id.index()];
             let unnamed = self.next.unnamed.entry(id).or_insert_with(|| {
                 let module = first.upgrade().unwrap_or_else(|| module.clone());
                 *first = Arc::downgrade(&module);
-                Unnamed { module, frames: Vec::new() }
+                Unnamed {
+                    module,
+                    frames: Vec::new(),
+                }
             });
             unnamed.frames.push((frame, address));
         }
@@ -170,7 +194,10 @@ impl Segment {
         let (index, is_new) = self.causes.insert_full(cause);
         if is_new {
             let cause = self.causes[index].clone();
-            let length = cause.object.as_ref().map_or(0, |object| object.bytes().len());
+            let length = cause
+                .object
+                .as_ref()
+                .map_or(0, |object| object.bytes().len());
             self.push_with_text(cause, length);
         }
         CauseId::new(index)
@@ -183,18 +210,25 @@ impl Segment {
     /// About the memory that closing the segment would free.
     pub(super) fn memory(&self) -> usize {
         let entries = 2 * self.modules.len() + self.causes.len() + self.processes.len() / 4;
-        self.stacks.count() * NODE_MEMORY + self.frames.len() * FRAME_MEMORY + entries * ENTRY_MEMORY
+        self.stacks.count() * NODE_MEMORY
+            + self.frames.len() * FRAME_MEMORY
+            + entries * ENTRY_MEMORY
     }
 
     #[inline]
     pub(super) fn buffered_memory(&self) -> usize {
-        self.next.memory + self.stacks.unwritten() * size_of::<Node>() + size_of_val(self.next.frames.as_slice())
+        self.next.memory
+            + self.stacks.unwritten() * size_of::<Node>()
+            + size_of_val(self.next.frames.as_slice())
     }
 
     /// An upper estimate of what the next chunk and its names will take in a file.
     #[inline]
     pub(super) fn buffered_size(&self) -> u64 {
-        let (nodes, frames) = (self.stacks.unwritten() as u64, self.next.frames.len() as u64);
+        let (nodes, frames) = (
+            self.stacks.unwritten() as u64,
+            self.next.frames.len() as u64,
+        );
         self.next.stored_size + nodes * Node::STORED_SIZE + frames * Frame::STORED_SIZE
     }
 
@@ -203,7 +237,8 @@ impl Segment {
     }
 
     pub(super) fn take_chunk(&mut self) -> Chunk {
-        let (mut chunk, (nodes, joins)) = (std::mem::take(&mut self.next), self.stacks.take_unwritten());
+        let (mut chunk, (nodes, joins)) =
+            (std::mem::take(&mut self.next), self.stacks.take_unwritten());
         chunk.stored_size += (nodes.len() + joins.len()) as u64 * Node::STORED_SIZE;
         chunk.content.extend(std::mem::take(&mut chunk.frames));
         chunk.content.extend(nodes);

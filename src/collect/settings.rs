@@ -25,7 +25,9 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         // Tests set this, to get many segments from a short run.
-        let segment_size = std::env::var("SAMPLER_SEGMENT_SIZE").ok().and_then(|size| size.parse().ok());
+        let segment_size = std::env::var("SAMPLER_SEGMENT_SIZE")
+            .ok()
+            .and_then(|size| size.parse().ok());
         Self {
             run: Run::default(),
             origin: 0,
@@ -42,6 +44,11 @@ impl Default for Settings {
 impl Settings {
     /// In nanoseconds since 1970. `None` for the time 0 of what happened before the recording.
     pub(super) fn calendar_time(&self, time: u64) -> Option<i64> {
-        (time != 0).then(|| self.run.started.wrapping_add(time).wrapping_sub(self.origin) as i64)
+        (time != 0).then(|| {
+            self.run
+                .started
+                .wrapping_add(time)
+                .wrapping_sub(self.origin) as i64
+        })
     }
 }

@@ -33,7 +33,8 @@ impl Mapping {
     }
 }
 
-/// Sorted, and never overlapping. The kernel doesn't report unmapping, so a mapping stays until another covers it.
+/// Sorted, and never overlapping. The kernel doesn't report unmapping, so a mapping stays until
+/// another covers it.
 #[derive(Clone, Default)]
 pub struct AddressSpace {
     mappings: Vec<Mapping>,
@@ -63,16 +64,29 @@ impl AddressSpace {
     pub fn insert(&mut self, new: Mapping) {
         self.change();
         let first = self.mappings.partition_point(|old| old.end <= new.start);
-        let overlapped = first..self.mappings.partition_point(|old| old.start < new.end).max(first);
+        let overlapped = first
+            ..self
+                .mappings
+                .partition_point(|old| old.start < new.end)
+                .max(first);
         let old = &self.mappings[overlapped.clone()];
-        let before =
-            old.first().filter(|old| old.start < new.start).map(|old| Mapping { end: new.start, ..old.clone() });
-        let after = old.last().filter(|old| old.end > new.end).map(|old| Mapping {
-            start: new.end,
-            offset: old.offset_of(new.end),
-            ..old.clone()
-        });
-        self.mappings.splice(overlapped, [before, Some(new), after].into_iter().flatten());
+        let before = old
+            .first()
+            .filter(|old| old.start < new.start)
+            .map(|old| Mapping {
+                end: new.start,
+                ..old.clone()
+            });
+        let after = old
+            .last()
+            .filter(|old| old.end > new.end)
+            .map(|old| Mapping {
+                start: new.end,
+                offset: old.offset_of(new.end),
+                ..old.clone()
+            });
+        self.mappings
+            .splice(overlapped, [before, Some(new), after].into_iter().flatten());
     }
 
     pub fn is_empty(&self) -> bool {
@@ -81,20 +95,35 @@ impl AddressSpace {
 
     pub fn find(&self, address: RuntimeAddress) -> Option<&Mapping> {
         self.mappings
-            .get(self.mappings.partition_point(|mapping| mapping.end <= address))
+            .get(
+                self.mappings
+                    .partition_point(|mapping| mapping.end <= address),
+            )
             .filter(|mapping| mapping.start <= address)
     }
 
     /// Only code is tracked, and a module's variables come after its code.
     pub fn variable(&self, address: RuntimeAddress) -> Option<Text> {
-        let below = self.mappings[..self.mappings.partition_point(|mapping| mapping.start <= address)].last()?;
-        let Backing::Module(module) = &below.backing else { return None };
-        module.borrow_mut().variable(below.offset, below.end.0 - below.start.0, address.0 - below.start.0)
+        let below = self.mappings[..self
+            .mappings
+            .partition_point(|mapping| mapping.start <= address)]
+            .last()?;
+        let Backing::Module(module) = &below.backing else {
+            return None;
+        };
+        module.borrow_mut().variable(
+            below.offset,
+            below.end.0 - below.start.0,
+            address.0 - below.start.0,
+        )
     }
 
-    /// All the bits that an address in this process can have. Arm keeps a return address's signature in the others.
+    /// All the bits that an address in this process can have. Arm keeps a return address's
+    /// signature in the others.
     pub fn address_mask(&self) -> u64 {
-        self.mappings.last().map_or(u64::MAX, |highest| u64::MAX >> (highest.end.0 - 1).leading_zeros().min(32))
+        self.mappings.last().map_or(u64::MAX, |highest| {
+            u64::MAX >> (highest.end.0 - 1).leading_zeros().min(32)
+        })
     }
 }
 

@@ -38,12 +38,26 @@ impl StackTree {
     /// The stack that is `parent` with `frame` on top.
     #[inline]
     pub fn push(&mut self, parent: StackId, frame: FrameId) -> StackId {
-        self.children.find_or_add(parent, frame, || add(&mut self.entries, Node { parent, frame: Some(frame) }))
+        self.children.find_or_add(parent, frame, || {
+            add(
+                &mut self.entries,
+                Node {
+                    parent,
+                    frame: Some(frame),
+                },
+            )
+        })
     }
 
     /// A new id for the frames of `parent`.
     pub fn anchor(&mut self, parent: StackId) -> StackId {
-        add(&mut self.entries, Node { parent, frame: None })
+        add(
+            &mut self.entries,
+            Node {
+                parent,
+                frame: None,
+            },
+        )
     }
 
     pub fn join(&mut self, anchor: StackId, callers: StackId) {
@@ -53,7 +67,10 @@ impl StackTree {
 
     /// Whether a node has this shape. The first that is offered becomes its own.
     pub fn has_shape(&mut self, stack: StackId, shape: Shape) -> bool {
-        *self.entries[stack.index() - Ending::ROOTS].shape.get_or_insert(shape) == shape
+        *self.entries[stack.index() - Ending::ROOTS]
+            .shape
+            .get_or_insert(shape)
+            == shape
     }
 
     fn entry(&self, stack: StackId) -> Option<&Entry> {
@@ -77,7 +94,14 @@ impl StackTree {
             }
         }
         frames.reverse();
-        (if callers.is_some() { Ending::Inferred.root() } else { root }, frames)
+        (
+            if callers.is_some() {
+                Ending::Inferred.root()
+            } else {
+                root
+            },
+            frames,
+        )
     }
 
     pub fn count(&self) -> usize {
@@ -90,6 +114,12 @@ impl StackTree {
 
     pub fn take_unwritten(&mut self) -> (Vec<Node>, Vec<Join>) {
         let first = std::mem::replace(&mut self.written, self.entries.len());
-        (self.entries[first..].iter().map(|entry| entry.node).collect(), std::mem::take(&mut self.new_joins))
+        (
+            self.entries[first..]
+                .iter()
+                .map(|entry| entry.node)
+                .collect(),
+            std::mem::take(&mut self.new_joins),
+        )
     }
 }

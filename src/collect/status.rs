@@ -18,7 +18,10 @@ pub struct Status {
 
 impl Status {
     pub fn describe(&self) -> String {
-        let (samples, size) = (counted(self.samples.load(Relaxed), "sample"), show_size(self.bytes.load(Relaxed)));
+        let (samples, size) = (
+            counted(self.samples.load(Relaxed), "sample"),
+            show_size(self.bytes.load(Relaxed)),
+        );
         match self.lost.load(Relaxed) {
             0 => format!("{samples}, {size}"),
             lost => format!("{samples}, {} lost, {size}", show_count(lost)),

@@ -34,7 +34,9 @@ impl Tasks {
             Stamp::OUTSIDER => "[outside this pid namespace]",
             _ => "[unknown]",
         };
-        self.processes.entry(pid).or_insert_with(|| Process::new(pid, name().into()))
+        self.processes
+            .entry(pid)
+            .or_insert_with(|| Process::new(pid, name().into()))
     }
 
     pub fn has_process(&self, pid: i32) -> bool {
@@ -51,30 +53,58 @@ impl Tasks {
     }
 
     pub fn has_exited(&self, pid: i32, tid: i32) -> bool {
-        self.thread(pid, tid).is_some_and(|thread| thread.exited.is_some())
+        self.thread(pid, tid)
+            .is_some_and(|thread| thread.exited.is_some())
     }
 
     pub(super) fn living_threads_of(&self, pid: i32) -> Vec<i32> {
-        let threads = self.processes.get(&pid).into_iter().flat_map(|process| &process.threads);
-        threads.filter(|(_, thread)| thread.exited.is_none()).map(|(&tid, _)| tid).collect()
+        let threads = self
+            .processes
+            .get(&pid)
+            .into_iter()
+            .flat_map(|process| &process.threads);
+        threads
+            .filter(|(_, thread)| thread.exited.is_none())
+            .map(|(&tid, _)| tid)
+            .collect()
     }
 
     /// The pid and tid of each thread that hasn't exited.
     pub fn living(&self) -> Vec<(i32, i32)> {
-        let threads = |&pid: &i32| self.living_threads_of(pid).into_iter().map(move |tid| (pid, tid));
+        let threads = |&pid: &i32| {
+            self.living_threads_of(pid)
+                .into_iter()
+                .map(move |tid| (pid, tid))
+        };
         self.processes.keys().flat_map(threads).collect()
     }
 
-    fn replace(&mut self, stamp: Stamp, mut process: Process, thread_name: Text, segment: &mut Segment) {
+    fn replace(
+        &mut self,
+        stamp: Stamp,
+        mut process: Process,
+        thread_name: Text,
+        segment: &mut Segment,
+    ) {
         process.threads.insert(stamp.tid, Thread::new(thread_name));
         if let Some(mut earlier) = self.processes.insert(stamp.pid, process) {
             earlier.close_segment(stamp.time, segment);
         }
     }
 
-    pub(super) fn fork(&mut self, stamp: Stamp, parent_pid: i32, parent_tid: i32, segment: &mut Segment) {
+    pub(super) fn fork(
+        &mut self,
+        stamp: Stamp,
+        parent_pid: i32,
+        parent_tid: i32,
+        segment: &mut Segment,
+    ) {
         let parent = self.process(parent_pid);
-        let name = parent.threads.get(&parent_tid).map_or(&parent.name, |thread| &thread.name).clone();
+        let name = parent
+            .threads
+            .get(&parent_tid)
+            .map_or(&parent.name, |thread| &thread.name)
+            .clone();
         if stamp.pid != parent_pid {
             let child = parent.inherited_by(stamp.pid, parent.name.clone(), stamp.time);
             self.replace(stamp, child, name, segment);
@@ -85,7 +115,10 @@ impl Tasks {
 
     pub(super) fn exec(&mut self, stamp: Stamp, name: Text, segment: &mut Segment) {
         let mut process = Process::new(stamp.pid, name.clone());
-        process.forked_at = self.processes.get(&stamp.pid).map_or(stamp.time, |earlier| earlier.forked_at);
+        process.forked_at = self
+            .processes
+            .get(&stamp.pid)
+            .map_or(stamp.time, |earlier| earlier.forked_at);
         process.is_starting = stamp.time != 0;
         self.replace(stamp, process, name, segment);
     }
@@ -102,20 +135,30 @@ impl Tasks {
     }
 
     pub(super) fn rename(&mut self, stamp: Stamp, name: Text, segment: &mut Segment) {
-        self.process(stamp.pid).rename_thread(stamp.tid, name, segment);
+        self.process(stamp.pid)
+            .rename_thread(stamp.tid, name, segment);
     }
 
     pub(super) fn see(&mut self, stamp: Stamp) {
         let process = self.process(stamp.pid);
-        process.threads.entry(stamp.tid).or_insert_with(|| Thread::new(process.name.clone()));
+        process
+            .threads
+            .entry(stamp.tid)
+            .or_insert_with(|| Thread::new(process.name.clone()));
     }
 
     pub(super) fn exit(&mut self, stamp: Stamp) {
-        let Some(process) = self.processes.get_mut(&stamp.pid) else { return };
+        let Some(process) = self.processes.get_mut(&stamp.pid) else {
+            return;
+        };
         if let Some(thread) = process.threads.get_mut(&stamp.tid) {
             thread.exited = Some(stamp.time);
         }
-        if process.threads.values().all(|thread| thread.exited.is_some()) {
+        if process
+            .threads
+            .values()
+            .all(|thread| thread.exited.is_some())
+        {
             self.last_exits.push_back(stamp);
         }
     }
@@ -123,13 +166,24 @@ impl Tasks {
     /// Drops the mappings of the processes that have ended, well before the processes themselves.
     pub(super) fn unmap_ended(&mut self, now: u64, is_live: bool) {
         // It may have threads that we haven't met, and only the kernel can rule that out.
-        let is_gone = |pid| is_live && pid > 0 && nix::sys::signal::kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH);
+        let is_gone = |pid| {
+            is_live
+                && pid > 0
+                && nix::sys::signal::kill(Pid::from_raw(pid), None) == Err(Errno::ESRCH)
+        };
         self.last_exits.retain(|&Stamp { pid, time, .. }| {
-            let Some(process) = self.processes.get_mut(&pid).filter(|process| process.forked_at <= time) else {
+            let Some(process) = self
+                .processes
+                .get_mut(&pid)
+                .filter(|process| process.forked_at <= time)
+            else {
                 return false;
             };
             let has_ended = |thread: &Thread| thread.exited.is_some();
-            if time.saturating_add(UNMAP_GRACE) < now && process.threads.values().all(has_ended) && is_gone(pid) {
+            if time.saturating_add(UNMAP_GRACE) < now
+                && process.threads.values().all(has_ended)
+                && is_gone(pid)
+            {
                 process.space = Rc::default();
                 return false;
             }
@@ -137,24 +191,38 @@ impl Tasks {
         });
     }
 
-    /// Lets go of the tasks that ended a while before `latest`, and names the generated code of the others.
+    /// Lets go of the tasks that ended a while before `latest`, and names the generated code of the
+    /// others.
     pub(super) fn tidy(&mut self, latest: u64, segment: &mut Segment) {
-        let is_gone = |thread: &Thread| thread.exited.is_some_and(|exited| exited.saturating_add(EXIT_GRACE) < latest);
+        let is_gone = |thread: &Thread| {
+            thread
+                .exited
+                .is_some_and(|exited| exited.saturating_add(EXIT_GRACE) < latest)
+        };
         self.processes.retain(|_, process| {
             let count = process.threads.len();
             let gone = process.threads.extract_if(|_, thread| is_gone(thread));
             gone.for_each(|(_, thread)| thread.stacks.finish(&mut segment.stacks));
-            process.generated.iter_mut().for_each(|generated| generated.publish(latest, segment));
+            process
+                .generated
+                .iter_mut()
+                .for_each(|generated| generated.publish(latest, segment));
             count == 0 || !process.threads.is_empty()
         });
     }
 
     /// About how much memory the evidence for recovering stacks takes.
     pub(super) fn recovery_memory(&self) -> usize {
-        self.processes.values().flat_map(|process| process.threads.values()).map(|thread| thread.stacks.memory()).sum()
+        self.processes
+            .values()
+            .flat_map(|process| process.threads.values())
+            .map(|thread| thread.stacks.memory())
+            .sum()
     }
 
     pub(super) fn close_segment(&mut self, latest: u64, segment: &mut Segment) {
-        self.processes.values_mut().for_each(|process| process.close_segment(latest, segment));
+        self.processes
+            .values_mut()
+            .for_each(|process| process.close_segment(latest, segment));
     }
 }

@@ -1,4 +1,5 @@
-//! The thread that packs rows into chunks and gives them to the sink, one whole segment after another.
+//! The thread that packs rows into chunks and gives them to the sink, one whole segment after
+//! another.
 
 use std::io;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,7 +8,8 @@ use std::sync::{Arc, mpsc};
 use super::status::Status;
 use crate::format::{Content, Encoder};
 
-/// Takes segments, chunk by chunk. It may be slow: what waits for it is bounded, and never the drain.
+/// Takes segments, chunk by chunk. It may be slow: what waits for it is bounded, and never the
+/// drain.
 pub trait Sink: Send {
     /// The segment before, if there was one, is complete.
     fn open_segment(&mut self, header: &[u8]) -> io::Result<()>;
@@ -41,12 +43,17 @@ pub struct Writer {
 impl Writer {
     /// Opens the first segment, so that a sink which doesn't work fails before anything is started.
     pub fn new(sink: Box<dyn Sink>, header: Content, status: Arc<Status>) -> io::Result<Self> {
-        let mut writer = Self { sink, encoder: Encoder::new()?, status };
+        let mut writer = Self {
+            sink,
+            encoder: Encoder::new()?,
+            status,
+        };
         writer.write(Message::OpenSegment(header)).map(|()| writer)
     }
 
     pub fn run(mut self, messages: mpsc::Receiver<Message>) -> io::Result<()> {
-        self.write_all(messages).inspect_err(|_| self.status.wants_stop.store(true, Relaxed))
+        self.write_all(messages)
+            .inspect_err(|_| self.status.wants_stop.store(true, Relaxed))
     }
 
     fn write_all(&mut self, messages: mpsc::Receiver<Message>) -> io::Result<()> {
@@ -56,7 +63,9 @@ impl Writer {
             match message {
                 Message::OpenSegment(_) => held.push(message),
                 Message::Rows { .. } if !held.is_empty() => held.push(message),
-                Message::CloseSegment => held.drain(..).try_for_each(|message| self.write(message))?,
+                Message::CloseSegment => {
+                    held.drain(..).try_for_each(|message| self.write(message))?
+                }
                 Message::Finish(_) => return self.write(message),
                 Message::Rows { .. } | Message::Names { .. } => self.write(message)?,
             }
@@ -71,7 +80,9 @@ impl Writer {
                 self.status.bytes.fetch_add(chunk.len() as u64, Relaxed);
                 return self.sink.open_segment(&chunk);
             }
-            Message::Rows { content, estimate } | Message::Names { content, estimate } => (content, estimate),
+            Message::Rows { content, estimate } | Message::Names { content, estimate } => {
+                (content, estimate)
+            }
             Message::Finish(content) => (content, 0),
             Message::CloseSegment => return Ok(()),
         };

@@ -3,7 +3,9 @@
 use std::ops::Range;
 use std::sync::OnceLock;
 
-use gimli::{BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, LittleEndian, UnwindSection, Vendor};
+use gimli::{
+    BaseAddresses, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, LittleEndian, UnwindSection, Vendor,
+};
 
 use super::Image;
 use crate::address::LinkAddress;
@@ -49,12 +51,21 @@ impl<'a> Entry<'a> {
         context: &'c mut gimli::UnwindContext<usize>,
     ) -> gimli::Result<&'c gimli::UnwindTableRow<usize>> {
         match &self.section {
-            Section::Eh(section) => self.fde.unwind_info_for_address(section, &self.bases, context, address.0),
-            Section::Debug(section) => self.fde.unwind_info_for_address(section, &self.bases, context, address.0),
+            Section::Eh(section) => {
+                self.fde
+                    .unwind_info_for_address(section, &self.bases, context, address.0)
+            }
+            Section::Debug(section) => {
+                self.fde
+                    .unwind_info_for_address(section, &self.bases, context, address.0)
+            }
         }
     }
 
-    pub fn expression(&self, expression: gimli::UnwindExpression<usize>) -> gimli::Result<&'a [u8]> {
+    pub fn expression(
+        &self,
+        expression: gimli::UnwindExpression<usize>,
+    ) -> gimli::Result<&'a [u8]> {
         let found = match &self.section {
             Section::Eh(section) => expression.get(section),
             Section::Debug(section) => expression.get(section),
@@ -64,32 +75,50 @@ impl<'a> Entry<'a> {
 }
 
 fn vendor(arch: Arch) -> Vendor {
-    if arch == Arch::Aarch64 { Vendor::AArch64 } else { Vendor::Default }
+    if arch == Arch::Aarch64 {
+        Vendor::AArch64
+    } else {
+        Vendor::Default
+    }
 }
 
 fn search(index: &Index, address: LinkAddress) -> Option<usize> {
-    index[..index.partition_point(|&(start, _)| start <= address.0)].last().map(|&(_, offset)| offset)
+    index[..index.partition_point(|&(start, _)| start <= address.0)]
+        .last()
+        .map(|&(_, offset)| offset)
 }
 
 impl Image {
     pub fn unwind_entry(&self, address: LinkAddress) -> Option<Entry<'_>> {
         let covers = |entry: &Entry<'_>| entry.fde.contains(address.0);
-        self.eh_frame_entry(address).filter(covers).or_else(|| self.debug_frame_entry(address).filter(covers))
+        self.eh_frame_entry(address)
+            .filter(covers)
+            .or_else(|| self.debug_frame_entry(address).filter(covers))
     }
 
     /// The code that each entry of `.eh_frame` covers.
     pub fn unwind_ranges(&self) -> Vec<Range<LinkAddress>> {
-        let Some((found, arch)) = self.find_section(".eh_frame").zip(self.arch()) else { return Vec::new() };
+        let Some((found, arch)) = self.find_section(".eh_frame").zip(self.arch()) else {
+            return Vec::new();
+        };
         let mut section = EhFrame::new(self.raw(found), LittleEndian);
         section.set_address_size(arch.word());
         let bases = BaseAddresses::default().set_eh_frame(found.address);
-        let entry =
-            |(_, offset): (u64, usize)| section.fde_from_offset(&bases, offset.into(), EhFrame::cie_from_offset).ok();
+        let entry = |(_, offset): (u64, usize)| {
+            section
+                .fde_from_offset(&bases, offset.into(), EhFrame::cie_from_offset)
+                .ok()
+        };
         // A signal trampoline's entry starts a byte early, inside the padding before it.
         let range = |fde: Fde<'_>| {
-            LinkAddress(fde.initial_address()).plus(fde.is_signal_trampoline().into())..LinkAddress(fde.end_address())
+            LinkAddress(fde.initial_address()).plus(fde.is_signal_trampoline().into())
+                ..LinkAddress(fde.end_address())
         };
-        self.index(&section, &bases).into_iter().filter_map(entry).map(range).collect()
+        self.index(&section, &bases)
+            .into_iter()
+            .filter_map(entry)
+            .map(range)
+            .collect()
     }
 
     fn eh_frame_entry(&self, address: LinkAddress) -> Option<Entry<'_>> {
@@ -97,7 +126,9 @@ impl Image {
         let mut bases = BaseAddresses::default();
         let header = self.headers.eh_frame_hdr.and_then(|at| {
             bases = bases.clone().set_eh_frame_hdr(at.0);
-            EhFrameHdr::new(self.bytes_at(at)?, LittleEndian).parse(&bases, arch.word()).ok()
+            EhFrameHdr::new(self.bytes_at(at)?, LittleEndian)
+                .parse(&bases, arch.word())
+                .ok()
         });
         let (start, bytes) = match self.find_section(".eh_frame") {
             Some(section) => (section.address, self.raw(section)),
@@ -111,11 +142,27 @@ impl Image {
         section.set_address_size(arch.word());
         section.set_vendor(vendor(arch));
         let offset = match header.as_ref().and_then(|header| header.table()) {
-            Some(table) => table.lookup(address.0, &bases).ok()?.direct().ok()?.checked_sub(start)? as usize,
-            None => search(self.cfi.eh_frame.get_or_init(|| self.index(&section, &bases)), address)?,
+            Some(table) => table
+                .lookup(address.0, &bases)
+                .ok()?
+                .direct()
+                .ok()?
+                .checked_sub(start)? as usize,
+            None => search(
+                self.cfi
+                    .eh_frame
+                    .get_or_init(|| self.index(&section, &bases)),
+                address,
+            )?,
         };
-        let fde = section.fde_from_offset(&bases, offset.into(), EhFrame::cie_from_offset).ok()?;
-        Some(Entry { fde, section: Section::Eh(section), bases })
+        let fde = section
+            .fde_from_offset(&bases, offset.into(), EhFrame::cie_from_offset)
+            .ok()?;
+        Some(Entry {
+            fde,
+            section: Section::Eh(section),
+            bases,
+        })
     }
 
     fn debug_frame_entry(&self, address: LinkAddress) -> Option<Entry<'_>> {
@@ -127,13 +174,26 @@ impl Image {
             section
         }
         let (bytes, index) = self.cfi.debug_frame.get_or_init(|| {
-            let bytes = self.section(".debug_frame").unwrap_or_default().into_owned();
+            let bytes = self
+                .section(".debug_frame")
+                .unwrap_or_default()
+                .into_owned();
             let index = self.index(&open(&bytes, arch), &bases);
             (bytes, index)
         });
         let section = open(bytes, arch);
-        let fde = section.fde_from_offset(&bases, search(index, address)?.into(), DebugFrame::cie_from_offset).ok()?;
-        Some(Entry { fde, section: Section::Debug(section), bases })
+        let fde = section
+            .fde_from_offset(
+                &bases,
+                search(index, address)?.into(),
+                DebugFrame::cie_from_offset,
+            )
+            .ok()?;
+        Some(Entry {
+            fde,
+            section: Section::Debug(section),
+            bases,
+        })
     }
 
     fn index<'a, S: UnwindSection<Slice<'a>>>(&self, section: &S, bases: &BaseAddresses) -> Index {
@@ -142,7 +202,8 @@ impl Image {
             if let CieOrFde::Fde(partial) = entry
                 && let Ok(fde) = partial.parse(S::cie_from_offset)
                 && fde.len() > 0
-                && (self.headers.sections.is_empty() || self.is_code(LinkAddress(fde.initial_address())))
+                && (self.headers.sections.is_empty()
+                    || self.is_code(LinkAddress(fde.initial_address())))
             {
                 index.push((fde.initial_address(), fde.offset()));
             }

@@ -86,7 +86,8 @@ fn parse_as<Elf: FileHeader<Endian = LE>>(bytes: &[u8]) -> object::Result<Header
             _ => notes.extend(segment.notes(LE, bytes).ok().flatten()),
         }
     }
-    // The loader doesn't need the section table, so a program with a damaged one still runs, and can be unwound.
+    // The loader doesn't need the section table, so a program with a damaged one still runs, and
+    // can be unwound.
     if let Ok(table) = header.sections(LE, bytes) {
         for section in table.iter() {
             let (offset, size) = section.file_range(LE).unwrap_or_default();
@@ -102,12 +103,16 @@ fn parse_as<Elf: FileHeader<Endian = LE>>(bytes: &[u8]) -> object::Result<Header
                 is_loaded: flags.contains(elf::SHF_ALLOC),
                 is_compressed: flags.contains(elf::SHF_COMPRESSED),
             });
-            // A separate debug file keeps its program headers, but not what they point at: sections come first.
+            // A separate debug file keeps its program headers, but not what they point at: sections
+            // come first.
             notes.splice(0..0, section.notes(LE, bytes).ok().flatten());
         }
     }
-    let mut notes = notes.into_iter().flat_map(|notes| notes.map_while(Result::ok));
-    let id = notes.find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID);
+    let mut notes = notes
+        .into_iter()
+        .flat_map(|notes| notes.map_while(Result::ok));
+    let id = notes
+        .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID);
     headers.build_id = id.map(|note| note.desc().to_vec()).unwrap_or_default();
     Ok(headers)
 }

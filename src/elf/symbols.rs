@@ -39,7 +39,8 @@ struct Entry {
     kind: elf::SymbolType,
     start: u64,
     end: u64,
-    /// The highest end of the entries up to this one, which tells a search when to stop looking back.
+    /// The highest end of the entries up to this one, which tells a search when to stop looking
+    /// back.
     reach: u64,
     /// An offset in the file.
     name: usize,
@@ -56,9 +57,11 @@ pub(super) struct Table {
     shared_names: OnceLock<FxHashSet<Vec<u8>>>,
 }
 
-/// `foo` for `foo.cold`, `foo.isra.0`, `foo.llvm.123` and the other copies and pieces that compilers make of it.
+/// `foo` for `foo.cold`, `foo.isra.0`, `foo.llvm.123` and the other copies and pieces that
+/// compilers make of it.
 pub fn without_clone_suffix(name: &[u8]) -> &[u8] {
-    const SUFFIXES: &str = "__part __uniq abi0 clone cold constprop isra llvm localalias lto_priv part specialized";
+    const SUFFIXES: &str =
+        "__part __uniq abi0 clone cold constprop isra llvm localalias lto_priv part specialized";
     let is_suffix = |word: &[u8]| SUFFIXES.split(' ').any(|suffix| suffix.as_bytes() == word);
     let is_number = |word: &[u8]| !word.is_empty() && word.iter().all(u8::is_ascii_digit);
     let dots = (1..name.len()).filter(|&at| name[at] == b'.');
@@ -76,20 +79,29 @@ impl Image {
 
     /// What is wrong with the tables that names come from.
     pub fn damage(&self) -> Option<&'static str> {
-        let mut tables = self.headers.sections.iter().filter(|section| section.kind == elf::SHT_SYMTAB);
+        let mut tables = self
+            .headers
+            .sections
+            .iter()
+            .filter(|section| section.kind == elf::SHT_SYMTAB);
         match () {
             () if self.headers.has_damaged_sections => Some("its table of sections can't be read"),
-            () if tables.any(|table| self.strings_of(table).is_none()) => Some("its symbols have no names"),
+            () if tables.any(|table| self.strings_of(table).is_none()) => {
+                Some("its symbols have no names")
+            }
             () => None,
         }
     }
 
     /// A sound table of strings starts and ends with a NUL.
     fn strings_of(&self, table: &Section) -> Option<&Section> {
-        self.headers.sections.get(table.link).filter(|strings| match self.raw(strings) {
-            [0, inner @ .., 0] => inner.iter().any(|&byte| byte != 0),
-            other => other.len() < 2,
-        })
+        self.headers
+            .sections
+            .get(table.link)
+            .filter(|strings| match self.raw(strings) {
+                [0, inner @ .., 0] => inner.iter().any(|&byte| byte != 0),
+                other => other.len() < 2,
+            })
     }
 
     pub fn code_symbols(&self) -> impl Iterator<Item = CodeSymbol<'_>> {
@@ -108,18 +120,34 @@ impl Image {
     pub fn symbol(&self, address: LinkAddress) -> Option<Symbol<'_>> {
         let entries = &self.table().entries;
         let before = &entries[..entries.partition_point(|entry| entry.start <= address.0)];
-        let covering =
-            before.iter().rev().take_while(|entry| entry.reach > address.0).filter(|entry| entry.end > address.0);
+        let covering = before
+            .iter()
+            .rev()
+            .take_while(|entry| entry.reach > address.0)
+            .filter(|entry| entry.end > address.0);
         let best = covering.take(64).min_by_key(|entry| {
             let name = self.name_at(entry.name);
             let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
             // An old version kept for compatibility, like glibc's `cfree@GLIBC_2.2.5`, has one `@`.
             let is_obsolete = self.is_obsolete(entry.name) || name == b"cfree";
             let place = (!entry.is_sized, address.0 - entry.start);
-            (place, is_obsolete, underscores, !entry.is_exported, entry.is_local, name.len(), name)
+            (
+                place,
+                is_obsolete,
+                underscores,
+                !entry.is_exported,
+                entry.is_local,
+                name.len(),
+                name,
+            )
         })?;
         let range = LinkAddress(best.start)..LinkAddress(best.end);
-        Some(Symbol { name: self.name_at(best.name), range, is_sized: best.is_sized, unit: best.unit })
+        Some(Symbol {
+            name: self.name_at(best.name),
+            range,
+            is_sized: best.is_sized,
+            unit: best.unit,
+        })
     }
 
     /// Whether several functions have this name, as statics of different files can.
@@ -129,8 +157,11 @@ impl Image {
             let (mut first_seen, mut shared) = (FxHashMap::default(), FxHashSet::default());
             for entry in &table.entries {
                 let name = self.name_at(entry.name);
-                // A clone of a global function is local, so only whole functions can show that there are two.
-                if name == without_clone_suffix(name) && *first_seen.entry(name).or_insert(entry.start) != entry.start {
+                // A clone of a global function is local, so only whole functions can show that
+                // there are two.
+                if name == without_clone_suffix(name)
+                    && *first_seen.entry(name).or_insert(entry.start) != entry.start
+                {
                     shared.insert(name.to_vec());
                 }
             }
@@ -139,30 +170,50 @@ impl Image {
         shared.contains(name)
     }
 
-    /// The variable that holds `address`, and the offset in it. This searches the whole table, so keep the answer.
+    /// The variable that holds `address`, and the offset in it. This searches the whole table, so
+    /// keep the answer.
     pub fn variable(&self, address: LinkAddress) -> Option<(&[u8], u64)> {
         let sections = &self.headers.sections;
         sections
             .iter()
             .find(|section| section.is_loaded && section.contains(address))
             .filter(|_| self.headers.is_64_bit)?;
-        sections.iter().filter(|section| matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM)).find_map(|table| {
-            let raw = self.raw(table);
-            let (symbols, _) =
-                object::slice_from_bytes::<elf::Sym64<LE>>(raw, raw.len() / size_of::<elf::Sym64<LE>>()).ok()?;
-            let offset = |symbol: &elf::Sym64<LE>| address.0.wrapping_sub(symbol.st_value(LE));
-            let index = symbols
-                .iter()
-                .position(|symbol| symbol.st_type() == elf::STT_OBJECT && offset(symbol) < symbol.st_size(LE))?;
-            Some((self.symbol_name(table, index)?, offset(&symbols[index])))
-        })
+        sections
+            .iter()
+            .filter(|section| matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM))
+            .find_map(|table| {
+                let raw = self.raw(table);
+                let (symbols, _) = object::slice_from_bytes::<elf::Sym64<LE>>(
+                    raw,
+                    raw.len() / size_of::<elf::Sym64<LE>>(),
+                )
+                .ok()?;
+                let offset = |symbol: &elf::Sym64<LE>| address.0.wrapping_sub(symbol.st_value(LE));
+                let index = symbols.iter().position(|symbol| {
+                    symbol.st_type() == elf::STT_OBJECT && offset(symbol) < symbol.st_size(LE)
+                })?;
+                Some((self.symbol_name(table, index)?, offset(&symbols[index])))
+            })
     }
 
     /// The name of entry `index` in a symbol table.
     pub(super) fn symbol_name(&self, table: &Section, index: usize) -> Option<&[u8]> {
-        let size = if self.headers.is_64_bit { size_of::<elf::Sym64<LE>>() } else { size_of::<elf::Sym32<LE>>() };
+        let size = if self.headers.is_64_bit {
+            size_of::<elf::Sym64<LE>>()
+        } else {
+            size_of::<elf::Sym32<LE>>()
+        };
         let name = Cursor::at(self.raw(table), index.checked_mul(size)? as u64)?.u32()?;
-        Some(self.name_at(self.headers.sections.get(table.link)?.file.start.checked_add(name as usize)?))
+        Some(
+            self.name_at(
+                self.headers
+                    .sections
+                    .get(table.link)?
+                    .file
+                    .start
+                    .checked_add(name as usize)?,
+            ),
+        )
     }
 
     fn versioned_name_at(&self, offset: usize) -> &[u8] {
@@ -170,17 +221,25 @@ impl Image {
     }
 
     fn name_at(&self, offset: usize) -> &[u8] {
-        self.versioned_name_at(offset).split(|&byte| byte == b'@').next().unwrap_or_default()
+        self.versioned_name_at(offset)
+            .split(|&byte| byte == b'@')
+            .next()
+            .unwrap_or_default()
     }
 
     fn is_obsolete(&self, offset: usize) -> bool {
-        self.versioned_name_at(offset).iter().filter(|&&byte| byte == b'@').count() == 1
+        self.versioned_name_at(offset)
+            .iter()
+            .filter(|&&byte| byte == b'@')
+            .count()
+            == 1
     }
 
     fn table(&self) -> &Table {
         self.symbols.get_or_init(|| {
             let mut entries = Vec::new();
-            let is_table = |section: &&Section| matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM);
+            let is_table =
+                |section: &&Section| matches!(section.kind, elf::SHT_SYMTAB | elf::SHT_DYNSYM);
             for section in self.headers.sections.iter().filter(is_table) {
                 if self.headers.is_64_bit {
                     self.read_symbols::<elf::Sym64<LE>>(section, &mut entries);
@@ -203,31 +262,54 @@ impl Image {
                 reach = entry.end.max(reach);
                 entry.reach = reach;
             }
-            Table { entries, ..Table::default() }
+            Table {
+                entries,
+                ..Table::default()
+            }
         })
     }
 
     fn read_symbols<S: Sym<Endian = LE>>(&self, table: &Section, entries: &mut Vec<Entry>) {
         let raw = self.raw(table);
-        let Ok((symbols, _)) = object::slice_from_bytes::<S>(raw, raw.len() / size_of::<S>()) else { return };
-        let Some(strings) = self.strings_of(table) else { return };
+        let Ok((symbols, _)) = object::slice_from_bytes::<S>(raw, raw.len() / size_of::<S>())
+        else {
+            return;
+        };
+        let Some(strings) = self.strings_of(table) else {
+            return;
+        };
         let mut unit = 0;
         for symbol in symbols {
             let kind = symbol.st_type();
             unit += u32::from(kind == elf::STT_FILE);
-            let home = self.headers.sections.get(usize::from(symbol.st_shndx(LE).0));
+            let home = self
+                .headers
+                .sections
+                .get(usize::from(symbol.st_shndx(LE).0));
             let (start, size): (u64, u64) = (symbol.st_value(LE).into(), symbol.st_size(LE).into());
-            let Some(home) = home.filter(|home| home.is_executable && home.contains(LinkAddress(start))) else {
+            let Some(home) =
+                home.filter(|home| home.is_executable && home.contains(LinkAddress(start)))
+            else {
                 continue;
             };
-            let name = strings.file.start.saturating_add(symbol.st_name(LE) as usize);
+            let name = strings
+                .file
+                .start
+                .saturating_add(symbol.st_name(LE) as usize);
             // Assembly labels have no type. `$x` and `$d` only mark code and data on Arm.
-            let is_label = kind == elf::STT_NOTYPE && !matches!(self.name_at(name), [] | [b'$' | b'.', ..]);
-            if (matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC) || is_label) && symbol.st_name(LE) != 0 {
+            let is_label =
+                kind == elf::STT_NOTYPE && !matches!(self.name_at(name), [] | [b'$' | b'.', ..]);
+            if (matches!(kind, elf::STT_FUNC | elf::STT_GNU_IFUNC) || is_label)
+                && symbol.st_name(LE) != 0
+            {
                 entries.push(Entry {
                     kind,
                     start,
-                    end: if size > 0 { start.saturating_add(size) } else { home.address.saturating_add(home.size) },
+                    end: if size > 0 {
+                        start.saturating_add(size)
+                    } else {
+                        home.address.saturating_add(home.size)
+                    },
                     reach: 0,
                     name,
                     unit: if symbol.is_local() { unit } else { 0 },

@@ -15,11 +15,19 @@ pub struct Unused {
 
 impl Unused {
     pub fn since(now: u64) -> Self {
-        Self { since: now, next_check: now }
+        Self {
+            since: now,
+            next_check: now,
+        }
     }
 
     /// `rank` counts the unused images, from the newest. `is_deleted` is asked ever less often.
-    pub fn is_worth_keeping(&mut self, now: u64, rank: usize, is_deleted: impl FnOnce() -> bool) -> bool {
+    pub fn is_worth_keeping(
+        &mut self,
+        now: u64,
+        rank: usize,
+        is_deleted: impl FnOnce() -> bool,
+    ) -> bool {
         let (age, is_due) = (now.saturating_sub(self.since), now >= self.next_check);
         if is_due {
             self.next_check = now.saturating_add((age / 2).min(LONGEST_UNCHECKED));

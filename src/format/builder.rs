@@ -25,32 +25,53 @@ pub struct ChunkBuilder<'a> {
 }
 
 impl<'a> ChunkBuilder<'a> {
-    pub fn new(dictionary: &'a mut Vec<&'static str>, compressor: &'a mut Compressor<'static>) -> Self {
-        Self { dictionary, compressor, directory: Directory::default(), small: Vec::new(), large: Ok(Vec::new()) }
+    pub fn new(
+        dictionary: &'a mut Vec<&'static str>,
+        compressor: &'a mut Compressor<'static>,
+    ) -> Self {
+        Self {
+            dictionary,
+            compressor,
+            directory: Directory::default(),
+            small: Vec::new(),
+            large: Ok(Vec::new()),
+        }
     }
 
     pub fn finish(self, kind: u32) -> io::Result<Chunk> {
         let mut front = postcard::to_stdvec(&self.directory).map_err(io::Error::other)?;
         let unpacked_size = front.len() + self.directory.unpacked_size();
         front.extend(self.small);
-        Ok(Chunk { kind, offset: 0, unpacked_size, stored: [self.compressor.compress(&front)?, self.large?].concat() })
+        Ok(Chunk {
+            kind,
+            offset: 0,
+            unpacked_size,
+            stored: [self.compressor.compress(&front)?, self.large?].concat(),
+        })
     }
 
     pub fn add<R: Row>(&mut self, rows: &mut [R]) {
         if !rows.is_empty() {
             let stream = self.name(R::STREAM);
-            self.directory.blocks.push(BlockEntry { stream, rows: rows.len() as u32, columns: Vec::new() });
+            self.directory.blocks.push(BlockEntry {
+                stream,
+                rows: rows.len() as u32,
+                columns: Vec::new(),
+            });
             R::columns(&mut BlockBuilder { chunk: self, rows });
         }
     }
 
     fn name(&mut self, name: &'static str) -> u32 {
         let dictionary = &mut *self.dictionary;
-        dictionary.iter().position(|known| *known == name).unwrap_or_else(|| {
-            self.directory.new_names.push(name.to_owned());
-            dictionary.push(name);
-            dictionary.len() - 1
-        }) as u32
+        dictionary
+            .iter()
+            .position(|known| *known == name)
+            .unwrap_or_else(|| {
+                self.directory.new_names.push(name.to_owned());
+                dictionary.push(name);
+                dictionary.len() - 1
+            }) as u32
     }
 
     fn numbers(&mut self, name: &'static str, encoding: Encoding, mut values: Vec<u64>) {
@@ -62,14 +83,24 @@ impl<'a> ChunkBuilder<'a> {
 
     fn texts(&mut self, name: &'static str, lengths: &[u64], bytes: Vec<u8>) {
         if !bytes.is_empty() {
-            self.column(name, ColumnType::Text, vec![to_planes(lengths).concat(), bytes]);
+            self.column(
+                name,
+                ColumnType::Text,
+                vec![to_planes(lengths).concat(), bytes],
+            );
         }
     }
 
     fn column(&mut self, name: &'static str, column_type: ColumnType, parts: Vec<Vec<u8>>) {
         let unpacked = parts.concat();
-        let (name, type_code, unpacked_size) = (self.name(name), column_type.code(), unpacked.len() as u32);
-        let mut entry = ColumnEntry { name, type_code, unpacked_size, packed_size: 0 };
+        let (name, type_code, unpacked_size) =
+            (self.name(name), column_type.code(), unpacked.len() as u32);
+        let mut entry = ColumnEntry {
+            name,
+            type_code,
+            unpacked_size,
+            packed_size: 0,
+        };
         if unpacked.len() < SMALLEST_APART {
             self.small.extend(unpacked);
         } else if let Ok(large) = &mut self.large {
@@ -110,8 +141,17 @@ struct BlockBuilder<'a, 'b, R> {
 }
 
 impl<R> Columns<R> for BlockBuilder<'_, '_, R> {
-    fn number<N: Number>(&mut self, name: &'static str, encoding: Encoding, field: impl Fn(&mut R) -> &mut N) {
-        let values = self.rows.iter_mut().map(|row| field(row).to_stored()).collect();
+    fn number<N: Number>(
+        &mut self,
+        name: &'static str,
+        encoding: Encoding,
+        field: impl Fn(&mut R) -> &mut N,
+    ) {
+        let values = self
+            .rows
+            .iter_mut()
+            .map(|row| field(row).to_stored())
+            .collect();
         self.chunk.numbers(name, encoding, values);
     }
 
@@ -125,14 +165,23 @@ impl<R> Columns<R> for BlockBuilder<'_, '_, R> {
         self.chunk.texts(name, &lengths, bytes);
     }
 
-    fn word<T: Copy + PartialEq>(&mut self, name: &'static str, words: Words<T>, field: impl Fn(&mut R) -> &mut T) {
+    fn word<T: Copy + PartialEq>(
+        &mut self,
+        name: &'static str,
+        words: Words<T>,
+        field: impl Fn(&mut R) -> &mut T,
+    ) {
         let mut positions = vec![None; words.len()];
         let position = |row: &mut R| {
             let value = *field(row);
-            let index = words.iter().position(|(known, _)| *known == value).expect("every value has a word");
+            let index = words
+                .iter()
+                .position(|(known, _)| *known == value)
+                .expect("every value has a word");
             u64::from(*positions[index].get_or_insert_with(|| self.chunk.name(words[index].1)))
         };
         let values: Vec<_> = self.rows.iter_mut().map(position).collect();
-        self.chunk.column(name, ColumnType::Word, to_planes(&values));
+        self.chunk
+            .column(name, ColumnType::Word, to_planes(&values));
     }
 }

@@ -41,12 +41,16 @@ pub fn version(file: &File) -> Result<u32> {
     }
     let (magic, version) = preamble.split_at(MAGIC.len());
     if magic != MAGIC {
-        bail!("it is not a sampler recording or a perf.data file\nhint: give -i the file that `sampler record` wrote");
+        bail!(
+            "it is not a sampler recording or a perf.data file\nhint: give -i the file that \
+             `sampler record` wrote"
+        );
     }
     match u32::from_le_bytes(version.try_into()?) {
         known @ ..=VERSION => Ok(known),
         newer => bail!(
-            "it has format version {newer}, and this sampler reads up to version {VERSION}\nhint: install a newer sampler"
+            "it has format version {newer}, and this sampler reads up to version {VERSION}\nhint: \
+             install a newer sampler"
         ),
     }
 }
@@ -77,17 +81,21 @@ pub enum Flaw {
 impl Chunk {
     pub fn read(file: &File, offset: u64) -> Result<Self, Flaw> {
         let fill = |buffer: &mut [u8], offset| {
-            file.read_exact_at(buffer, offset).map_err(|error| match error.kind() {
-                io::ErrorKind::UnexpectedEof => Flaw::Short,
-                _ => Flaw::Io(error),
-            })
+            file.read_exact_at(buffer, offset)
+                .map_err(|error| match error.kind() {
+                    io::ErrorKind::UnexpectedEof => Flaw::Short,
+                    _ => Flaw::Io(error),
+                })
         };
         let mut header = [0; HEADER_SIZE];
         fill(&mut header, offset)?;
         let mut fields = Cursor(&header);
-        let [kind, stored_size, unpacked_size, expected] = [(); 4].map(|()| fields.u32().unwrap_or_default());
+        let [kind, stored_size, unpacked_size, expected] =
+            [(); 4].map(|()| fields.u32().unwrap_or_default());
         let (stored_size, unpacked_size) = (stored_size as usize, unpacked_size as usize);
-        if stored_size.max(unpacked_size) > LARGEST_CHUNK || unpacked_size > MOST_PACKED * stored_size {
+        if stored_size.max(unpacked_size) > LARGEST_CHUNK
+            || unpacked_size > MOST_PACKED * stored_size
+        {
             return Err(Flaw::Damaged);
         }
         let mut stored = vec![0; stored_size];
@@ -95,18 +103,32 @@ impl Chunk {
         if checksum(&header, &stored) != expected {
             return Err(Flaw::Damaged);
         }
-        Ok(Self { kind, offset, unpacked_size, stored })
+        Ok(Self {
+            kind,
+            offset,
+            unpacked_size,
+            stored,
+        })
     }
 
     /// With its header. Zeros are added to one that would be packed too tightly.
     pub fn framed(self) -> io::Result<Vec<u8>> {
-        let Self { kind, unpacked_size, mut stored, .. } = self;
+        let Self {
+            kind,
+            unpacked_size,
+            mut stored,
+            ..
+        } = self;
         if stored.len().max(unpacked_size) > LARGEST_CHUNK {
             return Err(io::Error::other("a chunk is larger than the format allows"));
         }
         stored.resize(stored.len().max(unpacked_size.div_ceil(MOST_PACKED)), 0);
         let mut bytes = Vec::with_capacity(HEADER_SIZE + stored.len());
-        bytes.extend([kind, stored.len() as u32, unpacked_size as u32].into_iter().flat_map(u32::to_le_bytes));
+        bytes.extend(
+            [kind, stored.len() as u32, unpacked_size as u32]
+                .into_iter()
+                .flat_map(u32::to_le_bytes),
+        );
         bytes.extend(checksum(&bytes, &stored).to_le_bytes());
         bytes.extend(stored);
         Ok(bytes)
@@ -117,9 +139,12 @@ impl Chunk {
     }
 }
 
-/// Visits a file's whole chunks in order. Gives the offset of the first that is damaged, or of which
-/// `visit` can make no sense.
-pub fn walk(file: &File, mut visit: impl FnMut(Chunk) -> Result<Option<()>>) -> Result<Option<u64>> {
+/// Visits a file's whole chunks in order. Gives the offset of the first that is damaged, or of
+/// which `visit` can make no sense.
+pub fn walk(
+    file: &File,
+    mut visit: impl FnMut(Chunk) -> Result<Option<()>>,
+) -> Result<Option<u64>> {
     let mut offset = PREAMBLE_SIZE;
     loop {
         let chunk = match Chunk::read(file, offset) {

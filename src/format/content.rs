@@ -28,11 +28,20 @@ pub struct Content {
 impl Content {
     fn rows<R: Row>(&mut self) -> &mut Vec<R> {
         let row_type = TypeId::of::<R>();
-        let index = self.streams.iter().position(|stream| stream.row_type == row_type).unwrap_or_else(|| {
-            self.streams.push(Stream { row_type, rows: Box::new(Vec::<R>::new()) });
-            self.streams.len() - 1
-        });
-        (&mut *self.streams[index].rows as &mut dyn Any).downcast_mut().expect("the stream was found by its type")
+        let index = self
+            .streams
+            .iter()
+            .position(|stream| stream.row_type == row_type)
+            .unwrap_or_else(|| {
+                self.streams.push(Stream {
+                    row_type,
+                    rows: Box::new(Vec::<R>::new()),
+                });
+                self.streams.len() - 1
+            });
+        (&mut *self.streams[index].rows as &mut dyn Any)
+            .downcast_mut()
+            .expect("the stream was found by its type")
     }
 
     pub fn push<R: Row>(&mut self, row: R) {
@@ -59,6 +68,8 @@ impl Content {
     }
 
     pub(super) fn encode(mut self, chunk: &mut ChunkBuilder<'_>) {
-        self.streams.iter_mut().for_each(|stream| stream.rows.encode(chunk));
+        self.streams
+            .iter_mut()
+            .for_each(|stream| stream.rows.encode(chunk));
     }
 }

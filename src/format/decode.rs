@@ -30,14 +30,24 @@ impl Dictionary {
     /// Takes in the names that a chunk adds, and lists its streams. `None` if it makes no sense.
     pub fn scan(&mut self, chunk: &Chunk) -> Option<Vec<&str>> {
         let directory = Front::of(chunk)?.directory;
-        let fits = directory.new_names.iter().all(|name| name.len() <= LONGEST_NAME);
+        let fits = directory
+            .new_names
+            .iter()
+            .all(|name| name.len() <= LONGEST_NAME);
         (fits && self.0.len() + directory.new_names.len() <= MOST_NAMES).then_some(())?;
-        self.0.extend(directory.new_names.into_iter().map(Cow::Owned));
-        directory.blocks.iter().map(|block| self.get(block.stream.into())).collect()
+        self.0
+            .extend(directory.new_names.into_iter().map(Cow::Owned));
+        directory
+            .blocks
+            .iter()
+            .map(|block| self.get(block.stream.into()))
+            .collect()
     }
 
     pub fn get(&self, position: u64) -> Option<&str> {
-        self.0.get(usize::try_from(position).ok()?).map(|name| &**name)
+        self.0
+            .get(usize::try_from(position).ok()?)
+            .map(|name| &**name)
     }
 }
 
@@ -54,7 +64,12 @@ impl Skipped {
     }
 
     pub fn list(&self) -> Vec<String> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).iter().cloned().collect()
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .iter()
+            .cloned()
+            .collect()
     }
 }
 
@@ -62,7 +77,9 @@ fn decompress(packed: &[u8], most: usize) -> Option<Vec<u8>> {
     thread_local! {
         static DECOMPRESSOR: RefCell<zstd::bulk::Decompressor<'static>> = RefCell::default();
     }
-    DECOMPRESSOR.with_borrow_mut(|zstd| zstd.decompress(packed, most)).ok()
+    DECOMPRESSOR
+        .with_borrow_mut(|zstd| zstd.decompress(packed, most))
+        .ok()
 }
 
 /// A chunk's first frame, unpacked.
@@ -76,11 +93,21 @@ struct Front {
 impl Front {
     fn of(chunk: &Chunk) -> Option<Self> {
         let packed_size = zstd_safe::find_frame_compressed_size(&chunk.stored).ok()?;
-        let stated = zstd_safe::get_frame_content_size(&chunk.stored).ok()?.unwrap_or(u64::MAX);
-        let bytes = decompress(chunk.stored.get(..packed_size)?, chunk.unpacked_size.min(stated as usize))?;
+        let stated = zstd_safe::get_frame_content_size(&chunk.stored)
+            .ok()?
+            .unwrap_or(u64::MAX);
+        let bytes = decompress(
+            chunk.stored.get(..packed_size)?,
+            chunk.unpacked_size.min(stated as usize),
+        )?;
         let (directory, small_columns) = postcard::take_from_bytes::<Directory>(&bytes).ok()?;
-        let is_sound = directory.blocks.len() <= MOST_NAMES && directory.unpacked_size() <= chunk.unpacked_size;
-        is_sound.then(|| Self { directory, small_columns: small_columns.to_vec(), packed_size })
+        let is_sound = directory.blocks.len() <= MOST_NAMES
+            && directory.unpacked_size() <= chunk.unpacked_size;
+        is_sound.then(|| Self {
+            directory,
+            small_columns: small_columns.to_vec(),
+            packed_size,
+        })
     }
 }
 
@@ -119,7 +146,9 @@ impl<'a> StoredColumn<'a> {
     }
 
     pub fn values(&self) -> Option<Values<'a>> {
-        let Some(column_type) = ColumnType::of_code(self.entry.type_code) else { return Some(Values::Unknown) };
+        let Some(column_type) = ColumnType::of_code(self.entry.type_code) else {
+            return Some(Values::Unknown);
+        };
         let bytes = self.bytes()?;
         let mut rest = &*bytes;
         let mut numbers = from_planes(&mut rest, self.rows)?;
@@ -128,8 +157,14 @@ impl<'a> StoredColumn<'a> {
                 encoding.decode(&mut numbers);
                 Values::Numbers(numbers)
             }
-            ColumnType::Text => Values::Texts { lengths: numbers, bytes: rest.to_vec() },
-            ColumnType::Word => Values::Words { positions: numbers, dictionary: self.dictionary },
+            ColumnType::Text => Values::Texts {
+                lengths: numbers,
+                bytes: rest.to_vec(),
+            },
+            ColumnType::Word => Values::Words {
+                positions: numbers,
+                dictionary: self.dictionary,
+            },
         })
     }
 }
@@ -144,32 +179,52 @@ pub struct Packed<'a> {
 
 impl<'a> Packed<'a> {
     pub fn new(chunk: Chunk, dictionary: &'a Dictionary, skipped: &'a Skipped) -> Option<Self> {
-        Some(Self { front: Front::of(&chunk)?, chunk, dictionary, skipped })
+        Some(Self {
+            front: Front::of(&chunk)?,
+            chunk,
+            dictionary,
+            skipped,
+        })
     }
 
     pub fn blocks(&self) -> impl Iterator<Item = StoredBlock<'_>> {
-        let (mut small, mut large) =
-            (self.front.small_columns.as_slice(), &self.chunk.stored[self.front.packed_size..]);
+        let (mut small, mut large) = (
+            self.front.small_columns.as_slice(),
+            &self.chunk.stored[self.front.packed_size..],
+        );
         let name = |position: u32| self.dictionary.get(position.into()).unwrap_or_default();
-        self.front.directory.blocks.iter().map(move |&BlockEntry { stream, rows, ref columns }| {
-            let column = |&entry: &ColumnEntry| StoredColumn {
-                entry,
-                name: name(entry.name),
-                rows: rows as usize,
-                stored: match entry.packed_size {
-                    0 => small.split_off(..entry.unpacked_size as usize),
-                    size => large.split_off(..size as usize),
-                },
-                dictionary: self.dictionary,
-            };
-            StoredBlock { stream: name(stream), rows: rows as usize, columns: columns.iter().map(column).collect() }
-        })
+        self.front.directory.blocks.iter().map(
+            move |&BlockEntry {
+                      stream,
+                      rows,
+                      ref columns,
+                  }| {
+                let column = |&entry: &ColumnEntry| StoredColumn {
+                    entry,
+                    name: name(entry.name),
+                    rows: rows as usize,
+                    stored: match entry.packed_size {
+                        0 => small.split_off(..entry.unpacked_size as usize),
+                        size => large.split_off(..size as usize),
+                    },
+                    dictionary: self.dictionary,
+                };
+                StoredBlock {
+                    stream: name(stream),
+                    rows: rows as usize,
+                    columns: columns.iter().map(column).collect(),
+                }
+            },
+        )
     }
 
     /// The content of its first frame, as that would be if every column were small.
     #[cfg(any(test, fuzzing))]
     pub fn uncompressed(mut self) -> Option<Vec<u8>> {
-        let columns = self.blocks().flat_map(|block| block.columns).map(|column| column.bytes());
+        let columns = self
+            .blocks()
+            .flat_map(|block| block.columns)
+            .map(|column| column.bytes());
         let data = columns.collect::<Option<Vec<_>>>()?.concat();
         self.front
             .directory
@@ -185,8 +240,15 @@ impl<'a> Packed<'a> {
         for block in self.blocks().filter(|block| block.stream == R::STREAM) {
             let first = rows.len();
             rows.resize(first + block.rows, R::default());
-            let unread = UnreadColumns { block, skipped: self.skipped, is_damaged: false };
-            let mut reader = BlockReader { rows: &mut rows[first..], unread };
+            let unread = UnreadColumns {
+                block,
+                skipped: self.skipped,
+                is_damaged: false,
+            };
+            let mut reader = BlockReader {
+                rows: &mut rows[first..],
+                unread,
+            };
             R::columns(&mut reader);
             reader.unread.finish()?;
         }
@@ -209,15 +271,24 @@ struct UnreadColumns<'a> {
 impl<'a> UnreadColumns<'a> {
     /// `None` if the block lacks it, or if it can't be used.
     fn take(&mut self, name: &str, has_right_type: fn(&Values<'_>) -> bool) -> Option<Values<'a>> {
-        let index = self.block.columns.iter().position(|column| column.name == name)?;
+        let index = self
+            .block
+            .columns
+            .iter()
+            .position(|column| column.name == name)?;
         let values = self.block.columns[index].values();
         self.is_damaged |= values.is_none();
-        values.filter(has_right_type).inspect(|_| _ = self.block.columns.swap_remove(index))
+        values
+            .filter(has_right_type)
+            .inspect(|_| _ = self.block.columns.swap_remove(index))
     }
 
     fn skip_word(&mut self, column: &str, word: Option<&str>) {
         match word {
-            Some(word) => self.skipped.note(format!("the value `{word}` of {}.{column}", self.block.stream)),
+            Some(word) => self.skipped.note(format!(
+                "the value `{word}` of {}.{column}",
+                self.block.stream
+            )),
             None => self.is_damaged = true,
         }
     }
@@ -225,7 +296,8 @@ impl<'a> UnreadColumns<'a> {
     fn finish(self) -> Option<()> {
         (!self.is_damaged).then_some(())?;
         for column in &self.block.columns {
-            self.skipped.note(format!("the column {}.{}", self.block.stream, column.name));
+            self.skipped
+                .note(format!("the column {}.{}", self.block.stream, column.name));
         }
         Some(())
     }
@@ -237,25 +309,69 @@ struct BlockReader<'a, R> {
 }
 
 impl<R> Columns<R> for BlockReader<'_, R> {
-    fn number<N: Number>(&mut self, name: &'static str, _: Encoding, field: impl Fn(&mut R) -> &mut N) {
-        let values = self.unread.take(name, |values| matches!(values, Values::Numbers(_)));
-        let Some(Values::Numbers(values)) = values else { return };
+    fn number<N: Number>(
+        &mut self,
+        name: &'static str,
+        _: Encoding,
+        field: impl Fn(&mut R) -> &mut N,
+    ) {
+        let values = self
+            .unread
+            .take(name, |values| matches!(values, Values::Numbers(_)));
+        let Some(Values::Numbers(values)) = values else {
+            return;
+        };
         let fill = |(row, value)| N::from_stored(value).map(|number| *field(row) = number);
-        self.unread.is_damaged |= self.rows.iter_mut().zip(values).try_for_each(fill).is_none();
+        self.unread.is_damaged |= self
+            .rows
+            .iter_mut()
+            .zip(values)
+            .try_for_each(fill)
+            .is_none();
     }
 
     fn text<T: Bytes>(&mut self, name: &'static str, field: impl Fn(&mut R) -> &mut T) {
-        let values = self.unread.take(name, |values| matches!(values, Values::Texts { .. }));
-        let Some(Values::Texts { lengths, bytes }) = values else { return };
+        let values = self
+            .unread
+            .take(name, |values| matches!(values, Values::Texts { .. }));
+        let Some(Values::Texts { lengths, bytes }) = values else {
+            return;
+        };
         let mut rest = bytes.as_slice();
-        let fill = |(row, length)| rest.split_off(..length as usize).map(|text| *field(row) = T::from_stored(text));
-        self.unread.is_damaged |= self.rows.iter_mut().zip(lengths).try_for_each(fill).is_none();
+        let fill = |(row, length)| {
+            rest.split_off(..length as usize)
+                .map(|text| *field(row) = T::from_stored(text))
+        };
+        self.unread.is_damaged |= self
+            .rows
+            .iter_mut()
+            .zip(lengths)
+            .try_for_each(fill)
+            .is_none();
     }
 
-    fn word<T: Copy + PartialEq>(&mut self, name: &'static str, words: Words<T>, field: impl Fn(&mut R) -> &mut T) {
-        let values = self.unread.take(name, |values| matches!(values, Values::Words { .. }));
-        let Some(Values::Words { positions, dictionary }) = values else { return };
-        let meaning = |word: &Cow<'_, str>| words.iter().find(|(_, known)| known == word).map(|&(value, _)| value);
+    fn word<T: Copy + PartialEq>(
+        &mut self,
+        name: &'static str,
+        words: Words<T>,
+        field: impl Fn(&mut R) -> &mut T,
+    ) {
+        let values = self
+            .unread
+            .take(name, |values| matches!(values, Values::Words { .. }));
+        let Some(Values::Words {
+            positions,
+            dictionary,
+        }) = values
+        else {
+            return;
+        };
+        let meaning = |word: &Cow<'_, str>| {
+            words
+                .iter()
+                .find(|(_, known)| known == word)
+                .map(|&(value, _)| value)
+        };
         let meanings: Vec<_> = dictionary.0.iter().map(meaning).collect();
         let mut last_unknown = None;
         for (row, position) in self.rows.iter_mut().zip(positions) {

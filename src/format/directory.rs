@@ -34,7 +34,12 @@ impl Directory {
     /// A row counts too, because one whose columns are all left out still takes a reader's memory.
     pub fn unpacked_size(&self) -> usize {
         let of_block = |block: &BlockEntry| {
-            2 * block.rows as usize + block.columns.iter().map(|column| column.unpacked_size as usize).sum::<usize>()
+            2 * block.rows as usize
+                + block
+                    .columns
+                    .iter()
+                    .map(|column| column.unpacked_size as usize)
+                    .sum::<usize>()
         };
         self.blocks.iter().map(of_block).sum()
     }
@@ -64,6 +69,9 @@ impl ColumnType {
     }
 
     pub fn code(self) -> u8 {
-        Self::BY_CODE.iter().take_while(|&&other| other != self).count() as u8
+        Self::BY_CODE
+            .iter()
+            .take_while(|&&other| other != self)
+            .count() as u8
     }
 }

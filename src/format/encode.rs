@@ -16,7 +16,10 @@ pub struct Encoder {
 
 impl Encoder {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { dictionary: known_names().collect(), compressor: zstd::bulk::Compressor::new(1)? })
+        Ok(Self {
+            dictionary: known_names().collect(),
+            compressor: zstd::bulk::Compressor::new(1)?,
+        })
     }
 
     /// The first chunk of a segment. It refers to nothing before it.

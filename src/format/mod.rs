@@ -38,9 +38,15 @@ impl Blocks<'_> {
 }
 
 /// Shows rows as a chunk of the present format would hold them.
-pub fn repack(content: Content, visit: impl FnOnce(&Packed<'_>) -> std::io::Result<()>) -> std::io::Result<()> {
-    let (chunk, mut dictionary, skipped) =
-        (Encoder::new()?.pack(chunk::OPENS_SEGMENT, content)?, Dictionary::default(), Skipped::default());
+pub fn repack(
+    content: Content,
+    visit: impl FnOnce(&Packed<'_>) -> std::io::Result<()>,
+) -> std::io::Result<()> {
+    let (chunk, mut dictionary, skipped) = (
+        Encoder::new()?.pack(chunk::OPENS_SEGMENT, content)?,
+        Dictionary::default(),
+        Skipped::default(),
+    );
     dictionary.scan(&chunk);
     Packed::new(chunk, &dictionary, &skipped).map_or(Ok(()), |packed| visit(&packed))
 }

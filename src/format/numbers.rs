@@ -9,8 +9,8 @@ pub enum Encoding {
     /// Ids that are often a little above all before them. Odd is such an id, as twice its distance
     /// from the last one, less one. Even is twice any other.
     Rising,
-    /// The parents in a tree whose new nodes mostly form chains. Each is its distance below a guess,
-    /// which grows by one a row and is never under a parent that came before.
+    /// The parents in a tree whose new nodes mostly form chains. Each is its distance below a
+    /// guess, which grows by one a row and is never under a parent that came before.
     Parents,
 }
 
@@ -32,7 +32,11 @@ impl Encoding {
                 (*value, last) = (zigzag(value.wrapping_sub(last)), *value);
             }),
             Self::Rising => values.iter_mut().for_each(|value| {
-                let code = if *value > last { ((*value - last) << 1).wrapping_sub(1) } else { *value << 1 };
+                let code = if *value > last {
+                    ((*value - last) << 1).wrapping_sub(1)
+                } else {
+                    *value << 1
+                };
                 (*value, last) = (code, last.max(*value));
             }),
             Self::Parents => values.iter_mut().for_each(|value| {
@@ -72,7 +76,11 @@ const PLANES: usize = 10;
 pub(super) fn to_planes(codes: &[u64]) -> Vec<Vec<u8>> {
     let (mut planes, mut rest) = (Vec::new(), codes.to_vec());
     while !rest.is_empty() {
-        planes.push(rest.iter().map(|&code| code as u8 & 0x7f | u8::from(code > 0x7f) << 7).collect());
+        planes.push(
+            rest.iter()
+                .map(|&code| code as u8 & 0x7f | u8::from(code > 0x7f) << 7)
+                .collect(),
+        );
         rest.retain_mut(|code| {
             *code >>= 7;
             *code != 0
@@ -145,10 +153,13 @@ impl Number for bool {
 /// 0 is `None`, and the other values are one higher than they are.
 impl<N: Number> Number for Option<N> {
     fn to_stored(&self) -> u64 {
-        self.as_ref().map_or(0, |number| number.to_stored().wrapping_add(1))
+        self.as_ref()
+            .map_or(0, |number| number.to_stored().wrapping_add(1))
     }
 
     fn from_stored(stored: u64) -> Option<Self> {
-        stored.checked_sub(1).map_or(Some(None), |stored| N::from_stored(stored).map(Some))
+        stored
+            .checked_sub(1)
+            .map_or(Some(None), |stored| N::from_stored(stored).map(Some))
     }
 }

@@ -7,8 +7,8 @@ pub type Words<T> = &'static [(T, &'static str)];
 
 /// A row of a stream. The names that it gives are the format, and its Rust names are not.
 ///
-/// A number that a file lacks is 0, and a text empty. A word that a file lacks, or that this version
-/// doesn't know, leaves the field at its default.
+/// A number that a file lacks is 0, and a text empty. A word that a file lacks, or that this
+/// version doesn't know, leaves the field at its default.
 pub trait Row: Clone + Default + Send + 'static {
     const STREAM: &'static str;
 
@@ -20,11 +20,21 @@ pub trait Row: Clone + Default + Send + 'static {
 
 /// The writer and the reader both follow a row's one declaration through this.
 pub trait Columns<R> {
-    fn number<N: Number>(&mut self, name: &'static str, encoding: Encoding, field: impl Fn(&mut R) -> &mut N);
+    fn number<N: Number>(
+        &mut self,
+        name: &'static str,
+        encoding: Encoding,
+        field: impl Fn(&mut R) -> &mut N,
+    );
 
     fn text<T: Bytes>(&mut self, name: &'static str, field: impl Fn(&mut R) -> &mut T);
 
-    fn word<T: Copy + PartialEq>(&mut self, name: &'static str, words: Words<T>, field: impl Fn(&mut R) -> &mut T);
+    fn word<T: Copy + PartialEq>(
+        &mut self,
+        name: &'static str,
+        words: Words<T>,
+        field: impl Fn(&mut R) -> &mut T,
+    );
 
     fn plain<N: Number>(&mut self, name: &'static str, field: impl Fn(&mut R) -> &mut N) {
         self.number(name, Encoding::Plain, field);

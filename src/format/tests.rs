@@ -36,7 +36,11 @@ impl Row for Later {
         columns.number("rising", Encoding::Rising, |row| &mut row.rising);
         columns.number("parent", Encoding::Parents, |row| &mut row.parent);
         columns.text("text", |row| &mut row.text);
-        columns.word("colour", &[(Colour::Red, "red"), (Colour::Green, "green")], |row| &mut row.colour);
+        columns.word(
+            "colour",
+            &[(Colour::Red, "red"), (Colour::Green, "green")],
+            |row| &mut row.colour,
+        );
     }
 }
 
@@ -63,29 +67,72 @@ impl Row for Earlier {
 fn round_trip<R: Row>(rows: Vec<Later>) -> (Option<Vec<R>>, Vec<String>) {
     let (mut content, mut file) = (Content::default(), tempfile::tempfile().unwrap());
     content.extend(rows);
-    file.write_all(&Encoder::new().unwrap().open_segment(content).unwrap()).unwrap();
-    let (chunk, mut dictionary, skipped) = (Chunk::read(&file, 0).unwrap(), Dictionary::default(), Skipped::default());
+    file.write_all(&Encoder::new().unwrap().open_segment(content).unwrap())
+        .unwrap();
+    let (chunk, mut dictionary, skipped) = (
+        Chunk::read(&file, 0).unwrap(),
+        Dictionary::default(),
+        Skipped::default(),
+    );
     dictionary.scan(&chunk).unwrap();
-    (Packed::new(chunk, &dictionary, &skipped).unwrap().rows(), skipped.list())
+    (
+        Packed::new(chunk, &dictionary, &skipped).unwrap().rows(),
+        skipped.list(),
+    )
 }
 
 #[test]
 fn a_reader_skips_the_columns_and_words_that_it_does_not_know_and_says_so() {
-    let row = |plain, colour| Later { plain, delta: 5, text: "x".into(), colour, ..Later::default() };
+    let row = |plain, colour| Later {
+        plain,
+        delta: 5,
+        text: "x".into(),
+        colour,
+        ..Later::default()
+    };
     let (rows, skipped) = round_trip::<Earlier>(vec![row(7, Colour::Green), row(9, Colour::Red)]);
-    let expected = |renamed, colour| Earlier { renamed, colour, ..Earlier::default() };
-    assert_eq!(rows.unwrap(), [expected(7, Colour::Unknown), expected(9, Colour::Red)]);
-    assert_eq!(skipped, ["the column things.delta", "the column things.text", "the value `green` of things.colour"]);
+    let expected = |renamed, colour| Earlier {
+        renamed,
+        colour,
+        ..Earlier::default()
+    };
+    assert_eq!(
+        rows.unwrap(),
+        [expected(7, Colour::Unknown), expected(9, Colour::Red)]
+    );
+    assert_eq!(
+        skipped,
+        [
+            "the column things.delta",
+            "the column things.text",
+            "the value `green` of things.colour"
+        ]
+    );
 }
 
 #[test]
 fn a_number_that_does_not_fit_is_damage() {
-    assert_eq!(round_trip::<Earlier>(vec![Later { plain: 256, colour: Colour::Red, ..Later::default() }]).0, None);
+    assert_eq!(
+        round_trip::<Earlier>(vec![Later {
+            plain: 256,
+            colour: Colour::Red,
+            ..Later::default()
+        }])
+        .0,
+        None
+    );
 }
 
 #[test]
 fn rows_that_pack_to_nothing_are_padded_so_that_they_are_no_bomb() {
-    let rows = vec![Later { plain: 1, colour: Colour::Red, ..Later::default() }; 100_000];
+    let rows = vec![
+        Later {
+            plain: 1,
+            colour: Colour::Red,
+            ..Later::default()
+        };
+        100_000
+    ];
     assert_eq!(round_trip::<Later>(rows.clone()).0, Some(rows));
 }
 

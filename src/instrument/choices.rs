@@ -1,4 +1,5 @@
-//! Decides for every function of a module how its calls are caught, trying the least intrusive way first.
+//! Decides for every function of a module how its calls are caught, trying the least intrusive way
+//! first.
 
 use std::collections::BTreeSet;
 
@@ -34,8 +35,15 @@ impl Context<'_> {
         entry: LinkAddress,
         act: impl FnOnce(Subject<'_>) -> Result<T, Obstacle>,
     ) -> Result<T, Obstacle> {
-        let Self { image, survey, functions } = *self;
-        let span = survey.span_at(entry).map(|index| &survey.spans[index]).filter(|span| span.range.start == entry);
+        let Self {
+            image,
+            survey,
+            functions,
+        } = *self;
+        let span = survey
+            .span_at(entry)
+            .map(|index| &survey.spans[index])
+            .filter(|span| span.range.start == entry);
         act(Subject {
             image,
             survey,
@@ -46,10 +54,28 @@ impl Context<'_> {
 }
 
 impl Choices {
-    pub fn make(image: &Image, survey: &Survey, functions: &Functions, loader_hook: Option<LinkAddress>) -> Self {
-        let (context, (detours, counted, skipped, bypassed, hooks)) =
-            (Context { image, survey, functions }, Default::default());
-        let mut choices = Self { detours, counted, skipped, bypassed, hooks, islands: Islands::new(image, survey) };
+    pub fn make(
+        image: &Image,
+        survey: &Survey,
+        functions: &Functions,
+        loader_hook: Option<LinkAddress>,
+    ) -> Self {
+        let (context, (detours, counted, skipped, bypassed, hooks)) = (
+            Context {
+                image,
+                survey,
+                functions,
+            },
+            Default::default(),
+        );
+        let mut choices = Self {
+            detours,
+            counted,
+            skipped,
+            bypassed,
+            hooks,
+            islands: Islands::new(image, survey),
+        };
         for &entry in functions.entries.union(&loader_hook.into_iter().collect()) {
             match context.with_subject(entry, |subject| subject.detour(&mut choices.islands)) {
                 Ok(detour) => choices.detours.push(detour),
@@ -58,23 +84,39 @@ impl Choices {
         }
         choices.borrow_islands(&context);
         choices.bypass(&context);
-        choices.counted =
-            choices.detours.iter().map(|detour| detour.entry).chain(choices.bypassed.iter().copied()).collect();
-        choices.counted.retain(|entry| functions.entries.contains(entry));
+        choices.counted = choices
+            .detours
+            .iter()
+            .map(|detour| detour.entry)
+            .chain(choices.bypassed.iter().copied())
+            .collect();
+        choices
+            .counted
+            .retain(|entry| functions.entries.contains(entry));
         choices.counted.sort_unstable();
 
-        choices.hooks.extend(loader_hook.map(|entry| (detour::head(image, entry), Reason::Loading)));
-        for &entry in survey
-            .execs
-            .iter()
-            .filter(|&&address| survey.span_at(address).is_some_and(|index| survey.spans[index].is_plain))
-        {
+        choices
+            .hooks
+            .extend(loader_hook.map(|entry| (detour::head(image, entry), Reason::Loading)));
+        for &entry in survey.execs.iter().filter(|&&address| {
+            survey
+                .span_at(address)
+                .is_some_and(|index| survey.spans[index].is_plain)
+        }) {
             choices.hooks.push((entry, Reason::Executing));
-            // This is a single instruction of five bytes, so nothing can jump into the middle of it.
+            // This is a single instruction of five bytes, so nothing can jump into the middle of
+            // it.
             if choices.detour_at(entry).is_none() {
-                let detour =
-                    Detour { entry, moved: entry..entry.plus(LONG_JUMP), island: None, jumps: Default::default() };
-                choices.detours.insert(choices.detours.partition_point(|known| known.entry < entry), detour);
+                let detour = Detour {
+                    entry,
+                    moved: entry..entry.plus(LONG_JUMP),
+                    island: None,
+                    jumps: Default::default(),
+                };
+                choices.detours.insert(
+                    choices.detours.partition_point(|known| known.entry < entry),
+                    detour,
+                );
             }
         }
         choices
@@ -83,7 +125,10 @@ impl Choices {
     /// The detour whose entry or moved instructions hold `address`.
     pub fn detour_at(&self, address: LinkAddress) -> Option<&Detour> {
         self.detours
-            .get(self.detours.partition_point(|detour| detour.moved.end <= address))
+            .get(
+                self.detours
+                    .partition_point(|detour| detour.moved.end <= address),
+            )
             .filter(|detour| detour.entry <= address)
     }
 
@@ -91,17 +136,26 @@ impl Choices {
     fn borrow_islands(&mut self, context: &Context<'_>) {
         let (mut widened, mut rescued) = (BTreeSet::new(), Vec::new());
         self.skipped.retain(|&(entry, _)| {
-            let first = self.detours.partition_point(|detour| detour.entry.0 + 128 < entry.0);
-            let mut neighbours = self.detours[first..].iter_mut().take_while(|detour| detour.entry <= entry.plus(120));
+            let first = self
+                .detours
+                .partition_point(|detour| detour.entry.0 + 128 < entry.0);
+            let mut neighbours = self.detours[first..]
+                .iter_mut()
+                .take_while(|detour| detour.entry <= entry.plus(120));
             loop {
-                if let Ok(detour) = context.with_subject(entry, |subject| subject.detour(&mut self.islands)) {
+                if let Ok(detour) =
+                    context.with_subject(entry, |subject| subject.detour(&mut self.islands))
+                {
                     rescued.push(detour);
                     return false;
                 }
-                let Some(neighbour) = neighbours.find(|neighbour| widened.insert(neighbour.entry)) else { return true };
-                if let Ok(Some(wider)) =
-                    context.with_subject(neighbour.entry, |subject| Ok(subject.widened(&mut self.islands)))
-                {
+                let Some(neighbour) = neighbours.find(|neighbour| widened.insert(neighbour.entry))
+                else {
+                    return true;
+                };
+                if let Ok(Some(wider)) = context.with_subject(neighbour.entry, |subject| {
+                    Ok(subject.widened(&mut self.islands))
+                }) {
                     *neighbour = wider;
                 }
             }
@@ -111,19 +165,39 @@ impl Choices {
     }
 
     /// A function that no pointer can lead to needs no patch, if all its calls can be rewritten.
-    fn bypass(&mut self, &Context { image, survey, functions }: &Context<'_>) {
+    fn bypass(
+        &mut self,
+        &Context {
+            image,
+            survey,
+            functions,
+        }: &Context<'_>,
+    ) {
         let is_direct = |&entry: &LinkAddress| {
             let mut jumps = survey
                 .jumps_into(&(entry..entry.plus(1)))
                 .iter()
                 .filter(|jump| !functions.holds(survey, entry, jump.from));
             !survey.is_taken(entry)
-                && survey.calls_of(entry).iter().all(|call| survey.can_rewrite(call))
-                && jumps.all(|jump| self.detour_at(jump.from).is_some() || (!jump.is_short && survey.can_rewrite(jump)))
+                && survey
+                    .calls_of(entry)
+                    .iter()
+                    .all(|call| survey.can_rewrite(call))
+                && jumps.all(|jump| {
+                    self.detour_at(jump.from).is_some()
+                        || (!jump.is_short && survey.can_rewrite(jump))
+                })
         };
-        let mut bypassed: BTreeSet<_> = self.skipped.iter().map(|&(entry, _)| entry).filter(is_direct).collect();
+        let mut bypassed: BTreeSet<_> = self
+            .skipped
+            .iter()
+            .map(|&(entry, _)| entry)
+            .filter(is_direct)
+            .collect();
         if !bypassed.is_empty() {
-            image.data_words().for_each(|word| _ = bypassed.remove(&LinkAddress(word)));
+            image
+                .data_words()
+                .for_each(|word| _ = bypassed.remove(&LinkAddress(word)));
         }
         self.skipped.retain(|(entry, _)| !bypassed.contains(entry));
         self.bypassed = bypassed;

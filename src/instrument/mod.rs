@@ -1,7 +1,9 @@
-//! Plans the patches that count a module's calls, and reads what they counted. Nothing here touches a process.
+//! Plans the patches that count a module's calls, and reads what they counted. Nothing here touches
+//! a process.
 //!
-//! A function's first instructions give way to a jump. Its stub bumps a counter for the pair of stub and return
-//! address, runs those instructions, and jumps back. No return address ever leads into a stub.
+//! A function's first instructions give way to a jump. Its stub bumps a counter for the pair of
+//! stub and return address, runs those instructions, and jumps back. No return address ever leads
+//! into a stub.
 
 mod choices;
 mod coverage;

@@ -40,29 +40,65 @@ struct Bypass {
 }
 
 impl<'a> Patcher<'a> {
-    pub fn run(image: &Image, survey: &'a Survey, functions: &'a Functions, mut choices: Choices) -> Self {
+    pub fn run(
+        image: &Image,
+        survey: &'a Survey,
+        functions: &'a Functions,
+        mut choices: Choices,
+    ) -> Self {
         let (patches, leaky, bypasses) = Default::default();
-        let mut patcher = Self { survey, functions, stubs: Stubs::new(), patches, leaky, bypasses };
-        let hook = |address| choices.hooks.iter().find(|(at, _)| *at == address).map(|&(_, reason)| reason);
-        for Detour { entry, moved, island, .. } in &choices.detours {
-            let (opcode, length) = if island.is_some() { (SHORT_JUMP, 2) } else { (JUMP, LONG_JUMP) };
+        let mut patcher = Self {
+            survey,
+            functions,
+            stubs: Stubs::new(),
+            patches,
+            leaky,
+            bypasses,
+        };
+        let hook = |address| {
+            choices
+                .hooks
+                .iter()
+                .find(|(at, _)| *at == address)
+                .map(|&(_, reason)| reason)
+        };
+        for Detour {
+            entry,
+            moved,
+            island,
+            ..
+        } in &choices.detours
+        {
+            let (opcode, length) = if island.is_some() {
+                (SHORT_JUMP, 2)
+            } else {
+                (JUMP, LONG_JUMP)
+            };
             patcher.patches.push((moved.start, Patch::Byte(opcode)));
             patcher.aim(moved.start.plus(length), *island, patcher.stubs.end());
             if choices.counted.binary_search(entry).is_ok() {
-                let routine = if image.unwind_entry(*entry).is_some() { COUNT } else { COUNT_CHECKED };
+                let routine = if image.unwind_entry(*entry).is_some() {
+                    COUNT
+                } else {
+                    COUNT_CHECKED
+                };
                 patcher.stubs.count(routine, *entry, None);
             }
             patcher.stubs.copy(image, moved, hook);
         }
         patcher.redirect_calls(&choices);
         patcher.redirect_jumps(&mut choices);
-        patcher.patches.sort_unstable_by_key(|&(address, _)| address);
+        patcher
+            .patches
+            .sort_unstable_by_key(|&(address, _)| address);
         patcher
     }
 
     /// Aims the jump or call that ends at `end`, through an island if it is short.
     fn aim(&mut self, end: LinkAddress, island: Option<LinkAddress>, to: u32) {
-        let Some(island) = island else { return self.patches.push((end.plus(-4), Patch::Distance(to))) };
+        let Some(island) = island else {
+            return self.patches.push((end.plus(-4), Patch::Distance(to)));
+        };
         let distance = Patch::Byte(island.0.wrapping_sub(end.0) as u8);
         self.patches.extend([
             (end.plus(-1), distance),
@@ -75,8 +111,19 @@ impl<'a> Patcher<'a> {
         for &entry in &choices.bypassed {
             let start = self.stubs.end();
             self.stubs.count(COUNT, entry, None);
-            self.bypasses.insert(entry, Bypass { start, onward: self.stubs.leave(entry) });
-            for call in self.survey.calls_of(entry).iter().filter(|call| choices.detour_at(call.from).is_none()) {
+            self.bypasses.insert(
+                entry,
+                Bypass {
+                    start,
+                    onward: self.stubs.leave(entry),
+                },
+            );
+            for call in self
+                .survey
+                .calls_of(entry)
+                .iter()
+                .filter(|call| choices.detour_at(call.from).is_none())
+            {
                 self.aim(call.end, None, start);
             }
         }
@@ -99,13 +146,28 @@ impl<'a> Patcher<'a> {
                 None => self.stubs.links.push(link),
             }
         }
-        let mut jumps: Vec<_> = choices.detours.iter().flat_map(|detour| detour.jumps.iter().copied()).collect();
+        let mut jumps: Vec<_> = choices
+            .detours
+            .iter()
+            .flat_map(|detour| detour.jumps.iter().copied())
+            .collect();
         jumps.retain(|(jump, _)| choices.detour_at(jump.from).is_none());
         let required: BTreeSet<_> = jumps.iter().map(|(jump, _)| jump.from).collect();
         // A tail call that can't be redirected is still counted, at the function's entry.
-        for jump in choices.counted.iter().flat_map(|&entry| survey.jumps_into(&(entry..entry.plus(1)))) {
-            if choices.detour_at(jump.from).is_none() && !required.contains(&jump.from) && survey.can_rewrite(jump) {
-                let island = if jump.is_short { choices.islands.take(jump.end).map(Some) } else { Some(None) };
+        for jump in choices
+            .counted
+            .iter()
+            .flat_map(|&entry| survey.jumps_into(&(entry..entry.plus(1))))
+        {
+            if choices.detour_at(jump.from).is_none()
+                && !required.contains(&jump.from)
+                && survey.can_rewrite(jump)
+            {
+                let island = if jump.is_short {
+                    choices.islands.take(jump.end).map(Some)
+                } else {
+                    Some(None)
+                };
                 jumps.extend(island.map(|island| (*jump, island)));
             }
         }
@@ -116,26 +178,52 @@ impl<'a> Patcher<'a> {
             }
         }
 
-        let owner = |address| survey.span_at(address).map(|index| survey.spans[index].range.start);
-        let family = |address| owner(address).map(|start| self.functions.parents.get(&start).copied().unwrap_or(start));
-        let leaving =
-            survey.spans.iter().flat_map(|span| survey.jumps_into(&(span.range.start..span.range.start.plus(1))));
-        let leaving = leaving.filter(|jump| !done.contains(&jump.from) && family(jump.from) != family(jump.to));
-        self.leaky = leaving.flat_map(|jump| [owner(jump.from), family(jump.from)]).flatten().collect();
+        let owner = |address| {
+            survey
+                .span_at(address)
+                .map(|index| survey.spans[index].range.start)
+        };
+        let family = |address| {
+            owner(address).map(|start| self.functions.parents.get(&start).copied().unwrap_or(start))
+        };
+        let leaving = survey
+            .spans
+            .iter()
+            .flat_map(|span| survey.jumps_into(&(span.range.start..span.range.start.plus(1))));
+        let leaving = leaving
+            .filter(|jump| !done.contains(&jump.from) && family(jump.from) != family(jump.to));
+        self.leaky = leaving
+            .flat_map(|jump| [owner(jump.from), family(jump.from)])
+            .flatten()
+            .collect();
         self.leaky.extend(
-            survey.spans.iter().filter(|span| span.jumps_blindly || span.jumps_to_plt).map(|span| span.range.start),
+            survey
+                .spans
+                .iter()
+                .filter(|span| span.jumps_blindly || span.jumps_to_plt)
+                .map(|span| span.range.start),
         );
     }
 
     /// Where in the stubs a jump has to go instead, if anywhere.
-    fn destination(&mut self, choices: &Choices, from: LinkAddress, to: LinkAddress) -> Option<u32> {
+    fn destination(
+        &mut self,
+        choices: &Choices,
+        from: LinkAddress,
+        to: LinkAddress,
+    ) -> Option<u32> {
         let is_foreign = |entry| !self.functions.holds(self.survey, entry, from);
         if let Some(&Bypass { onward, .. }) = self.bypasses.get(&to) {
             return is_foreign(to).then(|| self.stubs.tail_call(to, from, onward));
         }
         let Detour { entry, moved, .. } = choices.detour_at(to)?;
         let copy = self.stubs.copy_of(to.max(moved.start))?;
-        let is_call = to <= moved.start && choices.counted.binary_search(entry).is_ok() && is_foreign(*entry);
-        Some(if is_call { self.stubs.tail_call(*entry, from, copy) } else { copy })
+        let is_call =
+            to <= moved.start && choices.counted.binary_search(entry).is_ok() && is_foreign(*entry);
+        Some(if is_call {
+            self.stubs.tail_call(*entry, from, copy)
+        } else {
+            copy
+        })
     }
 }

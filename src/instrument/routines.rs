@@ -13,10 +13,12 @@ pub const COUNT: u32 = 96;
 /// The agent starts with a `sockaddr_un` and the recorder's uid. Hooks call what follows.
 pub const SOCKET_NAME_SIZE: usize = 28;
 pub const CONNECT: u64 = SOCKET_NAME_SIZE as u64 + 4;
-/// Each message in either direction. A request is a system call's number, its six arguments, and room for its data.
+/// Each message in either direction. A request is a system call's number, its six arguments, and
+/// room for its data.
 pub const MESSAGE_SIZE: usize = 192;
 
-/// The bootstrap starts this far before the program's entry, and finds the agent this far below the stack pointer.
+/// The bootstrap starts this far before the program's entry, and finds the agent this far below the
+/// stack pointer.
 pub const BOOTSTRAP_LEAD: u64 = 2;
 pub const SCRATCH: u64 = 2048;
 
@@ -71,7 +73,9 @@ static ROUTINES: [u8; SIZE] = [0; SIZE];
 
 fn routine(index: usize) -> &'static [u8] {
     let mut rest = Cursor(&ROUTINES);
-    std::iter::from_fn(|| rest.u32().and_then(|length| rest.take(length.into()))).nth(index).unwrap_or_default()
+    std::iter::from_fn(|| rest.u32().and_then(|length| rest.take(length.into())))
+        .nth(index)
+        .unwrap_or_default()
 }
 
 pub fn counting() -> &'static [u8] {
@@ -80,8 +84,13 @@ pub fn counting() -> &'static [u8] {
 
 /// `name` is that of an abstract socket.
 pub fn agent(name: &[u8; SOCKET_NAME_SIZE - 3], recorder_uid: u32) -> Vec<u8> {
-    [&[1, 0, 0], &name[..], &recorder_uid.to_le_bytes(), routine(1).get(CONNECT as usize..).unwrap_or_default()]
-        .concat()
+    [
+        &[1, 0, 0],
+        &name[..],
+        &recorder_uid.to_le_bytes(),
+        routine(1).get(CONNECT as usize..).unwrap_or_default(),
+    ]
+    .concat()
 }
 
 pub fn bootstrap() -> &'static [u8] {

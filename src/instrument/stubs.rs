@@ -53,7 +53,8 @@ pub struct Stubs {
     pub probes: Vec<Probe>,
     /// From the stubs to the module.
     pub links: Vec<Link>,
-    /// The jumps among the moved instructions, each with its original address. They may lead to other stubs.
+    /// The jumps among the moved instructions, each with its original address. They may lead to
+    /// other stubs.
     pub loose_jumps: Vec<(LinkAddress, Link)>,
     pub loose_calls: Vec<Link>,
     /// Where each moved instruction is now, sorted.
@@ -64,7 +65,12 @@ impl Stubs {
     pub fn new() -> Self {
         Self {
             code: routines::counting().to_vec(),
-            places: vec![(0, Place::Counting { depth: RED_ZONE + 8 })],
+            places: vec![(
+                0,
+                Place::Counting {
+                    depth: RED_ZONE + 8,
+                },
+            )],
             ..Self::default()
         }
     }
@@ -84,7 +90,11 @@ impl Stubs {
     fn put_linked(&mut self, place: Place, start: &[u8], to: LinkAddress) -> Link {
         self.put(place, start);
         self.code.extend([0; 4]);
-        Link { at: self.end() - 4, end: self.end(), to }
+        Link {
+            at: self.end() - 4,
+            end: self.end(),
+            to,
+        }
     }
 
     fn put_local(&mut self, place: Place, start: &[u8], to: u32) {
@@ -100,7 +110,11 @@ impl Stubs {
     pub fn count(&mut self, routine: u32, callee: LinkAddress, jump: Option<LinkAddress>) {
         self.put(Place::Counting { depth: 0 }, &SKIP_RED_ZONE);
         self.put_local(Place::Counting { depth: RED_ZONE }, &[CALL], routine);
-        self.probes.push(Probe { key: self.end(), callee, jump });
+        self.probes.push(Probe {
+            key: self.end(),
+            callee,
+            jump,
+        });
     }
 
     /// A way into a function's copy for one tail call. Returns where it starts.
@@ -118,8 +132,14 @@ impl Stubs {
         link.at - 1
     }
 
-    /// Copies whole instructions, and then goes on after them. `hook` says before which of them to tell the recorder.
-    pub fn copy(&mut self, image: &Image, moved: &Range<LinkAddress>, hook: impl Fn(LinkAddress) -> Option<Reason>) {
+    /// Copies whole instructions, and then goes on after them. `hook` says before which of them to
+    /// tell the recorder.
+    pub fn copy(
+        &mut self,
+        image: &Image,
+        moved: &Range<LinkAddress>,
+        hook: impl Fn(LinkAddress) -> Option<Reason>,
+    ) {
         let (mut decoder, mut goes_on) = (survey::decoder(image, moved.start), true);
         while decoder.ip() < moved.end.0 {
             let instruction = decoder.decode();
@@ -130,11 +150,18 @@ impl Stubs {
             if let Some(reason) = hook(from) {
                 // push REASON; call [rip + agent]
                 self.put(Place::SettingUp, &SKIP_RED_ZONE);
-                self.put_local(Place::SettingUp, &[0x6a, reason as u8, 0xff, 0x15], routines::AGENT_POINTER);
+                self.put_local(
+                    Place::SettingUp,
+                    &[0x6a, reason as u8, 0xff, 0x15],
+                    routines::AGENT_POINTER,
+                );
             }
-            let displacement = offsets.has_displacement().then(|| offsets.displacement_offset());
+            let displacement = offsets
+                .has_displacement()
+                .then(|| offsets.displacement_offset());
             self.relocate(&instruction, bytes, displacement);
-            goes_on = !survey::never_goes_on(&instruction) && instruction.mnemonic() != iced_x86::Mnemonic::Call;
+            goes_on = !survey::never_goes_on(&instruction)
+                && instruction.mnemonic() != iced_x86::Mnemonic::Call;
         }
         if goes_on {
             self.leave(moved.end);
@@ -142,14 +169,21 @@ impl Stubs {
     }
 
     fn relocate(&mut self, instruction: &Instruction, bytes: &[u8], displacement: Option<usize>) {
-        let (from, target) = (LinkAddress(instruction.ip()), LinkAddress(instruction.near_branch_target()));
+        let (from, target) = (
+            LinkAddress(instruction.ip()),
+            LinkAddress(instruction.near_branch_target()),
+        );
         let (mut place, mut bytes) = (Place::Moved { from, depth: 0 }, bytes.to_vec());
         match instruction.flow_control() {
             FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch => {
                 let conditional = [0x0f, 0x7f + instruction.condition_code() as u8];
                 let link = self.put_linked(
                     place,
-                    if instruction.is_jcc_short_or_near() { &conditional } else { &[JUMP] },
+                    if instruction.is_jcc_short_or_near() {
+                        &conditional
+                    } else {
+                        &[JUMP]
+                    },
                     target,
                 );
                 return self.loose_jumps.push((from, link));
@@ -162,7 +196,12 @@ impl Stubs {
             FlowControl::IndirectCall => {
                 // `ff /2` becomes `ff /4`. No prefix is ff.
                 place = self.push_return_address(instruction);
-                bytes.iter_mut().skip_while(|byte| **byte != 0xff).skip(1).take(1).for_each(|modrm| *modrm ^= 6 << 3);
+                bytes
+                    .iter_mut()
+                    .skip_while(|byte| **byte != 0xff)
+                    .skip(1)
+                    .take(1)
+                    .for_each(|modrm| *modrm ^= 6 << 3);
             }
             _ => {}
         }
@@ -177,9 +216,13 @@ impl Stubs {
         }
     }
 
-    /// Pushes what the original call would have. A real call comes first, or the CPU would mispredict every later return.
+    /// Pushes what the original call would have. A real call comes first, or the CPU would
+    /// mispredict every later return.
     fn push_return_address(&mut self, call: &Instruction) -> Place {
-        let place = |depth| Place::Moved { from: LinkAddress(call.ip()), depth };
+        let place = |depth| Place::Moved {
+            from: LinkAddress(call.ip()),
+            depth,
+        };
         // call +1; int3; push rax; lea rax, [rip + return]; mov [rsp + 8], rax; pop rax
         self.put(place(0), &[CALL, 1, 0, 0, 0, 0xcc]);
         self.put(place(8), &[0x50]);
@@ -190,6 +233,9 @@ impl Stubs {
     }
 
     pub fn copy_of(&self, address: LinkAddress) -> Option<u32> {
-        self.copies.binary_search_by_key(&address, |&(from, _)| from).ok().map(|index| self.copies[index].1)
+        self.copies
+            .binary_search_by_key(&address, |&(from, _)| from)
+            .ok()
+            .map(|index| self.copies[index].1)
     }
 }

@@ -1,8 +1,12 @@
 //! The counters that a program shares with the recorder. `routines.s` writes them.
 //!
-//! The table is an array of slots that only grows. Each process finds its own through a private index, which a fork
-//! wipes, so a child starts new slots. A pair may have several: threads use different ones, to stay out of each other's way.
-#![cfg_attr(not(target_arch = "x86_64"), allow(dead_code, reason = "only the assembly uses some of these"))]
+//! The table is an array of slots that only grows. Each process finds its own through a private
+//! index, which a fork wipes, so a child starts new slots. A pair may have several: threads use
+//! different ones, to stay out of each other's way.
+#![cfg_attr(
+    not(target_arch = "x86_64"),
+    allow(dead_code, reason = "only the assembly uses some of these")
+)]
 
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
@@ -22,7 +26,8 @@ pub(super) const SLOT_LAYOUT: usize = 32;
 /// The stack pointer that the slot was made with, and the calls that had the same.
 pub(super) const STACK: usize = 40;
 pub(super) const OWN_COUNT: usize = 48;
-/// Those of the first slot, which matches nothing: the bytes of slots in use, and the calls that found no room.
+/// Those of the first slot, which matches nothing: the bytes of slots in use, and the calls that
+/// found no room.
 pub(super) const USED: usize = 40;
 pub(super) const MISSED: usize = 48;
 

@@ -1,4 +1,5 @@
-//! What perf asked of the kernel for one event: the parts of `perf_event_attr` that decide how its records read.
+//! What perf asked of the kernel for one event: the parts of `perf_event_attr` that decide how its
+//! records read.
 
 use perf_event_open_sys::bindings as sys;
 
@@ -34,15 +35,24 @@ pub struct Attributes {
 }
 
 impl Attributes {
-    /// Also gives the bytes after the structure, whose own size counts: fields that it lacks are zero.
+    /// Also gives the bytes after the structure, whose own size counts: fields that it lacks are
+    /// zero.
     pub fn parse(bytes: &[u8], order: ByteOrder) -> Option<(Self, &[u8])> {
         let mut fields = order.read(bytes);
         let (kind, size) = (fields.u32()?, fields.u32()?);
         let (own, rest) = bytes.split_at_checked(size.max(FIRST_SIZE) as usize)?;
-        let word = |offset: usize| own.get(offset..).and_then(|rest| order.read(rest).u64()).unwrap_or(0);
+        let word = |offset: usize| {
+            own.get(offset..)
+                .and_then(|rest| order.read(rest).u64())
+                .unwrap_or(0)
+        };
         // A big-endian compiler fills each byte of a bit field from the top.
         let flags: [u8; 8] = *own.get(40..)?.first_chunk()?;
-        let flags = if order == ByteOrder::Big { flags.map(u8::reverse_bits) } else { flags };
+        let flags = if order == ByteOrder::Big {
+            flags.map(u8::reverse_bits)
+        } else {
+            flags
+        };
         let layout = Layout {
             order,
             period: word(16),
@@ -52,11 +62,21 @@ impl Attributes {
             register_mask: word(80),
             ..Layout::default()
         };
-        let mut attributes = Self { kind, config: word(8), layout, flags, ..Self::default() };
+        let mut attributes = Self {
+            kind,
+            config: word(8),
+            layout,
+            flags,
+            ..Self::default()
+        };
         attributes.layout.lacks_trailer = !attributes.has(Flag::StampsAll);
         // Every kind of event accepts a precision, and only those of a PMU have one.
-        let is_of_pmu =
-            ![sys::PERF_TYPE_SOFTWARE, sys::PERF_TYPE_TRACEPOINT, sys::PERF_TYPE_BREAKPOINT].contains(&kind);
+        let is_of_pmu = ![
+            sys::PERF_TYPE_SOFTWARE,
+            sys::PERF_TYPE_TRACEPOINT,
+            sys::PERF_TYPE_BREAKPOINT,
+        ]
+        .contains(&kind);
         attributes.layout.is_precise =
             is_of_pmu && (attributes.has(Flag::PreciseLow) || attributes.has(Flag::PreciseHigh));
         Some((attributes, rest))

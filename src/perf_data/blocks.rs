@@ -1,4 +1,5 @@
-//! Cuts records out of blocks of bytes. A record keeps its block alive, so waiting for its turn costs no copy.
+//! Cuts records out of blocks of bytes. A record keeps its block alive, so waiting for its turn
+//! costs no copy.
 
 use std::cell::Cell;
 use std::ops::Range;
@@ -49,7 +50,10 @@ pub struct Cutter {
 
 impl Cutter {
     pub fn new(memory: Memory) -> Self {
-        Self { block: Rc::new(Block(Vec::new(), memory)), at: 0 }
+        Self {
+            block: Rc::new(Block(Vec::new(), memory)),
+            at: 0,
+        }
     }
 
     pub fn rest(&self) -> &[u8] {
@@ -58,7 +62,9 @@ impl Cutter {
 
     pub fn cut(&mut self, order: ByteOrder) -> Cut {
         let mut header = order.read(self.rest());
-        let (Some(kind), Some(misc), Some(size)) = (header.u32(), header.u16(), header.u16().map(usize::from)) else {
+        let (Some(kind), Some(misc), Some(size)) =
+            (header.u32(), header.u16(), header.u16().map(usize::from))
+        else {
             return Cut::NeedsMore;
         };
         if size < HEADER_SIZE || !(1..kind::IMPLAUSIBLE).contains(&kind) {
@@ -68,7 +74,12 @@ impl Cutter {
             return Cut::NeedsMore;
         }
         self.at += size;
-        Cut::Record(Raw { kind, misc, block: self.block.clone(), range: (self.at - size) as u32..self.at as u32 })
+        Cut::Record(Raw {
+            kind,
+            misc,
+            block: self.block.clone(),
+            range: (self.at - size) as u32..self.at as u32,
+        })
     }
 
     /// Returns how many of the bytes are still to come.
@@ -78,7 +89,8 @@ impl Cutter {
         count - here
     }
 
-    /// Starts a new block with what is left of this one, and up to `room` bytes that `fill` appends.
+    /// Starts a new block with what is left of this one, and up to `room` bytes that `fill`
+    /// appends.
     pub fn refill<T>(&mut self, room: usize, fill: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         let mut bytes = Vec::with_capacity(self.rest().len() + room);
         bytes.extend_from_slice(self.rest());

@@ -1,6 +1,7 @@
 //! Yields the inputs of a recording that Linux perf made, in time order.
 //!
-//! The layouts are those of `tools/perf/Documentation/perf.data-file-format.txt` in the kernel's tree.
+//! The layouts are those of `tools/perf/Documentation/perf.data-file-format.txt` in the kernel's
+//! tree.
 
 mod attributes;
 mod blocks;

@@ -1,7 +1,8 @@
 //! Puts records in time order.
 //!
-//! perf copies each CPU's ring in turn, and marks the end of each round. A record of the next round can be older than
-//! some of this one, but not than any of the round before. So those are released when a round ends.
+//! perf copies each CPU's ring in turn, and marks the end of each round. A record of the next round
+//! can be older than some of this one, but not than any of the round before. So those are released
+//! when a round ends.
 
 use std::collections::VecDeque;
 
@@ -29,7 +30,10 @@ impl Queue {
     pub fn push(&mut self, waiting: Waiting) {
         if waiting.time != 0 {
             self.latest = self.latest.max(waiting.time);
-            self.earliest = Some(self.earliest.map_or(waiting.time, |earliest| earliest.min(waiting.time)));
+            self.earliest = Some(
+                self.earliest
+                    .map_or(waiting.time, |earliest| earliest.min(waiting.time)),
+            );
         }
         self.waiting.push_back(waiting);
     }
@@ -45,7 +49,8 @@ impl Queue {
     }
 
     pub fn end_round(&mut self) {
-        // The records of time 0 wait for the others, so that the first release knows when the recording began.
+        // The records of time 0 wait for the others, so that the first release knows when the
+        // recording began.
         if let limit @ 1.. = std::mem::replace(&mut self.latest_of_last_round, self.latest) {
             self.release(|waiting| waiting.partition_point(|waiting| waiting.time <= limit));
         }

@@ -26,26 +26,47 @@ impl Skipped {
     /// Each item completes "left out: ...".
     pub fn describe(&self, attributes: &[Attributes]) -> Vec<String> {
         let mut by_topic = BTreeMap::<_, u64>::new();
-        for (topic, count) in self.records.iter().filter_map(|(&kind, count)| Some((topic(kind)?, count))) {
+        for (topic, count) in self
+            .records
+            .iter()
+            .filter_map(|(&kind, count)| Some((topic(kind)?, count)))
+        {
             *by_topic.entry(topic).or_default() += count;
         }
-        let mut items: Vec<_> =
-            by_topic.into_iter().map(|(topic, count)| format!("{} of {topic}", counted(count, "record"))).collect();
+        let mut items: Vec<_> = by_topic
+            .into_iter()
+            .map(|(topic, count)| format!("{} of {topic}", counted(count, "record")))
+            .collect();
         let counts = [
             (self.malformed, "malformed record", ""),
             (self.of_unknown_events, "sample", " of undeclared events"),
-            (self.foreign_stacks, "stack", " of an architecture that sampler can't unwind"),
+            (
+                self.foreign_stacks,
+                "stack",
+                " of an architecture that sampler can't unwind",
+            ),
         ];
         items.extend(
-            counts.iter().filter(|(count, ..)| *count > 0).map(|(count, noun, rest)| counted(*count, noun) + rest),
+            counts
+                .iter()
+                .filter(|(count, ..)| *count > 0)
+                .map(|(count, noun, rest)| counted(*count, noun) + rest),
         );
         let fields = [
             (sys::PERF_SAMPLE_BRANCH_STACK, "the samples' branch stacks"),
             (sys::PERF_SAMPLE_RAW, "the samples' raw data"),
-            (sys::PERF_SAMPLE_WEIGHT | sys::PERF_SAMPLE_WEIGHT_STRUCT, "the samples' latencies"),
+            (
+                sys::PERF_SAMPLE_WEIGHT | sys::PERF_SAMPLE_WEIGHT_STRUCT,
+                "the samples' latencies",
+            ),
         ];
         let is_used = |field| attributes.iter().any(|one| one.layout.has(field));
-        items.extend(fields.iter().filter(|(field, _)| is_used(*field)).map(|(_, text)| (*text).to_owned()));
+        items.extend(
+            fields
+                .iter()
+                .filter(|(field, _)| is_used(*field))
+                .map(|(_, text)| (*text).to_owned()),
+        );
         items
     }
 }

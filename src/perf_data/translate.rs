@@ -34,7 +34,11 @@ pub struct Translator {
 impl Translator {
     pub fn translate(
         &mut self,
-        Waiting { time, attributes, record: raw }: &Waiting,
+        Waiting {
+            time,
+            attributes,
+            record: raw,
+        }: &Waiting,
         accept: &mut impl FnMut(Input<'_>),
     ) {
         let attributes = &self.attributes[*attributes as usize];
@@ -54,7 +58,9 @@ impl Translator {
                     self.chain.extend(sample.chain.iter().map(u64::to_be_bytes));
                     sample.chain = Words(&self.chain);
                 }
-                if !sample.registers.is_empty() && self.features.arch(sample.register_mask).is_none() {
+                if !sample.registers.is_empty()
+                    && self.features.arch(sample.register_mask).is_none()
+                {
                     self.skipped.foreign_stacks += 1;
                     (sample.registers, sample.stack) = (Words(&[]), &[]);
                 }
@@ -67,23 +73,41 @@ impl Translator {
                     };
                 }
                 if !attributes.layout.has(sys::PERF_SAMPLE_READ) {
-                    let is_weighed = attributes.layout.has(sys::PERF_SAMPLE_PERIOD) || !attributes.has(Flag::Frequency);
+                    let is_weighed = attributes.layout.has(sys::PERF_SAMPLE_PERIOD)
+                        || !attributes.has(Flag::Frequency);
                     let period = if is_weighed { sample.period } else { 1 };
-                    return accept(Input { stamp, record: Record::Sample(Sample { period, ..sample }) });
+                    return accept(Input {
+                        stamp,
+                        record: Record::Sample(Sample { period, ..sample }),
+                    });
                 }
-                // One sample stands for every member of its group, each weighed by how far its counter has moved.
-                let thread = if attributes.has(Flag::Inherit) { stamp.tid } else { 0 };
+                // One sample stands for every member of its group, each weighed by how far its
+                // counter has moved.
+                let thread = if attributes.has(Flag::Inherit) {
+                    stamp.tid
+                } else {
+                    0
+                };
                 for (id, value) in attributes.layout.readings(raw.bytes()) {
-                    let member = id.map_or(Some(attributes), |id| Some(&self.attributes[*self.ids.get(&id)? as usize]));
+                    let member = id.map_or(Some(attributes), |id| {
+                        Some(&self.attributes[*self.ids.get(&id)? as usize])
+                    });
                     let Some(member) = member else {
                         self.skipped.of_unknown_events += 1;
                         continue;
                     };
-                    let before = self.readings.insert((id.unwrap_or(0), thread), value).unwrap_or(0);
+                    let before = self
+                        .readings
+                        .insert((id.unwrap_or(0), thread), value)
+                        .unwrap_or(0);
                     if let period @ 1.. = value.checked_sub(before).unwrap_or(value) {
                         accept(Input {
                             stamp,
-                            record: Record::Sample(Sample { event: member.layout.event, period, ..sample }),
+                            record: Record::Sample(Sample {
+                                event: member.layout.event,
+                                period,
+                                ..sample
+                            }),
                         });
                     }
                 }
@@ -93,22 +117,36 @@ impl Translator {
             Record::Map(mut map) => {
                 let is_kernel = mode == sys::PERF_RECORD_MISC_KERNEL;
                 let is_core = is_kernel && map.path.bytes().starts_with(b"[kernel.kallsyms]");
-                let listed =
-                    self.features.build_id(&if is_core { "[kernel.kallsyms]".into() } else { map.path.clone() });
-                if let Some(id) = listed.filter(|_| !matches!(map.identity, FileIdentity::BuildId(_))) {
+                let listed = self.features.build_id(&if is_core {
+                    "[kernel.kallsyms]".into()
+                } else {
+                    map.path.clone()
+                });
+                if let Some(id) =
+                    listed.filter(|_| !matches!(map.identity, FileIdentity::BuildId(_)))
+                {
                     map.identity = FileIdentity::BuildId(id.to_vec());
                 }
-                if is_kernel { Record::KernelMap(map) } else { Record::Map(map) }
+                if is_kernel {
+                    Record::KernelMap(map)
+                } else {
+                    Record::Map(map)
+                }
             }
             // The mappings that follow are the process's own, and it may have had some already.
-            Record::Fork { .. } if is_synthetic || misc & sys::PERF_RECORD_MISC_FORK_EXEC != 0 => return,
+            Record::Fork { .. } if is_synthetic || misc & sys::PERF_RECORD_MISC_FORK_EXEC != 0 => {
+                return;
+            }
             Record::Name { name, exec: false }
                 if stamp.pid == stamp.tid
-                    && (is_synthetic || !self.attributes.iter().any(|one| one.has(Flag::MarksExec))) =>
+                    && (is_synthetic
+                        || !self.attributes.iter().any(|one| one.has(Flag::MarksExec))) =>
             {
                 Record::Program(name)
             }
-            Record::LostSamples(count) if raw.kind == sys::PERF_RECORD_LOST_SAMPLES && is_synthetic => {
+            Record::LostSamples(count)
+                if raw.kind == sys::PERF_RECORD_LOST_SAMPLES && is_synthetic =>
+            {
                 return self.lost.counted = self.lost.counted.saturating_add(count);
             }
             Record::LostSamples(count) => {

@@ -3,21 +3,36 @@
 use super::{Cut, Ending, FrameId, Node, Profile, StackId, Verdict};
 
 /// Functions that only the C runtime's start-up code calls.
-const ENTRY_POINTS: [&str; 4] = ["main", "start_thread", "__libc_start_call_main", "__libc_start_main"];
+const ENTRY_POINTS: [&str; 4] = [
+    "main",
+    "start_thread",
+    "__libc_start_call_main",
+    "__libc_start_main",
+];
 
 impl Profile {
     pub(super) fn add_node(&mut self, node: Node) -> StackId {
         let root = self.root_of(node.parent);
         // A stack with a placeholder in it is an estimate, however its walk ended.
-        let is_estimate = root == Ending::Complete.root() && node.frame.is_some_and(|frame| self.is_placeholder(frame));
-        self.roots.push(if is_estimate { Ending::Inferred.root() } else { root }.0 as u8);
+        let is_estimate = root == Ending::Complete.root()
+            && node.frame.is_some_and(|frame| self.is_placeholder(frame));
+        self.roots.push(
+            if is_estimate {
+                Ending::Inferred.root()
+            } else {
+                root
+            }
+            .0 as u8,
+        );
         self.nodes.push(node);
         StackId::new(self.stack_count() - 1)
     }
 
     /// Without `recover`, what was inferred counts as cut.
     pub fn verdict(&self, stack: StackId, recover: bool) -> Verdict {
-        let joined = self.callers_of(stack, recover).map(|callers| Ending::of_root(self.root_of(callers)));
+        let joined = self
+            .callers_of(stack, recover)
+            .map(|callers| Ending::of_root(self.root_of(callers)));
         match (joined, Ending::of_root(self.root_of(stack))) {
             (Some(Ending::Cut(cut)), _) => Verdict::Cut(cut),
             (Some(_), _) => Verdict::Recovered,
@@ -25,7 +40,10 @@ impl Profile {
             (None, Ending::Inferred) if recover => Verdict::Recovered,
             (None, Ending::Inferred) => Verdict::Cut(Cut::NoUnwindTable),
             (None, Ending::Cut(Cut::NoFramePointer)) if self.reaches_entry_point(stack) => {
-                match self.frames_of(stack, false).any(|frame| self.is_placeholder(frame)) {
+                match self
+                    .frames_of(stack, false)
+                    .any(|frame| self.is_placeholder(frame))
+                {
                     false => Verdict::Complete,
                     true if recover => Verdict::Recovered,
                     true => Verdict::Cut(Cut::NoFramePointer),
@@ -37,8 +55,12 @@ impl Profile {
 
     /// Leaf first.
     pub fn frames_of(&self, stack: StackId, recover: bool) -> impl Iterator<Item = FrameId> {
-        let parts = [Some(stack), self.callers_of(stack, recover)].into_iter().flatten();
-        parts.flat_map(|part| self.climb(part)).map(|(_, frame)| frame)
+        let parts = [Some(stack), self.callers_of(stack, recover)]
+            .into_iter()
+            .flatten();
+        parts
+            .flat_map(|part| self.climb(part))
+            .map(|(_, frame)| frame)
     }
 
     /// A stack and those that it extends, each with its last frame. This doesn't follow a join.
@@ -55,7 +77,9 @@ impl Profile {
 
     /// The stack that a cut one was joined to.
     pub fn callers_of(&self, stack: StackId, recover: bool) -> Option<StackId> {
-        self.node(stack).filter(|node| recover && node.frame.is_none()).and_then(|_| self.joins.get(&stack).copied())
+        self.node(stack)
+            .filter(|node| recover && node.frame.is_none())
+            .and_then(|_| self.joins.get(&stack).copied())
     }
 
     fn node(&self, stack: StackId) -> Option<&Node> {
@@ -63,15 +87,26 @@ impl Profile {
     }
 
     fn root_of(&self, stack: StackId) -> StackId {
-        stack.index().checked_sub(Ending::ROOTS).map_or(stack, |node| StackId(self.roots[node].into()))
+        stack
+            .index()
+            .checked_sub(Ending::ROOTS)
+            .map_or(stack, |node| StackId(self.roots[node].into()))
     }
 
-    /// libc is often built without frame pointers, so a chain of them ends just above `main`, with nothing missing.
+    /// libc is often built without frame pointers, so a chain of them ends just above `main`, with
+    /// nothing missing.
     fn reaches_entry_point(&self, stack: StackId) -> bool {
         let frames: Vec<_> = self.frames_of(stack, false).collect();
-        frames.iter().rev().take(2).filter_map(|&frame| self.locations(frame).last()).any(|location| {
-            let name = &self.function(location.function).name;
-            ENTRY_POINTS.iter().any(|entry| entry.as_bytes() == name.bytes())
-        })
+        frames
+            .iter()
+            .rev()
+            .take(2)
+            .filter_map(|&frame| self.locations(frame).last())
+            .any(|location| {
+                let name = &self.function(location.function).name;
+                ENTRY_POINTS
+                    .iter()
+                    .any(|entry| entry.as_bytes() == name.bytes())
+            })
     }
 }

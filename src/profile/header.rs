@@ -5,8 +5,14 @@ use crate::format::{Blocks, Columns, Content, Row, Skipped};
 use crate::text::Text;
 
 pub const STATUS_STREAM: &str = StatusRow::STREAM;
-pub const HEADER_STREAMS: [&str; 6] =
-    [SegmentRow::STREAM, Label::STREAM, EventRow::STREAM, StatusRow::STREAM, Count::STREAM, Repeat::STREAM];
+pub const HEADER_STREAMS: [&str; 6] = [
+    SegmentRow::STREAM,
+    Label::STREAM,
+    EventRow::STREAM,
+    StatusRow::STREAM,
+    Count::STREAM,
+    Repeat::STREAM,
+];
 
 const HOST_LABEL: &str = "host";
 
@@ -24,17 +30,29 @@ pub struct SegmentHeader {
 impl SegmentHeader {
     pub fn first_of(run: Run) -> Self {
         let run_id = std::hash::BuildHasher::hash_one(&std::hash::RandomState::new(), run.started);
-        Self { run, run_id, number: 0, start: 0 }
+        Self {
+            run,
+            run_id,
+            number: 0,
+            start: 0,
+        }
     }
 
     pub fn next(&self, start: u64) -> Self {
-        Self { number: self.number + 1, start, ..self.clone() }
+        Self {
+            number: self.number + 1,
+            start,
+            ..self.clone()
+        }
     }
 
     pub fn content(&self) -> Content {
         let mut content = Content::default();
         content.push(SegmentRow(self.clone()));
-        content.push(Label { name: HOST_LABEL.into(), value: self.run.host.clone() });
+        content.push(Label {
+            name: HOST_LABEL.into(),
+            value: self.run.host.clone(),
+        });
         content.extend(self.run.events.iter().map(EventRow::of));
         content
     }
@@ -50,7 +68,9 @@ impl SegmentHeader {
             }
         }
         header.run.events = blocks.take()?.into_iter().map(EventRow::event).collect();
-        (1..=MOST_EVENTS).contains(&header.run.events.len()).then_some(header)
+        (1..=MOST_EVENTS)
+            .contains(&header.run.events.len())
+            .then_some(header)
     }
 }
 
@@ -62,7 +82,11 @@ impl Row for SegmentRow {
 
     fn columns(columns: &mut impl Columns<Self>) {
         let engines = &[(Engine::Perf, "perf"), (Engine::Timer, "timer")];
-        let modes = &[(StackMode::Dwarf, "dwarf"), (StackMode::FramePointers, "fp"), (StackMode::None, "none")];
+        let modes = &[
+            (StackMode::Dwarf, "dwarf"),
+            (StackMode::FramePointers, "fp"),
+            (StackMode::None, "none"),
+        ];
         columns.plain("run", |row| &mut row.0.run_id);
         columns.plain("number", |row| &mut row.0.number);
         columns.plain("start", |row| &mut row.0.start);
@@ -104,21 +128,38 @@ struct EventRow {
 
 impl EventRow {
     fn of(event: &Event) -> Self {
-        let row = Self { name: event.name.clone(), unit: event.unit, precision: event.precision, ..Self::default() };
+        let row = Self {
+            name: event.name.clone(),
+            unit: event.unit,
+            precision: event.precision,
+            ..Self::default()
+        };
         match event.rate {
             Rate::Hertz(hertz) => Self { hertz, ..row },
             Rate::Period(period) => Self { period, ..row },
-            Rate::Measured => Self { is_measured: true, ..row },
+            Rate::Measured => Self {
+                is_measured: true,
+                ..row
+            },
         }
     }
 
     fn event(self) -> Event {
         let rate = match self {
-            Self { is_measured: true, .. } => Rate::Measured,
-            Self { hertz: 0, period, .. } => Rate::Period(period),
+            Self {
+                is_measured: true, ..
+            } => Rate::Measured,
+            Self {
+                hertz: 0, period, ..
+            } => Rate::Period(period),
             Self { hertz, .. } => Rate::Hertz(hertz),
         };
-        Event { name: self.name, unit: self.unit, rate, precision: self.precision }
+        Event {
+            name: self.name,
+            unit: self.unit,
+            rate,
+            precision: self.precision,
+        }
     }
 }
 
@@ -127,7 +168,11 @@ impl Row for EventRow {
 
     fn columns(columns: &mut impl Columns<Self>) {
         columns.text("name", |row| &mut row.name);
-        columns.word("unit", &[(Unit::Nanoseconds, "ns"), (Unit::Count, "count")], |row| &mut row.unit);
+        columns.word(
+            "unit",
+            &[(Unit::Nanoseconds, "ns"), (Unit::Count, "count")],
+            |row| &mut row.unit,
+        );
         columns.plain("hertz", |row| &mut row.hertz);
         columns.plain("period", |row| &mut row.period);
         columns.plain("measured", |row| &mut row.is_measured);
@@ -186,16 +231,28 @@ pub fn write_progress(mut progress: Progress, content: &mut Content) {
     content.extend(progress.later_runs.drain(..).map(Repeat));
     let imported = progress.imported.take();
     let is_whole = imported.as_ref().map(|imported| imported.is_whole);
-    content.push(StatusRow { progress, is_whole, skipped: imported.unwrap_or_default().skipped.join("\0") });
+    content.push(StatusRow {
+        progress,
+        is_whole,
+        skipped: imported.unwrap_or_default().skipped.join("\0"),
+    });
 }
 
 /// `None` if it makes no sense.
 pub fn read_progress(blocks: &mut Blocks<'_>) -> Option<Progress> {
-    let StatusRow { progress, is_whole, skipped } = blocks.take()?.pop()?;
+    let StatusRow {
+        progress,
+        is_whole,
+        skipped,
+    } = blocks.take()?.pop()?;
     let skipped = skipped.split_terminator('\0').map(str::to_owned).collect();
     Some(Progress {
         counts: blocks.take()?,
-        later_runs: blocks.take()?.into_iter().map(|Repeat(start)| start).collect(),
+        later_runs: blocks
+            .take()?
+            .into_iter()
+            .map(|Repeat(start)| start)
+            .collect(),
         imported: is_whole.map(|is_whole| Imported { is_whole, skipped }),
         ..progress
     })

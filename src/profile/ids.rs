@@ -42,7 +42,9 @@ impl SegmentIds {
 
     #[inline]
     pub fn stack(&self, id: StackId) -> Option<StackId> {
-        id.index().checked_sub(Ending::ROOTS).map_or(Some(id), |node| self.stacks.get(node).copied())
+        id.index()
+            .checked_sub(Ending::ROOTS)
+            .map_or(Some(id), |node| self.stacks.get(node).copied())
     }
 
     pub fn cause(&self, id: CauseId) -> Option<CauseId> {
@@ -50,7 +52,9 @@ impl SegmentIds {
     }
 
     pub(super) fn file(&self, id: Option<FileId>) -> Option<Option<FileId>> {
-        id.map_or(Some(None), |id| self.files.get(id.index()).copied().map(Some))
+        id.map_or(Some(None), |id| {
+            self.files.get(id.index()).copied().map(Some)
+        })
     }
 
     #[inline]

@@ -10,7 +10,9 @@ use rustc_hash::FxHashMap;
 use super::ids::SegmentIds;
 use super::merged::{Profile, Recording, SampleStream, Segment};
 use super::model::*;
-use super::tables::{Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow};
+use super::tables::{
+    Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow,
+};
 use super::{Cause, Children, Ending, Join, Names, Node, SegmentHeader, StoredFile, StoredSegment};
 use crate::format::{Blocks, Skipped};
 
@@ -55,14 +57,26 @@ impl Loader {
             let mut ids = SegmentIds::default();
             let is_nonsense = |&offset: &u64| {
                 let blocks = segment.blocks(offset);
-                blocks.and_then(|mut blocks| self.add_tables(&mut blocks, &mut ids, &segment.skipped)).is_none()
+                blocks
+                    .and_then(|mut blocks| self.add_tables(&mut blocks, &mut ids, &segment.skipped))
+                    .is_none()
             };
-            let nonsense = segment.chunks_with(&TABLE_STREAMS).into_iter().find(is_nonsense);
+            let nonsense = segment
+                .chunks_with(&TABLE_STREAMS)
+                .into_iter()
+                .find(is_nonsense);
             if let Some(end) = nonsense {
-                segment.chunks.values_mut().for_each(|offsets| offsets.retain(|&offset| offset < end));
+                segment
+                    .chunks
+                    .values_mut()
+                    .for_each(|offsets| offsets.retain(|&offset| offset < end));
             }
             let recording = self.profile.recordings.len() - 1;
-            self.profile.segments.push(Segment { stored: segment, ids, recording });
+            self.profile.segments.push(Segment {
+                stored: segment,
+                ids,
+                recording,
+            });
             if nonsense.is_some() {
                 damaged_at = nonsense;
                 break;
@@ -91,21 +105,31 @@ impl Loader {
         let (header, profile) = (&segment.header, &mut self.profile);
         let is_continued = |recording: &&mut Recording| {
             let SegmentHeader { run_id, number, .. } = recording.last_segment;
-            run_id == header.run_id && number < header.number && recording.run.events == header.run.events
+            run_id == header.run_id
+                && number < header.number
+                && recording.run.events == header.run.events
         };
         if let Some(recording) = profile.recordings.last_mut().filter(is_continued) {
             recording.last_segment = header.clone();
             if let Some(progress) = &segment.progress {
                 recording.progress = recording.progress.followed_by(progress);
             }
-            self.run.index = self.run.index.take().or_else(|| Some(self.run.index_of(profile)));
+            self.run.index = self
+                .run
+                .index
+                .take()
+                .or_else(|| Some(self.run.index_of(profile)));
             return;
         }
         let index_of = |event: &Event| {
-            profile.events.iter().position(|known| known.name == event.name).unwrap_or_else(|| {
-                profile.events.push(event.clone());
-                profile.events.len() - 1
-            }) as u16
+            profile
+                .events
+                .iter()
+                .position(|known| known.name == event.name)
+                .unwrap_or_else(|| {
+                    profile.events.push(event.clone());
+                    profile.events.len() - 1
+                }) as u16
         };
         let events = header.run.events.iter().map(index_of).collect();
         profile.recordings.push(Recording {
@@ -117,25 +141,35 @@ impl Loader {
             damaged_at: None,
             events,
         });
-        self.run =
-            RunEntries { first_frame: profile.frames.len(), first_node: profile.nodes.len(), ..Default::default() };
+        self.run = RunEntries {
+            first_frame: profile.frames.len(),
+            first_node: profile.nodes.len(),
+            ..Default::default()
+        };
     }
 
     /// `None` if the chunk makes no sense.
-    fn add_tables(&mut self, blocks: &mut Blocks<'_>, ids: &mut SegmentIds, skipped: &Skipped) -> Option<()> {
+    fn add_tables(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        ids: &mut SegmentIds,
+        skipped: &Skipped,
+    ) -> Option<()> {
         let profile = &mut self.profile;
         for module in blocks.take::<Module>()? {
-            ids.modules.push(*self.modules.entry(module).or_insert_with_key(|module| {
-                profile.modules.push(module.clone());
-                profile.name_sources.push(None);
-                ModuleId::new(profile.modules.len() - 1)
-            }));
+            ids.modules
+                .push(*self.modules.entry(module).or_insert_with_key(|module| {
+                    profile.modules.push(module.clone());
+                    profile.name_sources.push(None);
+                    ModuleId::new(profile.modules.len() - 1)
+                }));
         }
         for cause in blocks.take::<Cause>()? {
-            ids.causes.push(*self.causes.entry(cause).or_insert_with_key(|cause| {
-                profile.causes.push(cause.clone());
-                CauseId::new(profile.causes.len() - 1)
-            }));
+            ids.causes
+                .push(*self.causes.entry(cause).or_insert_with_key(|cause| {
+                    profile.causes.push(cause.clone());
+                    CauseId::new(profile.causes.len() - 1)
+                }));
         }
         let caveats = &mut profile.recordings.last_mut()?.caveats;
         for Caveat(text) in blocks.take()? {
@@ -151,16 +185,26 @@ impl Loader {
     }
 
     fn add_tasks(&mut self, blocks: &mut Blocks<'_>, ids: &mut SegmentIds) -> Option<()> {
-        let Profile { processes, threads, .. } = &mut self.profile;
+        let Profile {
+            processes, threads, ..
+        } = &mut self.profile;
         for ProcessRow { serial, process } in blocks.take()? {
             let new = ProcessId::new(processes.len());
-            let id = if serial == 0 { new } else { *self.run.processes.entry(serial).or_insert(new) };
+            let id = if serial == 0 {
+                new
+            } else {
+                *self.run.processes.entry(serial).or_insert(new)
+            };
             put(processes, id.index(), process);
             ids.processes.push(id);
         }
         for ThreadRow { serial, thread } in blocks.take()? {
             let (new, process) = (ThreadId::new(threads.len()), ids.process(thread.process)?);
-            let id = if serial == 0 { new } else { *self.run.threads.entry(serial).or_insert(new) };
+            let id = if serial == 0 {
+                new
+            } else {
+                *self.run.threads.entry(serial).or_insert(new)
+            };
             put(threads, id.index(), Thread { process, ..thread });
             ids.threads.push(id);
         }
@@ -173,12 +217,23 @@ impl Loader {
         Some(())
     }
 
-    fn add_stacks(&mut self, blocks: &mut Blocks<'_>, ids: &mut SegmentIds, skipped: &Skipped) -> Option<()> {
+    fn add_stacks(
+        &mut self,
+        blocks: &mut Blocks<'_>,
+        ids: &mut SegmentIds,
+        skipped: &Skipped,
+    ) -> Option<()> {
         let profile = &mut self.profile;
         for frame in blocks.take::<Frame>()? {
-            let frame = Frame { module: ids.module(frame.module)?, ..frame };
+            let frame = Frame {
+                module: ids.module(frame.module)?,
+                ..frame
+            };
             ids.frames.push(match &mut self.run.index {
-                Some(index) => *index.frames.entry(frame).or_insert_with(|| profile.add_frame(frame)),
+                Some(index) => *index
+                    .frames
+                    .entry(frame)
+                    .or_insert_with(|| profile.add_frame(frame)),
                 None => profile.add_frame(frame),
             });
         }
@@ -188,7 +243,9 @@ impl Loader {
             if (Ending::KNOWN_ROOTS..Ending::ROOTS).contains(&parent.index()) {
                 skipped.note(format!("the reason {} for which a stack is cut", parent.0));
             }
-            let frame = node.frame.map_or(Some(None), |frame| ids.frame(frame).map(Some))?;
+            let frame = node
+                .frame
+                .map_or(Some(None), |frame| ids.frame(frame).map(Some))?;
             let mut add = || profile.add_node(Node { parent, frame });
             ids.stacks.push(match (&mut self.run.index, frame) {
                 (Some(index), Some(frame)) => index.stacks.find_or_add(parent, frame, add),
@@ -196,7 +253,9 @@ impl Loader {
             });
         }
         for Join { anchor, callers } in blocks.take()? {
-            profile.joins.insert(ids.stack(anchor)?, ids.stack(callers)?);
+            profile
+                .joins
+                .insert(ids.stack(anchor)?, ids.stack(callers)?);
         }
         Some(())
     }
@@ -213,11 +272,17 @@ fn put<T>(table: &mut Vec<T>, index: usize, entry: T) {
 impl RunEntries {
     fn index_of(&self, profile: &Profile) -> Index {
         let frames = profile.frames.iter().enumerate().skip(self.first_frame);
-        let mut index =
-            Index { frames: frames.map(|(at, &frame)| (frame, FrameId::new(at))).collect(), ..Index::default() };
+        let mut index = Index {
+            frames: frames
+                .map(|(at, &frame)| (frame, FrameId::new(at)))
+                .collect(),
+            ..Index::default()
+        };
         for (at, node) in profile.nodes.iter().enumerate().skip(self.first_node) {
             if let Some(frame) = node.frame {
-                index.stacks.find_or_add(node.parent, frame, || StackId::new(Ending::ROOTS + at));
+                index
+                    .stacks
+                    .find_or_add(node.parent, frame, || StackId::new(Ending::ROOTS + at));
             }
         }
         index

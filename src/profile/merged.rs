@@ -81,13 +81,19 @@ pub struct Recording {
 
 impl Recording {
     pub fn is_whole(&self) -> bool {
-        let Progress { finished, imported, .. } = &self.progress;
-        *finished && self.damaged_at.is_none() && imported.as_ref().is_none_or(|imported| imported.is_whole)
+        let Progress {
+            finished, imported, ..
+        } = &self.progress;
+        *finished
+            && self.damaged_at.is_none()
+            && imported.as_ref().is_none_or(|imported| imported.is_whole)
     }
 
     /// The counter's total for one of the profile's events, if this recording has it.
     pub fn count_of(&self, event: u16) -> Option<&Count> {
-        self.progress.counts.get(self.events.iter().position(|&index| index == event)?)
+        self.progress
+            .counts
+            .get(self.events.iter().position(|&index| index == event)?)
     }
 }
 
@@ -99,7 +105,10 @@ impl Profile {
 
     /// What an analysis has loaded.
     pub fn get<T: Any>(&self) -> &T {
-        self.data.iter().find_map(|data| data.downcast_ref()).expect("every analysis loads its data")
+        self.data
+            .iter()
+            .find_map(|data| data.downcast_ref())
+            .expect("every analysis loads its data")
     }
 
     /// The frame has no name yet.
@@ -114,25 +123,41 @@ impl Profile {
         if !names.is_empty() {
             let modules = (0..self.modules.len()).map(ModuleId::new).collect();
             let frames = (0..self.frames.len()).map(FrameId::new).collect();
-            self.merge_names(names, &mut SegmentIds { modules, frames, ..SegmentIds::default() });
+            self.merge_names(
+                names,
+                &mut SegmentIds {
+                    modules,
+                    frames,
+                    ..SegmentIds::default()
+                },
+            );
         }
     }
 
     /// `None` if the names refer to something that doesn't exist.
     pub(super) fn merge_names(&mut self, names: Names, ids: &mut SegmentIds) -> Option<()> {
         for file in names.files {
-            ids.files.push(*self.file_ids.entry(file.path.clone()).or_insert_with(|| {
-                self.files.push(file);
-                FileId::new(self.files.len() - 1)
-            }));
+            ids.files
+                .push(*self.file_ids.entry(file.path.clone()).or_insert_with(|| {
+                    self.files.push(file);
+                    FileId::new(self.files.len() - 1)
+                }));
         }
         for function in names.functions {
-            let function =
-                Function { module: ids.module(function.module)?, file: ids.file(function.file)?, ..function };
-            ids.functions.push(*self.function_ids.entry(function).or_insert_with_key(|function| {
-                self.functions.push(function.clone());
-                FunctionId::new(self.functions.len() - 1)
-            }));
+            let function = Function {
+                module: ids.module(function.module)?,
+                file: ids.file(function.file)?,
+                ..function
+            };
+            ids.functions.push(
+                *self
+                    .function_ids
+                    .entry(function)
+                    .or_insert_with_key(|function| {
+                        self.functions.push(function.clone());
+                        FunctionId::new(self.functions.len() - 1)
+                    }),
+            );
         }
         for (module, source) in names.sources {
             self.name_sources[ids.module(module)?.index()] = Some(source);
@@ -141,9 +166,17 @@ impl Profile {
         for chain in names.chains {
             let (frame, start) = (ids.frame(chain.frame)?, self.locations.len());
             for _ in 0..chain.depth {
-                let Location { function, file, line } = locations.next()?;
+                let Location {
+                    function,
+                    file,
+                    line,
+                } = locations.next()?;
                 let function = *ids.functions.get(function.index())?;
-                self.locations.push(Location { function, file: ids.file(file)?, line });
+                self.locations.push(Location {
+                    function,
+                    file: ids.file(file)?,
+                    line,
+                });
             }
             // Each segment names its frames again.
             if self.locations(frame) == &self.locations[start..] {
@@ -163,11 +196,14 @@ impl Profile {
 
     /// The function that exists in the binary, whatever was inlined at that address.
     pub fn physical_function(&self, frame: FrameId) -> Option<FunctionId> {
-        self.locations(frame).last().map(|location| location.function)
+        self.locations(frame)
+            .last()
+            .map(|location| location.function)
     }
 
     pub fn is_named(&self, frame: FrameId) -> bool {
-        self.physical_function(frame).is_some_and(|function| self.function(function).named)
+        self.physical_function(frame)
+            .is_some_and(|function| self.function(function).named)
     }
 
     pub fn is_placeholder(&self, frame: FrameId) -> bool {
@@ -184,26 +220,47 @@ impl Profile {
 
     /// When the earliest recording started, in nanoseconds since 1970.
     pub fn started(&self) -> u64 {
-        self.recordings.iter().map(|recording| recording.run.started).min().unwrap_or(0)
+        self.recordings
+            .iter()
+            .map(|recording| recording.run.started)
+            .min()
+            .unwrap_or(0)
     }
 
     /// From the earliest start to the latest end.
     pub fn elapsed(&self) -> u64 {
-        let end = |recording: &Recording| recording.run.started.saturating_add(recording.progress.elapsed);
+        let end = |recording: &Recording| {
+            recording
+                .run
+                .started
+                .saturating_add(recording.progress.elapsed)
+        };
         self.recordings.iter().map(end).max().unwrap_or(0) - self.started()
     }
 
     /// The stretch of time that each run of a single recording took.
     pub fn runs(&self) -> Vec<Range<u64>> {
-        let later = self.recordings.iter().flat_map(|recording| &recording.progress.later_runs).copied();
-        std::iter::zip([0].into_iter().chain(later.clone()), later.chain([u64::MAX]))
-            .map(|(start, end)| start..end)
-            .collect()
+        let later = self
+            .recordings
+            .iter()
+            .flat_map(|recording| &recording.progress.later_runs)
+            .copied();
+        std::iter::zip(
+            [0].into_iter().chain(later.clone()),
+            later.chain([u64::MAX]),
+        )
+        .map(|(start, end)| start..end)
+        .collect()
     }
 
     /// What one of the recordings holds that this version doesn't know, as far as it has been read.
     pub fn skipped_in(&self, recording: usize) -> std::collections::BTreeSet<String> {
-        let segments = self.segments.iter().filter(|segment| segment.recording == recording);
-        segments.flat_map(|segment| segment.stored.skipped.list()).collect()
+        let segments = self
+            .segments
+            .iter()
+            .filter(|segment| segment.recording == recording);
+        segments
+            .flat_map(|segment| segment.stored.skipped.list())
+            .collect()
     }
 }

@@ -27,5 +27,7 @@ pub use placeholders::{Overhead, Placeholder};
 pub use samples::Sample;
 pub use segment::{ChunkSource, StoredFile, StoredSegment};
 pub use stacks::{Children, Cut, Ending, Join, Node, Verdict};
-pub use tables::{Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow};
+pub use tables::{
+    Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow,
+};
 pub use waits::{Cause, Wait, WaitKind};

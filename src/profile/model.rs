@@ -30,7 +30,9 @@ macro_rules! ids {
     )*};
 }
 
-ids!(ModuleId, FrameId, StackId, ProcessId, ThreadId, FunctionId, FileId, CauseId);
+ids!(
+    ModuleId, FrameId, StackId, ProcessId, ThreadId, FunctionId, FileId, CauseId
+);
 
 /// perf can record every system call as an event of its own.
 pub const MOST_EVENTS: usize = 1024;
@@ -51,7 +53,8 @@ pub struct Run {
     pub stacks: StackMode,
     /// Whether the system refused to let the kernel's own code be sampled.
     pub kernel_refused: bool,
-    /// Whether the events follow tasks, so that they are only enabled while those run, as opposed to watching CPUs.
+    /// Whether the events follow tasks, so that they are only enabled while those run, as opposed
+    /// to watching CPUs.
     pub follows_tasks: bool,
     pub events: Vec<Event>,
 }
@@ -88,7 +91,8 @@ pub struct Event {
     pub name: String,
     pub unit: Unit,
     pub rate: Rate,
-    /// For a hardware event, its `precise_ip`: below 2, a sample may land after the instruction that caused it.
+    /// For a hardware event, its `precise_ip`: below 2, a sample may land after the instruction
+    /// that caused it.
     pub precision: Option<u8>,
 }
 
@@ -103,7 +107,8 @@ pub enum Unit {
 pub enum Rate {
     Hertz(u64),
     Period(u64),
-    /// Not sampled, but measured from context switches: the events [`Event::WAIT`] and [`Event::WALL`].
+    /// Not sampled, but measured from context switches: the events [`Event::WAIT`] and
+    /// [`Event::WALL`].
     Measured,
 }
 
@@ -119,12 +124,20 @@ impl Event {
     }
 
     pub fn measured(name: &str) -> Self {
-        Self { name: name.to_owned(), unit: Unit::Nanoseconds, rate: Rate::Measured, precision: None }
+        Self {
+            name: name.to_owned(),
+            unit: Unit::Nanoseconds,
+            rate: Rate::Measured,
+            precision: None,
+        }
     }
 
     /// Where the measured event of this name is among `events`.
     pub fn find_measured(events: &[Self], name: &str) -> Option<u16> {
-        events.iter().position(|event| event.rate == Rate::Measured && event.name == name).map(|index| index as u16)
+        events
+            .iter()
+            .position(|event| event.rate == Rate::Measured && event.name == name)
+            .map(|index| index as u16)
     }
 }
 
@@ -151,7 +164,9 @@ impl Progress {
         Self {
             start: self.start.min(later.start),
             lost: self.lost.saturating_add(later.lost),
-            lost_task_records: self.lost_task_records.saturating_add(later.lost_task_records),
+            lost_task_records: self
+                .lost_task_records
+                .saturating_add(later.lost_task_records),
             throttled: self.throttled.saturating_add(later.throttled),
             ..later.clone()
         }
@@ -173,13 +188,19 @@ pub struct Count {
     /// Nanoseconds for which the event wanted a counter, and for which it had one.
     pub wanted: u64,
     pub running: u64,
-    /// Samples that the kernel gave up on although its ring had room, as it does when a timer fires late.
+    /// Samples that the kernel gave up on although its ring had room, as it does when a timer fires
+    /// late.
     pub skipped: u64,
 }
 
 impl Count {
     pub fn plus(self, other: Self) -> Self {
-        let Self { value, wanted, running, skipped } = other;
+        let Self {
+            value,
+            wanted,
+            running,
+            skipped,
+        } = other;
         Self {
             value: self.value + value,
             wanted: self.wanted + wanted,
@@ -235,11 +256,21 @@ impl Module {
             ModuleKind::Instrumentation => "[instrumentation]",
             ModuleKind::File | ModuleKind::UnreadFile | ModuleKind::Unknown => "[unknown]",
         };
-        Self { kind, path: name.into(), build_id: Vec::new(), size: 0, modified: 0 }
+        Self {
+            kind,
+            path: name.into(),
+            build_id: Vec::new(),
+            size: 0,
+            modified: 0,
+        }
     }
 
     pub fn is_library(&self) -> bool {
-        self.name().decoded().split('.').skip(1).any(|part| part == "so")
+        self.name()
+            .decoded()
+            .split('.')
+            .skip(1)
+            .any(|part| part == "so")
     }
 
     pub fn name(&self) -> Text {
@@ -247,7 +278,8 @@ impl Module {
     }
 }
 
-/// A place in the code. A caller's address is its return address less one, so it lies inside the call.
+/// A place in the code. A caller's address is its return address less one, so it lies inside the
+/// call.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Frame {
     pub module: ModuleId,

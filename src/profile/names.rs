@@ -11,7 +11,8 @@ pub struct Function {
     /// Where it is defined; line 0 is unknown.
     pub file: Option<FileId>,
     pub line: u32,
-    /// Tells apart namesakes that have no debug information: overloads, and statics of different files.
+    /// Tells apart namesakes that have no debug information: overloads, and statics of different
+    /// files.
     pub variant: u32,
     /// False when the name is only a module and an offset.
     pub named: bool,
@@ -33,7 +34,10 @@ pub struct Fingerprint {
 
 impl Fingerprint {
     pub fn of(content: &[u8]) -> Self {
-        Self { size: content.len() as u64, checksum: crc32fast::hash(content) }
+        Self {
+            size: content.len() as u64,
+            checksum: crc32fast::hash(content),
+        }
     }
 }
 
@@ -77,7 +81,10 @@ pub struct Chain {
 impl Names {
     /// `chain` is innermost first.
     pub fn push(&mut self, frame: FrameId, chain: &[Location]) {
-        self.chains.push(Chain { frame, depth: chain.len() as u32 });
+        self.chains.push(Chain {
+            frame,
+            depth: chain.len() as u32,
+        });
         self.locations.extend(chain);
     }
 

@@ -1,6 +1,7 @@
 //! The frames that stand for something other than the program's code.
 
-/// Stands in for a stack that couldn't be had. Its position here is its address in the module `[no stack]`.
+/// Stands in for a stack that couldn't be had. Its position here is its address in the module `[no
+/// stack]`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placeholder {
     TooShort,
@@ -15,8 +16,14 @@ pub enum Placeholder {
 }
 
 impl Placeholder {
-    pub const ALL: [Self; 6] =
-        [Self::TooShort, Self::Forbidden, Self::NeverSampled, Self::SkippedCaller, Self::Unsampled, Self::Exiting];
+    pub const ALL: [Self; 6] = [
+        Self::TooShort,
+        Self::Forbidden,
+        Self::NeverSampled,
+        Self::SkippedCaller,
+        Self::Unsampled,
+        Self::Exiting,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
@@ -39,6 +46,10 @@ pub enum Overhead {
 
 impl Overhead {
     pub fn name(address: u64) -> &'static str {
-        if address == Self::Counting as u64 { "[instrumentation overhead]" } else { "[instrumentation set-up]" }
+        if address == Self::Counting as u64 {
+            "[instrumentation overhead]"
+        } else {
+            "[instrumentation set-up]"
+        }
     }
 }

@@ -14,15 +14,26 @@ impl Profile {
         offset: u64,
         read: impl FnOnce(&mut Blocks<'_>) -> Option<()>,
     ) -> Result<()> {
-        segment.stored.blocks(offset).and_then(|mut blocks| read(&mut blocks)).ok_or_else(|| {
-            let path = os_text(&self.recordings[segment.recording].path);
-            anyhow!("{path} is damaged at byte {offset}\nhint: record again, or use an intact copy")
-        })
+        segment
+            .stored
+            .blocks(offset)
+            .and_then(|mut blocks| read(&mut blocks))
+            .ok_or_else(|| {
+                let path = os_text(&self.recordings[segment.recording].path);
+                anyhow!(
+                    "{path} is damaged at byte {offset}\nhint: record again, or use an intact copy"
+                )
+            })
     }
 
     fn chunks_with<'a>(&'a self, streams: &'a [&str]) -> impl Iterator<Item = (&'a Segment, u64)> {
-        let of_segment =
-            |segment: &'a Segment| segment.stored.chunks_with(streams).into_iter().map(move |at| (segment, at));
+        let of_segment = |segment: &'a Segment| {
+            segment
+                .stored
+                .chunks_with(streams)
+                .into_iter()
+                .map(move |at| (segment, at))
+        };
         self.segments.iter().flat_map(of_segment)
     }
 
@@ -34,20 +45,31 @@ impl Profile {
         mut visit: impl FnMut(&mut Blocks<'_>, &SegmentIds, Option<&Progress>) -> Option<()>,
     ) -> Result<()> {
         self.chunks_with(streams).try_for_each(|(segment, offset)| {
-            self.read_chunk(segment, offset, |blocks| visit(blocks, &segment.ids, segment.stored.progress.as_ref()))
+            self.read_chunk(segment, offset, |blocks| {
+                visit(blocks, &segment.ids, segment.stored.progress.as_ref())
+            })
         })
     }
 
     fn sample_stream_names(&self) -> Vec<&'static str> {
-        self.sample_streams.iter().map(|stream| stream.name).collect()
+        self.sample_streams
+            .iter()
+            .map(|stream| stream.name)
+            .collect()
     }
 
     pub fn sample_chunk_count(&self) -> usize {
         self.chunks_with(&self.sample_stream_names()).count()
     }
 
-    /// Visits the samples of every `step`th chunk from `first` on, so that threads can share the work.
-    pub fn for_each_sample(&self, first: usize, step: usize, mut visit: impl FnMut(&Sample)) -> Result<()> {
+    /// Visits the samples of every `step`th chunk from `first` on, so that threads can share the
+    /// work.
+    pub fn for_each_sample(
+        &self,
+        first: usize,
+        step: usize,
+        mut visit: impl FnMut(&Sample),
+    ) -> Result<()> {
         let (names, mut samples) = (self.sample_stream_names(), Vec::new());
         for (segment, offset) in self.chunks_with(&names).skip(first).step_by(step) {
             samples.clear();

@@ -25,7 +25,12 @@ pub struct StoredSegment {
 impl StoredSegment {
     /// Those with rows of any of these streams, in order.
     pub fn chunks_with(&self, streams: &[&str]) -> Vec<u64> {
-        let mut offsets: Vec<_> = streams.iter().filter_map(|&name| self.chunks.get(name)).flatten().copied().collect();
+        let mut offsets: Vec<_> = streams
+            .iter()
+            .filter_map(|&name| self.chunks.get(name))
+            .flatten()
+            .copied()
+            .collect();
         offsets.sort_unstable();
         offsets.dedup();
         offsets

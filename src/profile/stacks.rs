@@ -15,7 +15,8 @@ pub enum Cut {
     UnknownCode,
     NoFramePointer,
     NotRecorded,
-    /// A precise event's callers are those of a moment later, and nothing shows that they still fit.
+    /// A precise event's callers are those of a moment later, and nothing shows that they still
+    /// fit.
     Skid,
 }
 
@@ -52,7 +53,8 @@ impl Cut {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
     Complete,
-    /// It reached the root, but by a step that no table vouches for, such as the frame pointer of generated code.
+    /// It reached the root, but by a step that no table vouches for, such as the frame pointer of
+    /// generated code.
     Inferred,
     Cut(Cut),
 }
@@ -76,15 +78,20 @@ impl Ending {
         match root.index() {
             0 => Self::Complete,
             1 => Self::Inferred,
-            index => Self::Cut(Cut::ALL.get(index - 2).copied().unwrap_or(Cut::NoUnwindTable)),
+            index => Self::Cut(
+                Cut::ALL
+                    .get(index - 2)
+                    .copied()
+                    .unwrap_or(Cut::NoUnwindTable),
+            ),
         }
     }
 }
 
 /// A stack: `parent` with one more frame, or without one an anchor.
 ///
-/// An anchor has the same frames as its cut parent. It gives the samples that were cut at one place of one thread an
-/// id of their own, so that a join can later supply their callers.
+/// An anchor has the same frames as its cut parent. It gives the samples that were cut at one place
+/// of one thread an id of their own, so that a join can later supply their callers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Node {
     pub parent: StackId,
@@ -117,7 +124,12 @@ pub struct Children {
 impl Children {
     /// `add` makes the stack if it is new.
     #[inline]
-    pub fn find_or_add(&mut self, parent: StackId, frame: FrameId, add: impl FnOnce() -> StackId) -> StackId {
+    pub fn find_or_add(
+        &mut self,
+        parent: StackId,
+        frame: FrameId,
+        add: impl FnOnce() -> StackId,
+    ) -> StackId {
         // Id 0 is a root, and so nobody's child.
         const NONE: StackId = StackId(0);
         if parent.index() >= self.first.len() {

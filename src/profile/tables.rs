@@ -3,8 +3,8 @@
 //! An entry's id is its position among the segment's rows of its stream.
 
 use super::{
-    Cause, Chain, Fingerprint, Frame, Function, Join, Location, Module, ModuleId, ModuleKind, NameSource, Names, Node,
-    Process, ProcessId, SourceFile, Thread, ThreadId, WaitKind,
+    Cause, Chain, Fingerprint, Frame, Function, Join, Location, Module, ModuleId, ModuleKind,
+    NameSource, Names, Node, Process, ProcessId, SourceFile, Thread, ThreadId, WaitKind,
 };
 use crate::format::{Blocks, Columns, Content, Encoding, Row};
 use crate::text::Text;
@@ -257,11 +257,15 @@ impl Row for NamesRestart {
 
 impl Names {
     pub fn write(self, content: &mut Content) {
-        content.extend(self.files.into_iter().map(|SourceFile { path, fingerprint }| FileRow {
-            path,
-            size: fingerprint.map(|known| known.size),
-            checksum: fingerprint.map_or(0, |known| known.checksum),
-        }));
+        content.extend(
+            self.files
+                .into_iter()
+                .map(|SourceFile { path, fingerprint }| FileRow {
+                    path,
+                    size: fingerprint.map(|known| known.size),
+                    checksum: fingerprint.map_or(0, |known| known.checksum),
+                }),
+        );
         content.extend(self.functions);
         content.extend(self.sources.into_iter().map(|(module, source)| SourceRow {
             module,
@@ -275,13 +279,29 @@ impl Names {
 
     /// `None` if they make no sense.
     pub(super) fn read(blocks: &mut Blocks<'_>) -> Option<Self> {
-        let file = |FileRow { path, size, checksum }| SourceFile {
+        let file = |FileRow {
+                        path,
+                        size,
+                        checksum,
+                    }| SourceFile {
             path,
             fingerprint: size.map(|size| Fingerprint { size, checksum }),
         };
-        let source = |SourceRow { module, description, has_lines, problems }| {
+        let source = |SourceRow {
+                          module,
+                          description,
+                          has_lines,
+                          problems,
+                      }| {
             let problems = problems.split_terminator('\0').map(str::to_owned).collect();
-            (module, NameSource { description, has_lines, problems })
+            (
+                module,
+                NameSource {
+                    description,
+                    has_lines,
+                    problems,
+                },
+            )
         };
         Some(Self {
             files: blocks.take()?.into_iter().map(file).collect(),

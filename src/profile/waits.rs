@@ -38,7 +38,8 @@ pub struct Cause {
 
 /// What a sample of the `wait` event has besides its duration.
 ///
-/// Short waits at one place share a sample. A long wait has one in each segment that it lasts through.
+/// Short waits at one place share a sample. A long wait has one in each segment that it lasts
+/// through.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Wait {
     pub cause: CauseId,

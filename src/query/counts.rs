@@ -19,16 +19,26 @@ impl<'a> Counts<'a> {
     pub(super) fn new(profile: &'a Profile, filters: &Filters, keeps_module: &[bool]) -> Self {
         let recorded = Calls::of(profile);
         let edges = (!recorded.is_empty() && filters.suit_counts()).then(|| {
-            let keeps_process: Vec<_> =
-                profile.processes.iter().map(|process| filters.keeps_process(process)).collect();
+            let keeps_process: Vec<_> = profile
+                .processes
+                .iter()
+                .map(|process| filters.keeps_process(process))
+                .collect();
             let is_kept = |edge: &&Edge| {
-                filters.run.as_ref().is_none_or(|run| run.contains(&edge.time))
+                filters
+                    .run
+                    .as_ref()
+                    .is_none_or(|run| run.contains(&edge.time))
                     && keeps_process[edge.process.index()]
                     && keeps_module[profile.frames[edge.callee.index()].module.index()]
             };
             recorded.edges.iter().filter(is_kept).copied().collect()
         });
-        Self { profile, recorded, edges }
+        Self {
+            profile,
+            recorded,
+            edges,
+        }
     }
 
     /// `None` if there are no counts, or if they can't follow the filters.
@@ -43,7 +53,12 @@ impl<'a> Counts<'a> {
     /// Empty where [`Self::edges`] is `None`.
     pub fn by<K: Eq + Hash>(&self, key: impl Fn(&Edge) -> Option<K>) -> FxHashMap<K, u64> {
         let mut sums = FxHashMap::<K, u64>::default();
-        for (key, count) in self.edges().into_iter().flatten().filter_map(|edge| Some((key(edge)?, edge.count))) {
+        for (key, count) in self
+            .edges()
+            .into_iter()
+            .flatten()
+            .filter_map(|edge| Some((key(edge)?, edge.count)))
+        {
             let sum = sums.entry(key).or_default();
             *sum = sum.saturating_add(count);
         }

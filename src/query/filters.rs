@@ -24,10 +24,15 @@ impl Choices for Inline {
             Choice::new(
                 Self::Own,
                 "own",
-                "Frames for your own inlined functions, but not for those of the standard library and system headers",
+                "Frames for your own inlined functions, but not for those of the standard library \
+                 and system headers",
             ),
             Choice::new(Self::All, "all", "A frame for every inlined function"),
-            Choice::new(Self::None, "none", "Only the functions that exist in the binary"),
+            Choice::new(
+                Self::None,
+                "none",
+                "Only the functions that exist in the binary",
+            ),
         ]
     }
 }
@@ -68,17 +73,27 @@ pub(super) fn matches_module(pattern: &Pattern, module: &Module) -> bool {
 impl Filters {
     /// Those of `--time`, for a profile that starts at `started`, since 1970.
     pub fn stretches(&self, started: u64, elapsed: u64) -> Vec<Range<u64>> {
-        self.times.iter().map(|range| range.resolve(started, elapsed, &TimeZone::system())).collect()
+        self.times
+            .iter()
+            .map(|range| range.resolve(started, elapsed, &TimeZone::system()))
+            .collect()
     }
 
     pub fn keeps_process(&self, process: &Process) -> bool {
         allows(&self.pids, |&pid| pid as i32 == process.pid)
-            && allows(&self.processes, |pattern| pattern.matches_task(&process.name))
+            && allows(&self.processes, |pattern| {
+                pattern.matches_task(&process.name)
+            })
     }
 
     /// Calls are counted for a whole process and the whole run, and know nothing of stacks.
     pub fn suit_counts(&self) -> bool {
-        self.tids.len() + self.threads.len() + self.cpus.len() + self.times.len() + self.focus.len() + self.hide.len()
+        self.tids.len()
+            + self.threads.len()
+            + self.cpus.len()
+            + self.times.len()
+            + self.focus.len()
+            + self.hide.len()
             == 0
             && !self.uses_marks()
     }

@@ -12,9 +12,10 @@ struct Times {
     longest: u64,
 }
 
-/// A thread is idle if it was there for nine tenths of the run, ran for under a thousandth of it, and spent that in
-/// waits of half the run or of a second. A main thread never is: where it waits is what the program waits for. If that is
-/// a lock, as in a join, and all its other threads look idle, then one of those is the reason.
+/// A thread is idle if it was there for nine tenths of the run, ran for under a thousandth of it,
+/// and spent that in waits of half the run or of a second. A main thread never is: where it waits
+/// is what the program waits for. If that is a lock, as in a join, and all its other threads look
+/// idle, then one of those is the reason.
 pub fn idle_threads(profile: &Profile) -> Result<Vec<bool>> {
     let mut times = vec![Times::default(); profile.threads.len()];
     if let Some(wall) = Event::find_measured(&profile.events, Event::WALL) {
@@ -34,7 +35,11 @@ pub fn idle_threads(profile: &Profile) -> Result<Vec<bool>> {
             }
         })?;
     }
-    let run = times.iter().map(|times| times.running.saturating_add(times.waiting)).max().unwrap_or(0);
+    let run = times
+        .iter()
+        .map(|times| times.running.saturating_add(times.waiting))
+        .max()
+        .unwrap_or(0);
     let (mut is_idle, mut is_explained) = (Vec::new(), vec![false; profile.processes.len()]);
     for (index, (thread, times)) in profile.threads.iter().zip(&times).enumerate() {
         let is_main = thread.tid == profile.process_of(ThreadId::new(index)).pid;
@@ -42,7 +47,11 @@ pub fn idle_threads(profile: &Profile) -> Result<Vec<bool>> {
             && times.running < (run / 1000).max(1_000_000)
             && times.longest >= (run / 2).min(990_000_000);
         is_idle.push(sat && !is_main);
-        is_explained[thread.process.index()] |= if is_main { times.on_locks <= run / 10 * 9 } else { !sat };
+        is_explained[thread.process.index()] |= if is_main {
+            times.on_locks <= run / 10 * 9
+        } else {
+            !sat
+        };
     }
     Ok(std::iter::zip(is_idle, &profile.threads)
         .map(|(sat, thread)| sat && is_explained[thread.process.index()])

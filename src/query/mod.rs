@@ -1,4 +1,5 @@
-//! Plain settings in, the sums that they keep out. Every view, export and page starts from a [`Selection`].
+//! Plain settings in, the sums that they keep out. Every view, export and page starts from a
+//! [`Selection`].
 
 mod counts;
 mod filters;

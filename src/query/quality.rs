@@ -25,12 +25,21 @@ pub struct ModuleSamples {
 impl Quality {
     pub(super) fn new(profile: &Profile) -> Self {
         let (complete, recovered, cut, placeholders) = Default::default();
-        Self { complete, recovered, cut, modules: vec![ModuleSamples::default(); profile.modules.len()], placeholders }
+        Self {
+            complete,
+            recovered,
+            cut,
+            modules: vec![ModuleSamples::default(); profile.modules.len()],
+            placeholders,
+        }
     }
 
     pub(super) fn count(&mut self, profile: &Profile, leaf: FrameId, verdict: Verdict, cost: Cost) {
         let (samples, frame) = (cost.samples, profile.frames[leaf.index()]);
-        if let Some(weight) = self.placeholders.get_mut(frame.address as usize).filter(|_| profile.is_placeholder(leaf))
+        if let Some(weight) = self
+            .placeholders
+            .get_mut(frame.address as usize)
+            .filter(|_| profile.is_placeholder(leaf))
         {
             *weight = weight.saturating_add(cost.weight);
         }

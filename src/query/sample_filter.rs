@@ -28,10 +28,15 @@ pub struct SampleFilter<'a> {
 impl<'a> SampleFilter<'a> {
     pub(super) fn new(profile: &'a Profile, filters: &Filters) -> Result<Self> {
         let keeps_thread = |index| {
-            let (thread, process) = (&profile.threads[index], profile.process_of(ThreadId::new(index)));
+            let (thread, process) = (
+                &profile.threads[index],
+                profile.process_of(ThreadId::new(index)),
+            );
             filters.keeps_process(process)
                 && allows(&filters.tids, |&tid| tid as i32 == thread.tid)
-                && allows(&filters.threads, |pattern| pattern.matches_task(&thread.name))
+                && allows(&filters.threads, |pattern| {
+                    pattern.matches_task(&thread.name)
+                })
         };
         let mut cpus = filters.cpus.clone();
         cpus.sort_unstable();
@@ -41,9 +46,21 @@ impl<'a> SampleFilter<'a> {
             cpus,
             times: filters.stretches(profile.started(), profile.elapsed()),
             run: filters.run.clone().unwrap_or(0..u64::MAX),
-            is_measured: profile.events.iter().map(|event| event.rate == Rate::Measured).collect(),
-            set_apart: if filters.keeps_idle() { vec![false; profile.threads.len()] } else { idle_threads(profile)? },
-            marked: if filters.uses_marks() { Marked::new(profile, filters)?.into() } else { OnceLock::new() },
+            is_measured: profile
+                .events
+                .iter()
+                .map(|event| event.rate == Rate::Measured)
+                .collect(),
+            set_apart: if filters.keeps_idle() {
+                vec![false; profile.threads.len()]
+            } else {
+                idle_threads(profile)?
+            },
+            marked: if filters.uses_marks() {
+                Marked::new(profile, filters)?.into()
+            } else {
+                OnceLock::new()
+            },
         })
     }
 
@@ -76,18 +93,29 @@ impl<'a> SampleFilter<'a> {
 
     fn keeps_stretch(&self, thread: ThreadId, stretch: Range<u64>) -> bool {
         let overlaps = |range: &Range<u64>| range.start <= stretch.end && stretch.start < range.end;
-        self.threads[thread.index()] && self.run.contains(&stretch.start) && allows(&self.times, overlaps)
+        self.threads[thread.index()]
+            && self.run.contains(&stretch.start)
+            && allows(&self.times, overlaps)
     }
 
     /// Where the part of a sample that was kept begins.
     pub(super) fn kept_start(&self, sample: &Sample) -> u64 {
-        let starts =
-            self.times.iter().filter(|range| range.end > sample.time).map(|range| range.start.max(sample.time));
+        let starts = self
+            .times
+            .iter()
+            .filter(|range| range.end > sample.time)
+            .map(|range| range.start.max(sample.time));
         starts.min().unwrap_or(sample.time)
     }
 
     pub(super) fn end_of(&self, sample: &Sample) -> u64 {
-        sample.time.saturating_add(if self.is_measured[usize::from(sample.event)] { sample.weight } else { 1 })
+        sample
+            .time
+            .saturating_add(if self.is_measured[usize::from(sample.event)] {
+                sample.weight
+            } else {
+                1
+            })
     }
 
     /// Measured time counts for as much of it as lies within `--time`.
@@ -96,16 +124,28 @@ impl<'a> SampleFilter<'a> {
         let is_kept = self.threads[sample.thread.index()]
             && (self.cpus.is_empty() || self.cpus.binary_search(&sample.cpu).is_ok())
             && self.run.contains(&sample.time)
-            && self.marked.get().is_none_or(|marked| marked.keeps(sample.thread, sample.time))
+            && self
+                .marked
+                .get()
+                .is_none_or(|marked| marked.keeps(sample.thread, sample.time))
             && !(sample.wait.is_some() && self.set_apart[sample.thread.index()]);
         if !is_kept || self.times.is_empty() {
             return is_kept.then_some(sample.weight);
         }
         if !self.is_measured[usize::from(sample.event)] {
-            return self.times.iter().any(|range| range.contains(&sample.time)).then_some(sample.weight);
+            return self
+                .times
+                .iter()
+                .any(|range| range.contains(&sample.time))
+                .then_some(sample.weight);
         }
         let end = self.end_of(sample);
-        let overlaps = self.times.iter().map(|range| range.end.min(end).saturating_sub(range.start.max(sample.time)));
+        let overlaps = self.times.iter().map(|range| {
+            range
+                .end
+                .min(end)
+                .saturating_sub(range.start.max(sample.time))
+        });
         Some(overlaps.fold(0, u64::saturating_add).min(sample.weight)).filter(|&weight| weight > 0)
     }
 }

@@ -33,20 +33,36 @@ pub struct Selection<'a> {
 impl<'a> Selection<'a> {
     pub fn new(profile: &'a Profile, filters: &Filters, apart: Apart) -> Result<Self> {
         let filter = SampleFilter::new(profile, filters)?;
-        let Tally { entries, cpus, span, sampled_events } = Tally::of(profile, &filter, apart)?;
+        let Tally {
+            entries,
+            cpus,
+            span,
+            sampled_events,
+        } = Tally::of(profile, &filter, apart)?;
         let event = match &filters.event {
             Some(name) => find_event(&profile.events, name)?,
-            None => sampled_events.iter().position(|&has_samples| has_samples).unwrap_or(0),
+            None => sampled_events
+                .iter()
+                .position(|&has_samples| has_samples)
+                .unwrap_or(0),
         };
-        let keeps_module: Vec<_> = profile.modules.iter().map(|module| filters.keeps_module(module)).collect();
+        let keeps_module: Vec<_> = profile
+            .modules
+            .iter()
+            .map(|module| filters.keeps_module(module))
+            .collect();
         let (stacks, quality) = Stacks::new(profile, filters, &keeps_module, event as u16, entries);
         let mut totals = vec![Cost::default(); profile.events.len()];
-        stacks.entries().iter().for_each(|&(key, cost)| totals[usize::from(key.event)] += cost);
+        stacks
+            .entries()
+            .iter()
+            .for_each(|&(key, cost)| totals[usize::from(key.event)] += cost);
         let has_samples = sampled_events[event];
         let mut warnings = mismatches::warnings(filters, profile, &cpus, span);
         warnings.extend(filter.span_warnings());
         if warnings.is_empty() && totals[event].samples == 0 {
-            warnings.extend(mismatches::why_nothing_is_left(filters, has_samples).map(str::to_owned));
+            warnings
+                .extend(mismatches::why_nothing_is_left(filters, has_samples).map(str::to_owned));
         }
         let calls = Counts::new(profile, filters, &keeps_module);
         Ok(Self {
@@ -79,10 +95,21 @@ impl<'a> Selection<'a> {
     /// Visits every sample that was kept, of any event, in no particular order.
     pub fn for_each_sample(&self, mut visit: impl FnMut(&Sample)) -> Result<()> {
         let mut is_kept = vec![false; self.profile.stack_count()];
-        self.stacks.entries().iter().for_each(|(key, _)| is_kept[key.stack.index()] = true);
+        self.stacks
+            .entries()
+            .iter()
+            .for_each(|(key, _)| is_kept[key.stack.index()] = true);
         self.profile.for_each_sample(0, 1, |sample| {
-            if let Some(weight) = self.filter.kept_weight(sample).filter(|_| is_kept[sample.stack.index()]) {
-                visit(&Sample { weight, time: self.filter.kept_start(sample), ..*sample });
+            if let Some(weight) = self
+                .filter
+                .kept_weight(sample)
+                .filter(|_| is_kept[sample.stack.index()])
+            {
+                visit(&Sample {
+                    weight,
+                    time: self.filter.kept_start(sample),
+                    ..*sample
+                });
             }
         })
     }
@@ -93,7 +120,10 @@ impl<'a> Selection<'a> {
     }
 
     pub fn name(&self, id: FunctionId) -> &Text {
-        self.stacks.steps.label(id).unwrap_or_else(|| &self.profile.function(id).name)
+        self.stacks
+            .steps
+            .label(id)
+            .unwrap_or_else(|| &self.profile.function(id).name)
     }
 
     pub fn module(&self, id: ModuleId) -> &'a Module {
@@ -101,22 +131,39 @@ impl<'a> Selection<'a> {
     }
 
     pub fn module_name(&self, function: FunctionId) -> Option<Text> {
-        self.function(function).map(|function| self.module(function.module).name())
+        self.function(function)
+            .map(|function| self.module(function.module).name())
     }
 }
 
 /// An event also answers to its name without modifiers, if no other does.
 fn find_event(events: &[Event], name: &str) -> Result<usize> {
     let bare: Vec<_> = (0..events.len())
-        .filter(|&at| events[at].name.split(':').next().is_some_and(|bare| bare.eq_ignore_ascii_case(name)))
+        .filter(|&at| {
+            events[at]
+                .name
+                .split(':')
+                .next()
+                .is_some_and(|bare| bare.eq_ignore_ascii_case(name))
+        })
         .collect();
-    match (events.iter().position(|event| event.name == name), &bare[..]) {
+    match (
+        events.iter().position(|event| event.name == name),
+        &bare[..],
+    ) {
         (Some(exact), _) | (None, &[exact]) => Ok(exact),
         _ => {
             let names: Vec<_> = events.iter().map(|event| printable(&event.name)).collect();
-            let remedy =
-                if [Event::WAIT, Event::WALL].contains(&name) { "; `record --wall` adds wait and wall" } else { "" };
-            bail!("the recording has no event `{}`\nhint: it has {}{remedy}", printable(name), names.join(", "))
+            let remedy = if [Event::WAIT, Event::WALL].contains(&name) {
+                "; `record --wall` adds wait and wall"
+            } else {
+                ""
+            };
+            bail!(
+                "the recording has no event `{}`\nhint: it has {}{remedy}",
+                printable(name),
+                names.join(", ")
+            )
         }
     }
 }

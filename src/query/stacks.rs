@@ -35,21 +35,45 @@ impl<'a> Stacks<'a> {
         chosen_event: u16,
         mut entries: Vec<(Key, Cost)>,
     ) -> (Self, Quality) {
-        let is_focus =
-            |function: &Function| filters.focus.iter().any(|pattern| pattern.matches_function(&function.name));
+        let is_focus = |function: &Function| {
+            filters
+                .focus
+                .iter()
+                .any(|pattern| pattern.matches_function(&function.name))
+        };
         let is_focus: Vec<_> = profile.functions.iter().map(is_focus).collect();
-        let in_focus = |frame| profile.locations(frame).iter().any(|location| is_focus[location.function.index()]);
+        let in_focus = |frame| {
+            profile
+                .locations(frame)
+                .iter()
+                .any(|location| is_focus[location.function.index()])
+        };
         let (recover, mut quality) = (!filters.no_recover, Quality::new(profile));
         entries.retain(|&(key, cost)| {
             let mut frames = profile.frames_of(key.stack, recover).peekable();
-            let leaf = frames.peek().copied().filter(|leaf| keeps_module[profile.frames[leaf.index()].module.index()]);
-            let Some(leaf) = leaf.filter(|_| filters.focus.is_empty() || frames.any(in_focus)) else { return false };
+            let leaf = frames
+                .peek()
+                .copied()
+                .filter(|leaf| keeps_module[profile.frames[leaf.index()].module.index()]);
+            let Some(leaf) = leaf.filter(|_| filters.focus.is_empty() || frames.any(in_focus))
+            else {
+                return false;
+            };
             if key.event == chosen_event {
                 quality.count(profile, leaf, profile.verdict(key.stack, recover), cost);
             }
             true
         });
-        (Self { profile, steps: Steps::new(profile, filters), entries, chosen_event, recover }, quality)
+        (
+            Self {
+                profile,
+                steps: Steps::new(profile, filters),
+                entries,
+                chosen_event,
+                recover,
+            },
+            quality,
+        )
     }
 
     /// The sums without their stacks, for views that don't need them.
@@ -71,20 +95,42 @@ impl<'a> Stacks<'a> {
         self.visit(1, |_| true, visit);
     }
 
-    fn visit(&self, depth: usize, wanted: impl Fn(&Key) -> bool, mut visit: impl FnMut(&Stack<'_>)) {
+    fn visit(
+        &self,
+        depth: usize,
+        wanted: impl Fn(&Key) -> bool,
+        mut visit: impl FnMut(&Stack<'_>),
+    ) {
         let (mut frames, mut path, mut expanded) = (Vec::new(), Vec::new(), None);
         for &(key, cost) in self.entries.iter().filter(|(key, _)| wanted(key)) {
             if expanded.replace(key.stack) != Some(key.stack) {
                 frames.clear();
-                self.profile.frames_of(key.stack, self.recover).take(depth).for_each(|frame| frames.push(frame));
-                self.steps.expand(&frames, self.profile.verdict(key.stack, self.recover), &mut path);
+                self.profile
+                    .frames_of(key.stack, self.recover)
+                    .take(depth)
+                    .for_each(|frame| frames.push(frame));
+                self.steps.expand(
+                    &frames,
+                    self.profile.verdict(key.stack, self.recover),
+                    &mut path,
+                );
             }
-            visit(&Stack { key, cost, frames: &frames, path: &path });
+            visit(&Stack {
+                key,
+                cost,
+                frames: &frames,
+                path: &path,
+            });
         }
     }
 
-    /// A stack frame by frame, root first, for the formats that keep addresses. A `cause` ends it with its label.
+    /// A stack frame by frame, root first, for the formats that keep addresses. A `cause` ends it
+    /// with its label.
     pub fn items(&self, stack: StackId, cause: Option<CauseId>) -> Vec<Item> {
-        self.steps.items(self.profile.frames_of(stack, self.recover), self.profile.verdict(stack, self.recover), cause)
+        self.steps.items(
+            self.profile.frames_of(stack, self.recover),
+            self.profile.verdict(stack, self.recover),
+            cause,
+        )
     }
 }

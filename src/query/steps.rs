@@ -27,10 +27,12 @@ pub fn is_system_source(path: &Text) -> bool {
         "/sysroot/usr/include/",
         "-linux-gnu/include/",
     ];
-    starts.iter().any(|start| path.starts_with(start)) || parts.iter().any(|part| path.contains(part))
+    starts.iter().any(|start| path.starts_with(start))
+        || parts.iter().any(|part| path.contains(part))
 }
 
-/// Function ids go on past the profile's own, for the frames that are no function: see [`Steps::label`].
+/// Function ids go on past the profile's own, for the frames that are no function: see
+/// [`Steps::label`].
 pub struct Steps {
     /// By frame: its part of `steps`, outermost first.
     ranges: Vec<Range<u32>>,
@@ -54,40 +56,62 @@ pub enum Item {
 
 impl Item {
     pub fn frame(self) -> Option<FrameId> {
-        if let Self::Frame(frame) = self { Some(frame) } else { None }
+        if let Self::Frame(frame) = self {
+            Some(frame)
+        } else {
+            None
+        }
     }
 }
 
 impl Steps {
     pub fn new(profile: &Profile, filters: &Filters) -> Self {
-        let is_system: Vec<_> = profile.files.iter().map(|file| is_system_source(&file.path)).collect();
+        let is_system: Vec<_> = profile
+            .files
+            .iter()
+            .map(|file| is_system_source(&file.path))
+            .collect();
         let is_hidden: Vec<_> = profile
             .functions
             .iter()
-            .map(|it| filters.hide.iter().any(|pattern| pattern.matches_function(&it.name)))
+            .map(|it| {
+                filters
+                    .hide
+                    .iter()
+                    .any(|pattern| pattern.matches_function(&it.name))
+            })
             .collect();
         let mut steps = Vec::new();
         let expand = |frame| {
             let start = steps.len() as u32;
-            let shown = profile.locations(FrameId::new(frame)).iter().rev().enumerate().filter(|&(depth, location)| {
-                let is_own = || {
-                    !profile
-                        .function(location.function)
-                        .file
-                        .or(location.file)
-                        .is_some_and(|file| is_system[file.index()])
-                };
-                let is_shown =
-                    depth == 0 || filters.inline == Inline::All || (filters.inline == Inline::Own && is_own());
-                is_shown && !is_hidden[location.function.index()]
-            });
+            let shown = profile
+                .locations(FrameId::new(frame))
+                .iter()
+                .rev()
+                .enumerate()
+                .filter(|&(depth, location)| {
+                    let is_own = || {
+                        !profile
+                            .function(location.function)
+                            .file
+                            .or(location.file)
+                            .is_some_and(|file| is_system[file.index()])
+                    };
+                    let is_shown = depth == 0
+                        || filters.inline == Inline::All
+                        || (filters.inline == Inline::Own && is_own());
+                    is_shown && !is_hidden[location.function.index()]
+                });
             steps.extend(shown.map(|(_, location)| *location));
             start..steps.len() as u32
         };
         let ranges = (0..profile.frames.len()).map(expand).collect();
         let first_label = profile.functions.len();
-        let mut labels: Vec<Text> =
-            Cut::ALL.iter().map(|cut| format!("[cut: {}]", cut.reason()).into()).chain(["[hidden]".into()]).collect();
+        let mut labels: Vec<Text> = Cut::ALL
+            .iter()
+            .map(|cut| format!("[cut: {}]", cut.reason()).into())
+            .chain(["[hidden]".into()])
+            .collect();
         let mut known = rustc_hash::FxHashMap::default();
         let process_labels = profile.processes.iter().map(|process| {
             *known.entry(&process.name).or_insert_with(|| {
@@ -97,20 +121,36 @@ impl Steps {
         });
         let (process_labels, first_wait) = (process_labels.collect(), first_label + labels.len());
         labels.extend(profile.causes.iter().map(|cause| {
-            let object = cause.object.as_ref().map_or(String::new(), |object| format!(" {}", object.decoded()));
+            let object = cause
+                .object
+                .as_ref()
+                .map_or(String::new(), |object| format!(" {}", object.decoded()));
             format!("[wait: {}{object}]", cause.kind.name()).into()
         }));
-        Self { ranges, steps, first_label, process_labels, first_wait, labels }
+        Self {
+            ranges,
+            steps,
+            first_label,
+            process_labels,
+            first_wait,
+            labels,
+        }
     }
 
     /// Replaces `path` with the steps of `frames`, root first. It is never empty.
     pub fn expand(&self, frames: &[FrameId], verdict: Verdict, path: &mut Vec<Location>) {
-        let label = |function| Location { function, file: None, line: 0 };
+        let label = |function| Location {
+            function,
+            file: None,
+            line: 0,
+        };
         path.clear();
         path.extend(self.cut_label(verdict).map(label));
         let start = path.len();
         for &frame in frames.iter().rev() {
-            self.of_frame(frame).iter().for_each(|step| path.push(*step));
+            self.of_frame(frame)
+                .iter()
+                .for_each(|step| path.push(*step));
         }
         if path.len() == start {
             path.push(label(self.hidden_label()));
@@ -118,19 +158,36 @@ impl Steps {
     }
 
     /// Like [`Self::expand`], but leaves each frame whole. `frames` is leaf first.
-    pub fn items(&self, frames: impl Iterator<Item = FrameId>, verdict: Verdict, cause: Option<CauseId>) -> Vec<Item> {
+    pub fn items(
+        &self,
+        frames: impl Iterator<Item = FrameId>,
+        verdict: Verdict,
+        cause: Option<CauseId>,
+    ) -> Vec<Item> {
         let mut items: Vec<_> = frames.map(Item::Frame).collect();
-        let hidden = items.iter().all(|&item| self.of(item).is_empty()).then(|| self.hidden_label());
+        let hidden = items
+            .iter()
+            .all(|&item| self.of(item).is_empty())
+            .then(|| self.hidden_label());
         items.extend(self.cut_label(verdict).map(Item::Label));
         items.reverse();
-        items.extend(hidden.into_iter().chain(cause.map(|cause| self.wait_label(cause))).map(Item::Label));
+        items.extend(
+            hidden
+                .into_iter()
+                .chain(cause.map(|cause| self.wait_label(cause)))
+                .map(Item::Label),
+        );
         items
     }
 
     /// Outermost first. Empty for a frame that is hidden.
     pub fn of(&self, item: Item) -> smallvec::SmallVec<[Location; 4]> {
         match item {
-            Item::Label(function) => smallvec::smallvec![Location { function, file: None, line: 0 }],
+            Item::Label(function) => smallvec::smallvec![Location {
+                function,
+                file: None,
+                line: 0
+            }],
             Item::Frame(frame) => self.of_frame(frame).into(),
         }
     }
@@ -141,7 +198,11 @@ impl Steps {
     }
 
     pub fn cut_label(&self, verdict: Verdict) -> Option<FunctionId> {
-        if let Verdict::Cut(cut) = verdict { Some(FunctionId::new(self.first_label + cut as usize)) } else { None }
+        if let Verdict::Cut(cut) = verdict {
+            Some(FunctionId::new(self.first_label + cut as usize))
+        } else {
+            None
+        }
     }
 
     /// Stands for a stack whose frames are all hidden.

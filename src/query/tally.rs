@@ -54,7 +54,8 @@ pub struct Key {
     pub cause: Option<CauseId>,
 }
 
-/// What is kept apart besides stacks and processes. Each multiplies the entries, so only its own view asks for it.
+/// What is kept apart besides stacks and processes. Each multiplies the entries, so only its own
+/// view asks for it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Apart {
     Nothing,
@@ -85,7 +86,11 @@ impl Sums {
     fn of(&mut self, key: Key) -> &mut Cost {
         let first = &mut self.firsts[key.stack.index()];
         let is_first = *first == 0 || self.entries[*first as usize - 1].0 == key;
-        let count = if is_first { first } else { self.others.entry(key).or_default() };
+        let count = if is_first {
+            first
+        } else {
+            self.others.entry(key).or_default()
+        };
         if *count == 0 {
             self.entries.push((key, Cost::default()));
             *count = self.entries.len() as u32;
@@ -100,24 +105,38 @@ impl Tally {
         let workers = (profile.sample_chunk_count() / CHUNKS_A_THREAD).clamp(1, cores.min(16));
         let mut whole = std::thread::scope(|scope| {
             let others: Vec<_> = (1..workers)
-                .map(|first| scope.spawn(move || Self::part(profile, filter, apart, first, workers)))
+                .map(|first| {
+                    scope.spawn(move || Self::part(profile, filter, apart, first, workers))
+                })
                 .collect();
             let mut whole = Self::part(profile, filter, apart, 0, workers)?;
             for other in others {
-                whole.absorb(other.join().map_err(|_| anyhow!("a thread that read samples crashed"))??);
+                whole.absorb(
+                    other
+                        .join()
+                        .map_err(|_| anyhow!("a thread that read samples crashed"))??,
+                );
             }
             anyhow::Ok(whole)
         })?;
         whole.entries.sort_unstable_by_key(|(key, _)| *key);
         whole
             .entries
-            .dedup_by(|(key, cost), (kept_key, kept_cost)| (key == kept_key).then(|| *kept_cost += *cost).is_some());
+            .dedup_by(|(key, cost), (kept_key, kept_cost)| {
+                (key == kept_key).then(|| *kept_cost += *cost).is_some()
+            });
         whole.span.start = whole.span.start.min(whole.span.end);
         whole.cpus.remove(&UNKNOWN_CPU);
         Ok(whole)
     }
 
-    fn part(profile: &Profile, filter: &SampleFilter<'_>, apart: Apart, first: usize, step: usize) -> Result<Self> {
+    fn part(
+        profile: &Profile,
+        filter: &SampleFilter<'_>,
+        apart: Apart,
+        first: usize,
+        step: usize,
+    ) -> Result<Self> {
         let mut firsts = FxHashMap::default();
         let stand_in = |(index, thread): (usize, &Thread)| {
             if apart == Apart::Threads {
@@ -127,10 +146,14 @@ impl Tally {
             }
         };
         let threads: Vec<_> = profile.threads.iter().enumerate().map(stand_in).collect();
-        let mut sums = Sums { firsts: vec![0; profile.stack_count()], ..Sums::default() };
+        let mut sums = Sums {
+            firsts: vec![0; profile.stack_count()],
+            ..Sums::default()
+        };
         let runt_limits = profile.runt_limits();
         let (mut cpus, mut recent_cpus) = (BTreeSet::new(), [None; 256]);
-        let (mut earliest, mut latest, mut sampled_events) = (u64::MAX, 0, vec![false; profile.events.len()]);
+        let (mut earliest, mut latest, mut sampled_events) =
+            (u64::MAX, 0, vec![false; profile.events.len()]);
         profile.for_each_sample(first, step, |sample| {
             if recent_cpus[sample.cpu as usize % 256].replace(sample.cpu) != Some(sample.cpu) {
                 cpus.insert(sample.cpu);
@@ -145,18 +168,32 @@ impl Tally {
                     event: sample.event,
                     cause: sample.cause(),
                 };
-                let (waits, longest) = sample.wait.map_or((0, 0), |wait| (wait.count.into(), wait.longest));
+                let (waits, longest) = sample
+                    .wait
+                    .map_or((0, 0), |wait| (wait.count.into(), wait.longest));
                 let runts = u64::from(sample.weight < runt_limits[usize::from(sample.event)]);
-                *sums.of(key) += Cost { samples: 1, runts, weight, waits, longest };
+                *sums.of(key) += Cost {
+                    samples: 1,
+                    runts,
+                    weight,
+                    waits,
+                    longest,
+                };
             }
         })?;
-        Ok(Self { entries: sums.entries, cpus, span: earliest..latest, sampled_events })
+        Ok(Self {
+            entries: sums.entries,
+            cpus,
+            span: earliest..latest,
+            sampled_events,
+        })
     }
 
     fn absorb(&mut self, other: Self) {
         self.entries.extend(other.entries);
         self.cpus.extend(other.cpus);
         self.span = self.span.start.min(other.span.start)..self.span.end.max(other.span.end);
-        std::iter::zip(&mut self.sampled_events, other.sampled_events).for_each(|(ours, theirs)| *ours |= theirs);
+        std::iter::zip(&mut self.sampled_events, other.sampled_events)
+            .for_each(|(ours, theirs)| *ours |= theirs);
     }
 }

@@ -26,11 +26,14 @@ impl FromStr for TimeRange {
         let wrong = || "write a range like 2s..5s, ..500ms or 14:32..14:35".to_owned();
         let moment = |text: &str| match text.trim() {
             "" => Ok(Moment::Open),
-            clock if clock.find(':') == Some(1) => format!("0{clock}").parse().map(Moment::Clock).map_err(|_| wrong()),
+            clock if clock.find(':') == Some(1) => format!("0{clock}")
+                .parse()
+                .map(Moment::Clock)
+                .map_err(|_| wrong()),
             clock if clock.contains(':') => clock.parse().map(Moment::Clock).map_err(|_| wrong()),
-            duration => {
-                parse_duration(duration).map(|since| Moment::SinceStart(since.as_nanos() as u64)).map_err(|_| wrong())
-            }
+            duration => parse_duration(duration)
+                .map(|since| Moment::SinceStart(since.as_nanos() as u64))
+                .map_err(|_| wrong()),
         };
         let (from, to) = text.split_once("..").ok_or_else(wrong)?;
         match (moment(from)?, moment(to)?) {
@@ -43,16 +46,26 @@ impl FromStr for TimeRange {
 }
 
 impl TimeRange {
-    /// In nanoseconds since `started`, which is in nanoseconds since 1970. A time of day means its occurrence nearest to
-    /// the middle of the run, so that a run through midnight needs no dates.
+    /// In nanoseconds since `started`, which is in nanoseconds since 1970. A time of day means its
+    /// occurrence nearest to the middle of the run, so that a run through midnight needs no dates.
     pub fn resolve(&self, started: u64, elapsed: u64, zone: &TimeZone) -> Range<u64> {
         let middle = i128::from(started) + i128::from(elapsed / 2);
         let nearest = |time: Time| {
-            let date = Timestamp::from_nanosecond(middle).ok()?.to_zoned_datetime(zone.clone()).date();
+            let date = Timestamp::from_nanosecond(middle)
+                .ok()?
+                .to_zoned_datetime(zone.clone())
+                .date();
             let on = |days: i64| {
-                Some(zone.to_timestamp(date.checked_add(days.days()).ok()?.to_datetime(time)).ok()?.as_nanosecond())
+                Some(
+                    zone.to_timestamp(date.checked_add(days.days()).ok()?.to_datetime(time))
+                        .ok()?
+                        .as_nanosecond(),
+                )
             };
-            let nearest = [-1, 0, 1].into_iter().filter_map(on).min_by_key(|at| at.abs_diff(middle))?;
+            let nearest = [-1, 0, 1]
+                .into_iter()
+                .filter_map(on)
+                .min_by_key(|at| at.abs_diff(middle))?;
             Some(u64::try_from(nearest - i128::from(started)).unwrap_or(0))
         };
         let resolve = |moment, open| match moment {
@@ -73,8 +86,15 @@ mod tests {
     #[test]
     fn a_run_through_midnight_needs_no_dates() {
         // The run starts at 23:58 on its clock, and lasts five minutes.
-        let (started, zone) = ((86_400 - 3600 - 120) * SECOND, TimeZone::fixed(jiff::tz::offset(1)));
-        let resolve = |text: &str| text.parse::<TimeRange>().unwrap().resolve(started, 300 * SECOND, &zone);
+        let (started, zone) = (
+            (86_400 - 3600 - 120) * SECOND,
+            TimeZone::fixed(jiff::tz::offset(1)),
+        );
+        let resolve = |text: &str| {
+            text.parse::<TimeRange>()
+                .unwrap()
+                .resolve(started, 300 * SECOND, &zone)
+        };
         assert_eq!(resolve("23:59 .. 0:01:30"), 60 * SECOND..210 * SECOND);
         assert_eq!(resolve("23:00..1.5m"), 0..90 * SECOND);
         assert_eq!(resolve("2s.."), 2 * SECOND..u64::MAX);

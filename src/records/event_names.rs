@@ -39,15 +39,22 @@ const CACHES: [&[&str]; 7] = [
 ];
 
 /// The plural counts accesses, and the singular comes before `-misses`.
-const OPERATIONS: [&[&str]; 3] =
-    [&["loads", "load", "read"], &["stores", "store", "write"], &["prefetches", "prefetch"]];
+const OPERATIONS: [&[&str]; 3] = [
+    &["loads", "load", "read"],
+    &["stores", "store", "write"],
+    &["prefetches", "prefetch"],
+];
 
 const RESULTS: [&[&str]; 2] = [&["refs", "reference", "ops", "access"], &["misses", "miss"]];
 
 fn position(table: &[&[&str]], name: &str) -> Option<u64> {
     table
         .iter()
-        .position(|spellings| spellings.iter().any(|spelling| spelling.eq_ignore_ascii_case(name)))
+        .position(|spellings| {
+            spellings
+                .iter()
+                .any(|spelling| spelling.eq_ignore_ascii_case(name))
+        })
         .map(|at| at as u64)
 }
 
@@ -58,32 +65,46 @@ pub fn find(name: &str) -> Option<(u32, u64)> {
     let raw = || {
         Some((
             sys::PERF_TYPE_RAW,
-            u64::from_str_radix(name.strip_prefix(['r', 'R'])?.trim_start_matches("0x"), 16).ok()?,
+            u64::from_str_radix(name.strip_prefix(['r', 'R'])?.trim_start_matches("0x"), 16)
+                .ok()?,
         ))
     };
-    hardware().or_else(software).or_else(|| Some((sys::PERF_TYPE_HW_CACHE, cache(name)?))).or_else(raw)
+    hardware()
+        .or_else(software)
+        .or_else(|| Some((sys::PERF_TYPE_HW_CACHE, cache(name)?)))
+        .or_else(raw)
 }
 
-/// `CACHE-OPERATION-RESULT`. As in perf, a missing operation means loads and a missing result accesses.
+/// `CACHE-OPERATION-RESULT`. As in perf, a missing operation means loads and a missing result
+/// accesses.
 fn cache(name: &str) -> Option<u64> {
     let strip = |name: &'_ str, table| {
-        let found = name.rsplit_once('-').and_then(|(rest, last)| Some((rest.len(), position(table, last)?)));
+        let found = name
+            .rsplit_once('-')
+            .and_then(|(rest, last)| Some((rest.len(), position(table, last)?)));
         found.unwrap_or((name.len(), 0))
     };
     let (length, result) = strip(name, &RESULTS);
     let (length, operation) = strip(&name[..length], &OPERATIONS);
-    Some(position(&CACHES, &name[..length]).filter(|_| length < name.len())? | operation << 8 | result << 16)
+    Some(
+        position(&CACHES, &name[..length]).filter(|_| length < name.len())?
+            | operation << 8
+            | result << 16,
+    )
 }
 
 /// The name that reports use for any spelling of a hardware or software event.
 pub fn canonical(name: &str) -> Option<&'static str> {
-    [&HARDWARE[..], &SOFTWARE].iter().find_map(|table| Some(table[position(table, name)? as usize][0]))
+    [&HARDWARE[..], &SOFTWARE]
+        .iter()
+        .find_map(|table| Some(table[position(table, name)? as usize][0]))
 }
 
 /// The inverse of [`find`], for an event that came without its name.
 pub fn name(kind: u32, config: u64) -> String {
     // The upper half of a generic event's number is its type of core.
-    let listed = listing().find(|(name, _)| find(name) == Some((kind, config & u64::from(u32::MAX))));
+    let listed =
+        listing().find(|(name, _)| find(name) == Some((kind, config & u64::from(u32::MAX))));
     listed.map(|(name, _)| name).unwrap_or_else(|| match kind {
         sys::PERF_TYPE_RAW => format!("r{config:x}"),
         _ => format!("type-{kind}/config={config:#x}/"),
@@ -91,7 +112,11 @@ pub fn name(kind: u32, config: u64) -> String {
 }
 
 pub fn listing() -> impl Iterator<Item = (String, &'static str)> {
-    let plain = |table: &'static [&[&str]], kind| table.iter().map(move |spellings| (spellings[0].to_owned(), kind));
+    let plain = |table: &'static [&[&str]], kind| {
+        table
+            .iter()
+            .map(move |spellings| (spellings[0].to_owned(), kind))
+    };
     let caches = CACHES.iter().flat_map(|cache| {
         // Instructions aren't stored, and branches and their translations only fetched.
         let is_possible = move |operation: &&&[&str]| match cache[0] {
@@ -100,9 +125,14 @@ pub fn listing() -> impl Iterator<Item = (String, &'static str)> {
             _ => true,
         };
         let names = move |operation: &&[&str]| {
-            [format!("{}-{}", cache[0], operation[0]), format!("{}-{}-misses", cache[0], operation[1])]
+            [
+                format!("{}-{}", cache[0], operation[0]),
+                format!("{}-{}-misses", cache[0], operation[1]),
+            ]
         };
         OPERATIONS.iter().filter(is_possible).flat_map(names)
     });
-    plain(&HARDWARE, "hardware").chain(plain(&SOFTWARE, "software")).chain(caches.map(|name| (name, "cache")))
+    plain(&HARDWARE, "hardware")
+        .chain(plain(&SOFTWARE, "software"))
+        .chain(caches.map(|name| (name, "cache")))
 }

@@ -1,4 +1,5 @@
-//! Reads the fields of a record in the byte order of the machine that wrote it. Running out gives `None`.
+//! Reads the fields of a record in the byte order of the machine that wrote it. Running out gives
+//! `None`.
 
 use crate::cursor::Cursor;
 
@@ -11,7 +12,10 @@ pub enum ByteOrder {
 
 impl ByteOrder {
     pub fn read(self, bytes: &[u8]) -> Fields<'_> {
-        Fields { order: self, cursor: Cursor(bytes) }
+        Fields {
+            order: self,
+            cursor: Cursor(bytes),
+        }
     }
 }
 
@@ -35,14 +39,32 @@ impl<'a> Fields<'a> {
     }
 
     pub fn u16(&mut self) -> Option<u16> {
-        self.cursor.u16().map(|value| if self.order == ByteOrder::Big { value.swap_bytes() } else { value })
+        self.cursor.u16().map(|value| {
+            if self.order == ByteOrder::Big {
+                value.swap_bytes()
+            } else {
+                value
+            }
+        })
     }
 
     pub fn u32(&mut self) -> Option<u32> {
-        self.cursor.u32().map(|value| if self.order == ByteOrder::Big { value.swap_bytes() } else { value })
+        self.cursor.u32().map(|value| {
+            if self.order == ByteOrder::Big {
+                value.swap_bytes()
+            } else {
+                value
+            }
+        })
     }
 
     pub fn u64(&mut self) -> Option<u64> {
-        self.cursor.u64().map(|value| if self.order == ByteOrder::Big { value.swap_bytes() } else { value })
+        self.cursor.u64().map(|value| {
+            if self.order == ByteOrder::Big {
+                value.swap_bytes()
+            } else {
+                value
+            }
+        })
     }
 }

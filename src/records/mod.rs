@@ -47,7 +47,10 @@ impl Stamp {
 
 impl Input<'static> {
     pub fn caveat(text: impl Into<Text>) -> Self {
-        Self { stamp: Stamp::default(), record: Record::Caveat(text.into()) }
+        Self {
+            stamp: Stamp::default(),
+            record: Record::Caveat(text.into()),
+        }
     }
 }
 
@@ -72,7 +75,8 @@ pub enum Record<'a> {
     },
     /// The process runs a program of this name, but nothing says whether it has just started to.
     Program(Text),
-    /// Where the kernel or one of its modules was, and a function that it generated. Only imports need these.
+    /// Where the kernel or one of its modules was, and a function that it generated. Only imports
+    /// need these.
     KernelMap(Box<Map>),
     KernelSymbol {
         start: RuntimeAddress,
@@ -189,12 +193,20 @@ pub struct Map {
 impl Map {
     /// Its path, less what the kernel adds when the file has been unlinked.
     pub fn plain_path(&self) -> Text {
-        self.path.bytes().strip_suffix(b" (deleted)").unwrap_or(self.path.bytes()).into()
+        self.path
+            .bytes()
+            .strip_suffix(b" (deleted)")
+            .unwrap_or(self.path.bytes())
+            .into()
     }
 
     /// The number that follows `name`, if this is a memfd that is so named.
     pub fn numbered(&self, name: &str) -> Option<u32> {
-        let rest = self.path.bytes().strip_prefix(b"/memfd:")?.strip_prefix(name.as_bytes())?;
+        let rest = self
+            .path
+            .bytes()
+            .strip_prefix(b"/memfd:")?
+            .strip_prefix(name.as_bytes())?;
         str::from_utf8(rest).ok()?.split(' ').next()?.parse().ok()
     }
 }
@@ -203,7 +215,11 @@ impl Map {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum FileIdentity {
     BuildId(Vec<u8>),
-    Inode { device: (u32, u32), inode: u64, generation: u64 },
+    Inode {
+        device: (u32, u32),
+        inode: u64,
+        generation: u64,
+    },
     Unknown,
 }
 
@@ -222,9 +238,14 @@ impl<'a> Words<'a> {
 
     /// The entries between `marker` and the next marker.
     fn context(self, marker: u64) -> Self {
-        let Some(at) = self.iter().position(|word| word == marker) else { return Self(&[]) };
+        let Some(at) = self.iter().position(|word| word == marker) else {
+            return Self(&[]);
+        };
         let rest = Self(&self.0[at + 1..]);
-        let length = rest.iter().take_while(|&word| word < sys::PERF_CONTEXT_MAX).count();
+        let length = rest
+            .iter()
+            .take_while(|&word| word < sys::PERF_CONTEXT_MAX)
+            .count();
         Self(&rest.0[..length])
     }
 }

@@ -1,7 +1,7 @@
 //! The socket through which `sampler control` steers a recorder.
 //!
-//! Its abstract name is made from the recording's device and inode, so it leaves nothing behind and follows renames.
-//! Anyone can connect to such a name, so each side checks who the other is.
+//! Its abstract name is made from the recording's device and inode, so it leaves nothing behind and
+//! follows renames. Anyone can connect to such a name, so each side checks who the other is.
 
 use std::fs::{File, Metadata};
 use std::io::{self, BufRead, BufReader, Read, Write};
@@ -35,7 +35,11 @@ impl Choices for Request {
         vec![
             Choice::new(Self::Pause, "pause", "Stop sampling for now"),
             Choice::new(Self::Resume, "resume", "Start sampling, or go on"),
-            Choice::new(Self::Stop, "stop", "Finish the file; a launched command runs on"),
+            Choice::new(
+                Self::Stop,
+                "stop",
+                "Finish the file; a launched command runs on",
+            ),
             Choice::new(Self::Status, "status", "Say what the recorder is doing"),
         ]
     }
@@ -60,19 +64,29 @@ impl Server {
         let recording = recording.metadata()?;
         let listener = UnixListener::bind_addr(&address(&recording)?)?;
         let allowed = [0, recording.uid(), nix::unistd::geteuid().as_raw()];
-        let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?);
+        let wakeup = Arc::new(EventFd::from_flags(
+            EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC,
+        )?);
         let ((sender, requests), waker) = (mpsc::sync_channel(4), wakeup.clone());
-        std::thread::Builder::new().name("control".into()).spawn(move || {
-            for stream in listener.incoming().map_while(Result::ok).filter(|stream| peer_is_among(stream, &allowed)) {
-                let mut line = String::new();
-                let _ = stream.set_read_timeout(Some(Duration::from_secs(1)));
-                let _ = BufReader::new((&stream).take(16)).read_line(&mut line);
-                let Some(request) = Request::named(line.trim()) else { continue };
-                if sender.send((request, stream)).is_err() || waker.write(1).is_err() {
-                    return;
+        std::thread::Builder::new()
+            .name("control".into())
+            .spawn(move || {
+                for stream in listener
+                    .incoming()
+                    .map_while(Result::ok)
+                    .filter(|stream| peer_is_among(stream, &allowed))
+                {
+                    let mut line = String::new();
+                    let _ = stream.set_read_timeout(Some(Duration::from_secs(1)));
+                    let _ = BufReader::new((&stream).take(16)).read_line(&mut line);
+                    let Some(request) = Request::named(line.trim()) else {
+                        continue;
+                    };
+                    if sender.send((request, stream)).is_err() || waker.write(1).is_err() {
+                        return;
+                    }
                 }
-            }
-        })?;
+            })?;
         Ok(Self { requests, wakeup })
     }
 
@@ -94,31 +108,44 @@ impl AsFd for Server {
 /// Gives the recorder's answer. After `Stop`, it returns when the file is finished.
 pub fn send(path: &Path, request: Request) -> Result<Text> {
     let name = os_text(path);
-    let not_yours =
-        || format!("only the owner of {name} can steer its recorder\nhint: run this as that user, or under sudo");
+    let not_yours = || {
+        format!(
+            "only the owner of {name} can steer its recorder\nhint: run this as that user, or \
+             under sudo"
+        )
+    };
     let file = match untrusted::open_regular(path) {
         Err(error) if error.kind() == io::ErrorKind::PermissionDenied => bail!(not_yours()),
-        Err(error) => bail!("can't open {name}: {error}\nhint: name the file that is being recorded with -i"),
+        Err(error) => {
+            bail!("can't open {name}: {error}\nhint: name the file that is being recorded with -i")
+        }
         Ok(file) => file,
     };
     let recording = file.metadata()?;
     if ![0, recording.uid()].contains(&nix::unistd::geteuid().as_raw()) {
         bail!(not_yours());
     }
-    let nobody = || format!("no recorder is writing {name}\nhint: name the file that is being recorded with -i");
+    let nobody = || {
+        format!("no recorder is writing {name}\nhint: name the file that is being recorded with -i")
+    };
     let stream = UnixStream::connect_addr(&address(&recording)?)
         .ok()
         .filter(|stream| peer_is_among(stream, &[0, recording.uid()]));
     let mut stream = stream.with_context(nobody)?;
     stream.set_read_timeout(Some(Duration::from_secs(10)))?;
-    let word = Request::choices().into_iter().find(|choice| choice.value == request).map_or("", |choice| choice.name);
+    let word = Request::choices()
+        .into_iter()
+        .find(|choice| choice.value == request)
+        .map_or("", |choice| choice.name);
     let mut answer = Vec::new();
-    let outcome =
-        stream.write_all(format!("{word}\n").as_bytes()).and_then(|()| (&stream).take(1024).read_to_end(&mut answer));
+    let outcome = stream
+        .write_all(format!("{word}\n").as_bytes())
+        .and_then(|()| (&stream).take(1024).read_to_end(&mut answer));
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
             bail!(
-                "the recorder of {name} doesn't answer\nhint: if it is suspended, continue it with `fg` or `kill -CONT`"
+                "the recorder of {name} doesn't answer\nhint: if it is suspended, continue it \
+                 with `fg` or `kill -CONT`"
             )
         }
         _ if answer.is_empty() => bail!(nobody()),

@@ -10,13 +10,22 @@ use crate::units::{parse_list, show_list};
 const RECHECK: u64 = 200_000_000;
 
 pub fn online() -> Result<Vec<u32>> {
-    let list = fs::read_to_string("/sys/devices/system/cpu/online").ok().and_then(|list| parse_list(&list).ok());
+    let list = fs::read_to_string("/sys/devices/system/cpu/online")
+        .ok()
+        .and_then(|list| parse_list(&list).ok());
     // procfs-core drops the CPUs' numbers, which have gaps when some are offline.
     let from_stat = || {
         let stat = fs::read_to_string("/proc/stat").ok()?;
-        Some(stat.lines().filter_map(|line| line.strip_prefix("cpu")?.split(' ').next()?.parse().ok()).collect())
+        Some(
+            stat.lines()
+                .filter_map(|line| line.strip_prefix("cpu")?.split(' ').next()?.parse().ok())
+                .collect(),
+        )
     };
-    let cpus = list.map(|list| list.0).or_else(from_stat).filter(|cpus: &Vec<_>| !cpus.is_empty());
+    let cpus = list
+        .map(|list| list.0)
+        .or_else(from_stat)
+        .filter(|cpus: &Vec<_>| !cpus.is_empty());
     cpus.context("can't tell which CPUs are online\nhint: mount /proc and /sys")
 }
 
@@ -31,7 +40,11 @@ pub struct Hotplug {
 
 impl Hotplug {
     pub fn new(online: Vec<u32>, watches_cpus: bool) -> Self {
-        Self { known: online, watches_cpus, next_check: 0 }
+        Self {
+            known: online,
+            watches_cpus,
+            next_check: 0,
+        }
     }
 
     /// What to tell the user, if there are new ones.
@@ -41,12 +54,19 @@ impl Hotplug {
         }
         self.next_check = now.saturating_add(RECHECK);
         let online = online().ok()?;
-        self.known.retain(|cpu| !self.watches_cpus || online.contains(cpu));
-        let new: Vec<_> = online.into_iter().filter(|cpu| !self.known.contains(cpu)).collect();
+        self.known
+            .retain(|cpu| !self.watches_cpus || online.contains(cpu));
+        let new: Vec<_> = online
+            .into_iter()
+            .filter(|cpu| !self.known.contains(cpu))
+            .collect();
         self.known.extend(&new);
         (!new.is_empty()).then(|| {
             let cpus = show_list(&new);
-            format!("CPU {cpus} came online during the recording, and what ran there is missing; record again")
+            format!(
+                "CPU {cpus} came online during the recording, and what ran there is missing; \
+                 record again"
+            )
         })
     }
 }

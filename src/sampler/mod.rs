@@ -1,4 +1,5 @@
-//! Talks to the kernel: events, engines, launch, attach and run control. Yields inputs in time order.
+//! Talks to the kernel: events, engines, launch, attach and run control. Yields inputs in time
+//! order.
 
 mod blocked;
 mod calls;

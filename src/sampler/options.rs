@@ -41,10 +41,15 @@ pub struct Options {
 impl Options {
     /// The rate that the user gave for an event, in any of the ways.
     pub(super) fn rate_of(&self, event: &EventSpec) -> Option<Rate> {
-        let from_interval = self.interval.map(|interval| match (interval.as_nanos() as u64, event.unit()) {
-            (nanoseconds, Unit::Nanoseconds) => Rate::Period(nanoseconds),
-            (nanoseconds, Unit::Count) => Rate::Hertz((1e9 / nanoseconds as f64).round().max(1.0) as u64),
-        });
+        let from_interval =
+            self.interval.map(
+                |interval| match (interval.as_nanos() as u64, event.unit()) {
+                    (nanoseconds, Unit::Nanoseconds) => Rate::Period(nanoseconds),
+                    (nanoseconds, Unit::Count) => {
+                        Rate::Hertz((1e9 / nanoseconds as f64).round().max(1.0) as u64)
+                    }
+                },
+            );
         event.rate.or(self.rate).or(from_interval)
     }
 }

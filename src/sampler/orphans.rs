@@ -10,7 +10,8 @@ use super::{proc, syscalls};
 /// The longest that an orphan stays a zombie.
 const REAP_INTERVAL: Duration = Duration::from_millis(40);
 
-/// Every command has been forked by the first call. Their statuses are left for those who wait for them.
+/// Every command has been forked by the first call. Their statuses are left for those who wait for
+/// them.
 pub fn adopt() -> &'static [i32] {
     static COMMANDS: OnceLock<Vec<i32>> = OnceLock::new();
     COMMANDS.get_or_init(|| {
@@ -21,11 +22,19 @@ pub fn adopt() -> &'static [i32] {
         let reap = move || {
             loop {
                 std::thread::sleep(REAP_INTERVAL);
-                let is_orphan = |pid: &i32| !spared.contains(pid) && proc::parent_of(*pid) == Some(us);
-                while syscalls::first_ended_child().filter(is_orphan).is_some_and(syscalls::reap) {}
+                let is_orphan =
+                    |pid: &i32| !spared.contains(pid) && proc::parent_of(*pid) == Some(us);
+                while syscalls::first_ended_child()
+                    .filter(is_orphan)
+                    .is_some_and(syscalls::reap)
+                {}
             }
         };
-        if std::thread::Builder::new().name("orphans".into()).spawn(reap).is_ok() {
+        if std::thread::Builder::new()
+            .name("orphans".into())
+            .spawn(reap)
+            .is_ok()
+        {
             let _ = nix::sys::prctl::set_child_subreaper(true);
         }
         commands

@@ -98,23 +98,43 @@ fn drain_during(work: impl FnOnce() + Send, session: &mut Session, consumer: &mu
 pub fn run(
     mut session: Session,
     mut child: Option<&mut Child>,
-    Controls { limits, signals, server: control, counter }: Controls<'_>,
+    Controls {
+        limits,
+        signals,
+        server: control,
+        counter,
+    }: Controls<'_>,
     consumer: &mut impl Consumer,
 ) -> Result<(Ended, Vec<Count>)> {
     const RING: u64 = 0;
     const OTHER: u64 = 1;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
-    let others = [signals.as_fd()].into_iter().chain(control.map(AsFd::as_fd)).map(|descriptor| (descriptor, OTHER));
-    for (descriptor, tag) in session.descriptors().into_iter().map(|descriptor| (descriptor, RING)).chain(others) {
+    let others = [signals.as_fd()]
+        .into_iter()
+        .chain(control.map(AsFd::as_fd))
+        .map(|descriptor| (descriptor, OTHER));
+    for (descriptor, tag) in session
+        .descriptors()
+        .into_iter()
+        .map(|descriptor| (descriptor, RING))
+        .chain(others)
+    {
         epoll.add(descriptor, EpollEvent::new(EpollFlags::EPOLLIN, tag))?;
     }
     let mut ready = vec![EpollEvent::empty(); session.descriptors().len() + 2];
-    let mut stopwatch = Stopwatch { total: Duration::ZERO, since: None, counter };
-    let mut start_at = (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
+    let mut stopwatch = Stopwatch {
+        total: Duration::ZERO,
+        since: None,
+        counter,
+    };
+    let mut start_at =
+        (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
     let (mut stop_at, mut next_check, mut handed_over) = (None, Instant::now(), Instant::now());
     if start_at.is_none_or(|at| at > Instant::now()) {
         consumer.set_paused(true);
-        counter.into_iter().for_each(|counter| counter.harvest(Some(false)));
+        counter
+            .into_iter()
+            .for_each(|counter| counter.harvest(Some(false)));
     }
     let ended = loop {
         let now = Instant::now();
@@ -133,13 +153,20 @@ pub fn run(
         }
         if now >= next_check {
             next_check = now + TICK;
-            if !limits.attached.is_empty() && !limits.attached.iter().any(|&pid| proc::is_alive(pid)) {
+            if !limits.attached.is_empty()
+                && !limits.attached.iter().any(|&pid| proc::is_alive(pid))
+            {
                 break Ended::ByItself;
             }
         }
         let deadlines = [start_at, stop_at].into_iter().flatten().map(|at| at - now);
-        let timeout = deadlines.chain(left).chain(session.tick()).fold(TICK, Duration::min);
-        let count = epoll.wait(&mut ready, timeout.as_micros().div_ceil(1000) as u16).unwrap_or(0);
+        let timeout = deadlines
+            .chain(left)
+            .chain(session.tick())
+            .fold(TICK, Duration::min);
+        let count = epoll
+            .wait(&mut ready, timeout.as_micros().div_ceil(1000) as u16)
+            .unwrap_or(0);
         session.drain(|input| consumer.accept(input));
         // Waking the collector at every look would cost more than the looks.
         if count > 0 || handed_over.elapsed() > TICK / 5 {
@@ -150,10 +177,18 @@ pub fn run(
             continue;
         }
         if signals.handle(child.as_deref().map(Child::pid)) {
-            stop_at = Some(if child.is_some() && stop_at.is_none() { Instant::now() + WIND_UP } else { now });
+            stop_at = Some(if child.is_some() && stop_at.is_none() {
+                Instant::now() + WIND_UP
+            } else {
+                now
+            });
         }
         if child.as_mut().is_some_and(|child| child.poll().is_some()) {
-            break if stop_at.is_some() { Ended::BySignal } else { Ended::ByItself };
+            break if stop_at.is_some() {
+                Ended::BySignal
+            } else {
+                Ended::ByItself
+            };
         }
         let mut is_stopped = false;
         control.iter().for_each(|server| {

@@ -3,19 +3,23 @@
 use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
-/// A JVM that lacks one of these (the map needs 16 or later) ignores it. The map is written at exit, so compiled methods
-/// are kept until then: otherwise their memory would be reused, and old samples would get a new method's name.
+/// A JVM that lacks one of these (the map needs 16 or later) ignores it. The map is written at
+/// exit, so compiled methods are kept until then: otherwise their memory would be reused, and old
+/// samples would get a new method's name.
 pub const JAVA_OPTIONS: &str = "-XX:+IgnoreUnrecognizedVMOptions -XX:+UnlockDiagnosticVMOptions \
-                                -XX:+PreserveFramePointer -XX:+DumpPerfMapAtExit -XX:-MethodFlushing";
+                                -XX:+PreserveFramePointer -XX:+DumpPerfMapAtExit \
+                                -XX:-MethodFlushing";
 
 const VARIABLE: &str = "JAVA_TOOL_OPTIONS";
 
 pub fn is_java_launcher(program: &OsStr) -> bool {
     let launchers = [
-        "java", "javac", "jshell", "mvn", "mvnw", "gradle", "gradlew", "ant", "sbt", "scala", "kotlin", "groovy",
-        "clojure",
+        "java", "javac", "jshell", "mvn", "mvnw", "gradle", "gradlew", "ant", "sbt", "scala",
+        "kotlin", "groovy", "clojure",
     ];
-    Path::new(program).file_name().is_some_and(|name| launchers.iter().any(|launcher| name == *launcher))
+    Path::new(program)
+        .file_name()
+        .is_some_and(|name| launchers.iter().any(|launcher| name == *launcher))
 }
 
 /// The user's own options come last, and so win.

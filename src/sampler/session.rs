@@ -32,7 +32,9 @@ fn open_engine(target: &Target, options: &Options) -> Result<(Box<dyn Source>, S
         None if timer::can_sample(target, options) => perf::own_tasks_allowed().err(),
         None | Some(Engine::Perf) => None,
     };
-    let Some(errno) = refused else { return Perf::open(target, options).map(boxed) };
+    let Some(errno) = refused else {
+        return Perf::open(target, options).map(boxed);
+    };
     let refusal = refusal::diagnose(errno, Reach::OwnProcesses, &Facts::gather());
     match Timer::open(target, options) {
         Ok((timer, setup)) => {
@@ -41,9 +43,19 @@ fn open_engine(target: &Target, options: &Options) -> Result<(Box<dyn Source>, S
                 refusal.cause,
                 Engine::TIMER_LACKS
             );
-            Ok(boxed((timer, Setup { fallback: Some(fallback), ..setup })))
+            Ok(boxed((
+                timer,
+                Setup {
+                    fallback: Some(fallback),
+                    ..setup
+                },
+            )))
         }
-        Err(error) => bail!("{error}\nhint: perf events would do instead, but {}: {}", refusal.cause, refusal.fix),
+        Err(error) => bail!(
+            "{error}\nhint: perf events would do instead, but {}: {}",
+            refusal.cause,
+            refusal.fix
+        ),
     }
 }
 
@@ -64,7 +76,11 @@ impl Session {
             Target::Machine(_) | Target::Cgroup(_) => proc::all_processes(),
         };
         running.into_iter().for_each(|pid| markers.attach(pid));
-        Ok(Self { setup, source, markers })
+        Ok(Self {
+            setup,
+            source,
+            markers,
+        })
     }
 
     pub fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
@@ -73,7 +89,11 @@ impl Session {
 
     /// How soon the next drain should come, whatever the descriptors say.
     pub fn tick(&self) -> Option<Duration> {
-        self.source.tick().into_iter().chain(self.markers.tick()).min()
+        self.source
+            .tick()
+            .into_iter()
+            .chain(self.markers.tick())
+            .min()
     }
 
     pub fn set_sampling(&mut self, is_on: bool) {
@@ -84,7 +104,9 @@ impl Session {
     /// Passes on what has happened since the last call, in time order.
     pub fn drain(&mut self, mut accept: impl FnMut(Input<'_>)) {
         let now = self.read_markers();
-        let horizon = self.source.drain(now, &mut |input| self.markers.pass(input, &mut accept));
+        let horizon = self
+            .source
+            .drain(now, &mut |input| self.markers.pass(input, &mut accept));
         self.markers.end_round(horizon, accept);
     }
 
@@ -92,14 +114,19 @@ impl Session {
     pub fn finish(mut self, mut accept: impl FnMut(Input<'_>)) -> Vec<Count> {
         self.set_sampling(false);
         self.read_markers();
-        let counts = self.source.finish(&mut |input| self.markers.pass(input, &mut accept));
+        let counts = self
+            .source
+            .finish(&mut |input| self.markers.pass(input, &mut accept));
         self.markers.end_round(u64::MAX, accept);
         counts
     }
 
     fn read_markers(&mut self) -> u64 {
         let now = self.markers.begin_round();
-        self.markers.take_writers().into_iter().for_each(|thread| self.source.notice(thread));
+        self.markers
+            .take_writers()
+            .into_iter()
+            .for_each(|thread| self.source.notice(thread));
         now
     }
 }

@@ -1,4 +1,5 @@
-//! Keeps the recorder alive through the signals that are meant for its command, so that it can finish the file.
+//! Keeps the recorder alive through the signals that are meant for its command, so that it can
+//! finish the file.
 
 use std::os::fd::{AsFd, BorrowedFd};
 
@@ -9,7 +10,12 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 
 use super::proc;
 
-const ENDING: [Signal; 4] = [Signal::SIGINT, Signal::SIGTERM, Signal::SIGHUP, Signal::SIGQUIT];
+const ENDING: [Signal; 4] = [
+    Signal::SIGINT,
+    Signal::SIGTERM,
+    Signal::SIGHUP,
+    Signal::SIGQUIT,
+];
 
 pub struct Signals {
     descriptor: SignalFd,
@@ -24,12 +30,26 @@ impl Signals {
     /// Threads that start later inherit the mask, so this comes first.
     pub fn block(before_suspend: fn()) -> nix::Result<Self> {
         // With SIGXFSZ blocked, a file that hits its limit fails like a full disk.
-        let others = [Signal::SIGCHLD, Signal::SIGUSR1, Signal::SIGUSR2, Signal::SIGTSTP, Signal::SIGXFSZ];
+        let others = [
+            Signal::SIGCHLD,
+            Signal::SIGUSR1,
+            Signal::SIGUSR2,
+            Signal::SIGTSTP,
+            Signal::SIGXFSZ,
+        ];
         let set: SigSet = ENDING.into_iter().chain(others).collect();
-        let ignored = proc::Status::read("self").and_then(|status| status.bits("SigIgn")).unwrap_or(0);
+        let ignored = proc::Status::read("self")
+            .and_then(|status| status.bits("SigIgn"))
+            .unwrap_or(0);
         let original_mask = set.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-        let descriptor = SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
-        Ok(Self { descriptor, original_mask, ignored, before_suspend })
+        let descriptor =
+            SignalFd::with_flags(&set, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC)?;
+        Ok(Self {
+            descriptor,
+            original_mask,
+            ignored,
+            before_suspend,
+        })
     }
 
     pub(super) fn restore(&self) {
@@ -39,11 +59,18 @@ impl Signals {
     /// Lets Ctrl-C end the recorder, once it has nothing left to lose.
     pub fn unblock(&self) {
         self.handle(None);
-        let _ = ENDING.into_iter().chain([Signal::SIGTSTP]).collect::<SigSet>().thread_unblock();
+        let _ = ENDING
+            .into_iter()
+            .chain([Signal::SIGTSTP])
+            .collect::<SigSet>()
+            .thread_unblock();
     }
 
     pub(super) fn wait(&self) {
-        let _ = poll(&mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE);
+        let _ = poll(
+            &mut [PollFd::new(self.as_fd(), PollFlags::POLLIN)],
+            PollTimeout::NONE,
+        );
     }
 
     /// Deals with the pending signals. Returns whether one of them asks for the run to end.
@@ -51,16 +78,21 @@ impl Signals {
     pub(super) fn handle(&self, child: Option<i32>) -> bool {
         let mut wants_end = false;
         while let Ok(Some(info)) = self.descriptor.read_signal() {
-            let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else { continue };
+            let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else {
+                continue;
+            };
             let is_ignored = self.ignored >> (info.ssi_signo - 1) & 1 == 1;
-            // The terminal signals the whole foreground group, so the command has had this one. A hang-up is the
-            // exception: if we lead the session, it comes to us alone.
+            // The terminal signals the whole foreground group, so the command has had this one. A
+            // hang-up is the exception: if we lead the session, it comes to us alone.
             let leads_session = nix::unistd::getsid(None) == Ok(nix::unistd::getpid());
-            let has_reached_command = info.ssi_code == libc::SI_KERNEL && !(signal == Signal::SIGHUP && leads_session);
+            let has_reached_command =
+                info.ssi_code == libc::SI_KERNEL && !(signal == Signal::SIGHUP && leads_session);
             match (signal, child) {
                 (Signal::SIGCHLD | Signal::SIGXFSZ, _) => continue,
                 (_, Some(child))
-                    if !has_reached_command && signal != Signal::SIGTSTP && info.ssi_pid as i32 != child =>
+                    if !has_reached_command
+                        && signal != Signal::SIGTSTP
+                        && info.ssi_pid as i32 != child =>
                 {
                     let _ = nix::sys::signal::kill(nix::unistd::Pid::from_raw(child), signal);
                 }
@@ -70,7 +102,8 @@ impl Signals {
                 (self.before_suspend)();
                 let _ = raise(Signal::SIGSTOP);
             }
-            // A shell starts its background jobs with SIGINT ignored, and scripts still stop them with `kill -INT`.
+            // A shell starts its background jobs with SIGINT ignored, and scripts still stop them
+            // with `kill -INT`.
             wants_end |= ENDING.contains(&signal)
                 && (!is_ignored || (signal == Signal::SIGINT && info.ssi_code != libc::SI_KERNEL));
         }

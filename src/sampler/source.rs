@@ -27,7 +27,8 @@ pub trait Source {
     /// Passes on what happened before `now`. Returns the time up to which nothing more will come.
     fn drain(&mut self, now: u64, accept: Accept<'_>) -> u64;
 
-    /// Passes on all that is left, once sampling is off, and gives each sampled event's exact total.
+    /// Passes on all that is left, once sampling is off, and gives each sampled event's exact
+    /// total.
     fn finish(self: Box<Self>, accept: Accept<'_>) -> Vec<Count>;
 }
 

@@ -24,7 +24,12 @@ pub fn inode_generation(file: &File) -> Option<u32> {
 pub fn has_capabilities(path: &std::path::Path) -> bool {
     // SAFETY: both strings end in NUL, and with a size of 0 nothing is written.
     let ask = |path: &std::ffi::CStr| unsafe {
-        libc::getxattr(path.as_ptr(), c"security.capability".as_ptr(), std::ptr::null_mut(), 0)
+        libc::getxattr(
+            path.as_ptr(),
+            c"security.capability".as_ptr(),
+            std::ptr::null_mut(),
+            0,
+        )
     };
     nix::NixPath::with_nix_path(path, ask).is_ok_and(|size| size > 0)
 }
@@ -59,9 +64,16 @@ impl Counter {
             Scope::Everyone => (-1, 0),
             Scope::Cgroup(folder) => (folder, sys::PERF_FLAG_PID_CGROUP),
         };
-        // SAFETY: `attributes` is a whole structure whose `size` says so, and the new descriptor is ours alone.
+        // SAFETY: `attributes` is a whole structure whose `size` says so, and the new descriptor is
+        // ours alone.
         unsafe {
-            let fd = perf_event_open(&mut attributes, pid, cpu as i32, -1, (flags | sys::PERF_FLAG_FD_CLOEXEC).into());
+            let fd = perf_event_open(
+                &mut attributes,
+                pid,
+                cpu as i32,
+                -1,
+                (flags | sys::PERF_FLAG_FD_CLOEXEC).into(),
+            );
             Errno::result(fd).map(|fd| Self(File::from_raw_fd(fd)))
         }
     }
@@ -70,13 +82,21 @@ impl Counter {
     pub fn set_enabled(&self, enabled: bool) -> Result<(), Errno> {
         let fd = self.0.as_raw_fd();
         // SAFETY: both requests take a plain number.
-        Errno::result(unsafe { if enabled { ioctls::ENABLE(fd, 0) } else { ioctls::DISABLE(fd, 0) } }).map(drop)
+        Errno::result(unsafe {
+            if enabled {
+                ioctls::ENABLE(fd, 0)
+            } else {
+                ioctls::DISABLE(fd, 0)
+            }
+        })
+        .map(drop)
     }
 
     /// Sends this event's records to the ring that `owner` has mapped.
     pub fn write_to(&self, owner: &Self) -> Result<(), Errno> {
         // SAFETY: the request takes a descriptor as a plain number.
-        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) }).map(drop)
+        Errno::result(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), owner.0.as_raw_fd()) })
+            .map(drop)
     }
 
     /// The id that this event's records carry.
@@ -92,7 +112,12 @@ impl Counter {
         let length = (&self.0).read(&mut bytes)?;
         let mut fields = Cursor(&bytes[..length]);
         let [value, enabled, running, lost] = [(); 4].map(|()| fields.u64().unwrap_or(0));
-        Ok(Reading { value, enabled, running, lost })
+        Ok(Reading {
+            value,
+            enabled,
+            running,
+            lost,
+        })
     }
 }
 
@@ -102,10 +127,11 @@ impl AsFd for Counter {
     }
 }
 
-/// Asks that the calling thread run promptly when it wakes: by priority where that is allowed, and otherwise by a short
-/// time slice, which Linux 6.12 and later grant to anyone.
+/// Asks that the calling thread run promptly when it wakes: by priority where that is allowed, and
+/// otherwise by a short time slice, which Linux 6.12 and later grant to anyone.
 pub fn wake_promptly() {
-    // SAFETY: `getpriority` takes plain numbers, and `sched_setattr` reads a whole structure whose `size` says so.
+    // SAFETY: `getpriority` takes plain numbers, and `sched_setattr` reads a whole structure whose
+    // `size` says so.
     unsafe {
         let nice = libc::getpriority(libc::PRIO_PROCESS, 0);
         for sched_nice in [nice.min(-10), nice] {
@@ -134,12 +160,22 @@ pub fn first_ended_child() -> Option<i32> {
     // SAFETY: the call fills in one `siginfo_t`, for which zeros are a valid value.
     unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        libc::waitid(libc::P_ALL, 0, &mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
-        matches!(info.si_code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED).then(|| info.si_pid())
+        libc::waitid(
+            libc::P_ALL,
+            0,
+            &mut info,
+            libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
+        );
+        matches!(
+            info.si_code,
+            libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED
+        )
+        .then(|| info.si_pid())
     }
 }
 
-/// Takes the status of a task that has ended. For one that we only trace, that passes it on to its parent.
+/// Takes the status of a task that has ended. For one that we only trace, that passes it on to its
+/// parent.
 pub fn reap(tid: i32) -> bool {
     // SAFETY: without a pointer, the call writes nothing.
     unsafe { libc::waitpid(tid, std::ptr::null_mut(), libc::WNOHANG | libc::__WALL) > 0 }
@@ -150,7 +186,13 @@ pub fn is_stream_socket(link: &std::path::Path) -> bool {
     let mut name = [0_u8; 32];
     // SAFETY: both strings end in NUL, and at most the buffer's size is written.
     let ask = |path: &std::ffi::CStr| unsafe {
-        libc::getxattr(path.as_ptr(), c"system.sockprotoname".as_ptr(), name.as_mut_ptr().cast(), name.len())
+        libc::getxattr(
+            path.as_ptr(),
+            c"system.sockprotoname".as_ptr(),
+            name.as_mut_ptr().cast(),
+            name.len(),
+        )
     };
-    nix::NixPath::with_nix_path(link, ask).is_ok() && (name.starts_with(b"TCP") || name.starts_with(b"UNIX-STREAM"))
+    nix::NixPath::with_nix_path(link, ask).is_ok()
+        && (name.starts_with(b"TCP") || name.starts_with(b"UNIX-STREAM"))
 }

@@ -24,45 +24,80 @@ impl Destination {
     pub fn claim(path: &Path) -> Result<Self> {
         crate::untrusted::check_not_planted(path)?;
         let name = os_text(path);
-        let cannot_write =
-            |error: io::Error| anyhow!("can't write {name}: {error}\nhint: choose another place with -o");
+        let cannot_write = |error: io::Error| {
+            anyhow!("can't write {name}: {error}\nhint: choose another place with -o")
+        };
         match fs::metadata(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => {
                 let file = create(path).map_err(cannot_write)?;
-                Ok(Self { file, path: path.to_owned(), provisional: Some(path.to_owned()), earlier: None })
+                Ok(Self {
+                    file,
+                    path: path.to_owned(),
+                    provisional: Some(path.to_owned()),
+                    earlier: None,
+                })
             }
             Err(error) => Err(cannot_write(error)),
             Ok(found) if found.is_dir() => {
                 bail!("{name} is a folder\nhint: name a file, as in `-o {name}/sampler.data`")
             }
             Ok(found) if !found.is_file() => {
-                let file = File::options().write(true).open(path).map_err(cannot_write)?;
-                Ok(Self { file, path: path.to_owned(), provisional: None, earlier: None })
+                let file = File::options()
+                    .write(true)
+                    .open(path)
+                    .map_err(cannot_write)?;
+                Ok(Self {
+                    file,
+                    path: path.to_owned(),
+                    provisional: None,
+                    earlier: None,
+                })
             }
             Ok(found) => {
                 // A link stays a link: the file behind it is the one that is replaced.
-                let path = if path.is_symlink() { path.canonicalize().map_err(cannot_write)? } else { path.to_owned() };
+                let path = if path.is_symlink() {
+                    path.canonicalize().map_err(cannot_write)?
+                } else {
+                    path.to_owned()
+                };
                 let earlier = lock_replaceable(&path)?;
                 let old = with_suffix(&path, ".old");
                 if found.len() > 0 && old.symlink_metadata().is_ok() {
-                    lock_replaceable(&old).with_context(|| format!("can't keep {name} as {}", os_text(&old)))?;
+                    lock_replaceable(&old)
+                        .with_context(|| format!("can't keep {name} as {}", os_text(&old)))?;
                 }
                 let provisional = with_suffix(&path, &format!(".{}.new", std::process::id()));
                 let file = create(&provisional).map_err(cannot_write)?;
-                Ok(Self { file, path, provisional: Some(provisional), earlier: Some(earlier) })
+                Ok(Self {
+                    file,
+                    path,
+                    provisional: Some(provisional),
+                    earlier: Some(earlier),
+                })
             }
         }
     }
 
     /// A file without a name, for a recording that isn't kept.
     pub fn scratch() -> Result<Self> {
-        let path =
-            std::env::temp_dir().join(format!("sampler-{}-{}", std::process::id(), crate::machine::calendar_now()));
+        let path = std::env::temp_dir().join(format!(
+            "sampler-{}-{}",
+            std::process::id(),
+            crate::machine::calendar_now()
+        ));
         let file = create(&path).and_then(|file| fs::remove_file(&path).map(|()| file));
         let file = file.map_err(|error| {
-            anyhow!("can't write {}: {error}\nhint: set TMPDIR to a writable folder", os_text(&path))
+            anyhow!(
+                "can't write {}: {error}\nhint: set TMPDIR to a writable folder",
+                os_text(&path)
+            )
         })?;
-        Ok(Self { file, path, provisional: None, earlier: None })
+        Ok(Self {
+            file,
+            path,
+            provisional: None,
+            earlier: None,
+        })
     }
 
     pub fn file(&self) -> &File {
@@ -93,7 +128,8 @@ impl Drop for Destination {
     }
 }
 
-/// Under `sudo`, a file that we create should belong to the user who ran it. Not every file system has owners.
+/// Under `sudo`, a file that we create should belong to the user who ran it. Not every file system
+/// has owners.
 pub fn give_to_sudo_user(file: &File) {
     let number = |variable| std::env::var(variable).ok()?.parse().ok();
     if nix::unistd::geteuid().is_root() {
@@ -108,7 +144,12 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
 }
 
 fn create(path: &Path) -> io::Result<File> {
-    let file = File::options().read(true).write(true).create_new(true).mode(0o600).open(path)?;
+    let file = File::options()
+        .read(true)
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(path)?;
     // Some file systems have no locks, and can hold a recording all the same.
     let _ = file.lock();
     give_to_sudo_user(&file);
@@ -119,17 +160,26 @@ fn create(path: &Path) -> io::Result<File> {
 fn lock_replaceable(path: &Path) -> Result<File> {
     let name = os_text(path);
     let elsewhere = "hint: choose another name with -o";
-    let file = File::options().read(true).custom_flags(nix::libc::O_NONBLOCK).open(path);
-    let file = file.map_err(|error| anyhow!("can't tell whether {name} is a recording: {error}\n{elsewhere}"))?;
+    let file = File::options()
+        .read(true)
+        .custom_flags(nix::libc::O_NONBLOCK)
+        .open(path);
+    let file = file.map_err(|error| {
+        anyhow!("can't tell whether {name} is a recording: {error}\n{elsewhere}")
+    })?;
     let locked_out = matches!(file.try_lock(), Err(TryLockError::WouldBlock));
     let found = file.metadata()?;
     if locked_out || !fs::metadata(path).is_ok_and(|now| now.ino() == found.ino()) {
         bail!(
-            "{name} is still being recorded\n{elsewhere}, or end that recording with `sampler control stop -i {name}`"
+            "{name} is still being recorded\n{elsewhere}, or end that recording with `sampler \
+             control stop -i {name}`"
         );
     }
     if !found.is_file() || (found.len() > 0 && !is_recording(&file)) {
-        bail!("{name} exists and is not a recording, so it won't be replaced\n{elsewhere}, or move that file away");
+        bail!(
+            "{name} exists and is not a recording, so it won't be replaced\n{elsewhere}, or move \
+             that file away"
+        );
     }
     Ok(file)
 }

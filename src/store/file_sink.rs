@@ -9,7 +9,8 @@ pub struct FileSink<W>(W);
 
 impl<W: Write> FileSink<W> {
     pub fn new(mut file: W) -> io::Result<Self> {
-        file.write_all(&chunk::preamble(chunk::VERSION)).map(|()| Self(file))
+        file.write_all(&chunk::preamble(chunk::VERSION))
+            .map(|()| Self(file))
     }
 }
 

@@ -14,7 +14,11 @@ use crate::profile::*;
 fn draft(number: u32, leaf: &str) -> Draft {
     let mut draft = Draft::new(&["cpu-clock"]);
     let start = u64::from(number) * 10_000_000;
-    (draft.header.number, draft.progress.start, draft.progress.elapsed) = (number, start, start);
+    (
+        draft.header.number,
+        draft.progress.start,
+        draft.progress.elapsed,
+    ) = (number, start, start);
     draft.progress.lost = 1;
     draft.add("main", 0, None, &["main:2", leaf], 3);
     draft
@@ -22,7 +26,11 @@ fn draft(number: u32, leaf: &str) -> Draft {
 
 fn three_segments() -> File {
     let segments = [draft(0, "work:5"), draft(1, "rest:7"), draft(2, "work:5")];
-    file_of(&segments.map(|draft| draft.segment(Content::default())).concat())
+    file_of(
+        &segments
+            .map(|draft| draft.segment(Content::default()))
+            .concat(),
+    )
 }
 
 fn count_samples(profile: &Profile) -> usize {
@@ -34,22 +42,54 @@ fn count_samples(profile: &Profile) -> usize {
 #[test]
 fn what_several_segments_have_becomes_one_entry() {
     let profile = read(Path::new("data"), three_segments()).unwrap();
-    assert_eq!((profile.recordings.len(), profile.processes.len(), profile.threads.len()), (1, 1, 1));
-    assert_eq!((profile.frames.len(), profile.stack_count() - Ending::ROOTS, profile.functions.len()), (3, 3, 3));
-    assert_eq!((count_samples(&profile), profile.recordings[0].progress.lost, profile.elapsed()), (9, 3, 23_000_000));
+    assert_eq!(
+        (
+            profile.recordings.len(),
+            profile.processes.len(),
+            profile.threads.len()
+        ),
+        (1, 1, 1)
+    );
+    assert_eq!(
+        (
+            profile.frames.len(),
+            profile.stack_count() - Ending::ROOTS,
+            profile.functions.len()
+        ),
+        (3, 3, 3)
+    );
+    assert_eq!(
+        (
+            count_samples(&profile),
+            profile.recordings[0].progress.lost,
+            profile.elapsed()
+        ),
+        (9, 3, 23_000_000)
+    );
 }
 
 #[test]
 fn a_file_that_is_given_twice_is_two_runs() {
     let files = [(); 2].map(|()| open(Path::new("data"), three_segments()).unwrap());
     let profile = load(files.into(), |_, _| Vec::new()).unwrap();
-    assert_eq!((profile.recordings.len(), profile.threads.len(), count_samples(&profile)), (2, 2, 18));
+    assert_eq!(
+        (
+            profile.recordings.len(),
+            profile.threads.len(),
+            count_samples(&profile)
+        ),
+        (2, 2, 18)
+    );
 }
 
 #[test]
 fn a_stretch_of_time_needs_only_its_segments() {
     let within = |time: Range<u64>| {
-        let profile = load(vec![open(Path::new("data"), three_segments()).unwrap()], |_, _| vec![time]).unwrap();
+        let profile = load(
+            vec![open(Path::new("data"), three_segments()).unwrap()],
+            |_, _| vec![time],
+        )
+        .unwrap();
         assert!(profile.recordings[0].is_whole() && profile.elapsed() == 23_000_000);
         (count_samples(&profile), profile.functions.len())
     };
@@ -67,7 +107,10 @@ fn every_prefix_opens_with_what_it_has() {
         whole.set_len(length).unwrap();
         match read(Path::new("data"), whole.try_clone().unwrap()) {
             Ok(profile) => counts.push((count_samples(&profile), profile.recordings[0].damaged_at)),
-            Err(error) => assert!(length < 400 && format!("{error:#}").contains("hint:"), "{length}: {error:#}"),
+            Err(error) => assert!(
+                length < 400 && format!("{error:#}").contains("hint:"),
+                "{length}: {error:#}"
+            ),
         }
     }
     counts.dedup();
@@ -89,21 +132,43 @@ impl Row for FromTheFuture {
 fn an_unknown_stream_is_skipped_and_every_report_says_so() {
     let mut more = Content::default();
     more.push(FromTheFuture(7));
-    let profile = read(Path::new("data"), file_of(&draft(0, "work:5").segment(more))).unwrap();
+    let profile = read(
+        Path::new("data"),
+        file_of(&draft(0, "work:5").segment(more)),
+    )
+    .unwrap();
     assert!(profile.recordings[0].is_whole() && count_samples(&profile) == 3);
-    let selection = crate::query::Selection::new(&profile, &Default::default(), crate::query::Apart::Nothing).unwrap();
+    let selection =
+        crate::query::Selection::new(&profile, &Default::default(), crate::query::Apart::Nothing)
+            .unwrap();
     let advice = format!("{:?}", crate::views::advise(&selection, false));
-    assert!(advice.contains("doesn't know, and leaves out: the stream thoughts"), "{advice}");
+    assert!(
+        advice.contains("doesn't know, and leaves out: the stream thoughts"),
+        "{advice}"
+    );
 }
 
 #[test]
 fn an_unknown_chunk_is_skipped_unless_it_must_be_understood() {
     let with = |kind| {
         let mut file = three_segments();
-        file.write_all(&Chunk { kind, offset: 0, unpacked_size: 0, stored: b"new".into() }.framed().unwrap()).unwrap();
+        file.write_all(
+            &Chunk {
+                kind,
+                offset: 0,
+                unpacked_size: 0,
+                stored: b"new".into(),
+            }
+            .framed()
+            .unwrap(),
+        )
+        .unwrap();
         read(Path::new("data"), file)
     };
-    assert_eq!(Vec::from_iter(with(99).unwrap().skipped_in(0)), ["the chunks of type 99"]);
+    assert_eq!(
+        Vec::from_iter(with(99).unwrap().skipped_in(0)),
+        ["the chunks of type 99"]
+    );
     assert!(format!("{:#}", with(MUST_UNDERSTAND | 99).err().unwrap()).contains("kind (99)"));
 }
 
@@ -111,12 +176,22 @@ fn an_unknown_chunk_is_skipped_unless_it_must_be_understood() {
 fn names_that_are_appended_replace_those_of_every_segment() {
     let file = three_segments();
     let profile = read(Path::new("data"), file.try_clone().unwrap()).unwrap();
-    let mut names =
-        Names { functions: vec![Function { name: "better".into(), ..Function::default() }], ..Names::default() };
+    let mut names = Names {
+        functions: vec![Function {
+            name: "better".into(),
+            ..Function::default()
+        }],
+        ..Names::default()
+    };
     names.push(FrameId(1), &[Location::default()]);
     append_names(&file, &profile, names).unwrap();
     let profile = read(Path::new("data"), file).unwrap();
-    let name = |frame| profile.function(profile.locations(FrameId(frame))[0].function).name.to_string();
+    let name = |frame| {
+        profile
+            .function(profile.locations(FrameId(frame))[0].function)
+            .name
+            .to_string()
+    };
     assert_eq!([0, 1, 2].map(name), ["main", "better", "rest"]);
     assert!(profile.recordings[0].is_whole() && profile.frames.len() == 3);
 }

@@ -13,14 +13,29 @@ type Chain = Vec<(String, u64)>;
 
 fn theirs(profile: &Profile, module: ModuleId, frames: &[FrameId]) -> Vec<Chain> {
     let mut addresses = tempfile::tempfile().unwrap();
-    frames.iter().for_each(|frame| writeln!(addresses, "{:#x}", profile.frames[frame.index()].address).unwrap());
+    frames.iter().for_each(|frame| {
+        writeln!(addresses, "{:#x}", profile.frames[frame.index()].address).unwrap()
+    });
     addresses.rewind().unwrap();
     let mut command = Command::new("llvm-symbolizer");
-    command.args(["--output-style=JSON", "--obj"]).arg(profile.modules[module.index()].path.as_path()).stdin(addresses);
+    command
+        .args(["--output-style=JSON", "--obj"])
+        .arg(profile.modules[module.index()].path.as_path())
+        .stdin(addresses);
     let level = |level: &Value| {
-        (tidy_path(level["FileName"].as_str().unwrap().as_bytes()).to_string(), level["Line"].as_u64().unwrap())
+        (
+            tidy_path(level["FileName"].as_str().unwrap().as_bytes()).to_string(),
+            level["Line"].as_u64().unwrap(),
+        )
     };
-    let chain = |answer: Value| answer["Symbol"].as_array().unwrap().iter().map(level).collect();
+    let chain = |answer: Value| {
+        answer["Symbol"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(level)
+            .collect()
+    };
     serde_json::Deserializer::from_slice(&command.output().unwrap().stdout)
         .into_iter()
         .map(|answer| chain(answer.unwrap()))
@@ -28,8 +43,16 @@ fn theirs(profile: &Profile, module: ModuleId, frames: &[FrameId]) -> Vec<Chain>
 }
 
 fn ours(profile: &Profile, frame: FrameId) -> Chain {
-    let file = |file: Option<FileId>| file.map_or(String::new(), |file| profile.files[file.index()].path.to_string());
-    profile.locations(frame).iter().map(|location| (file(location.file), location.line.into())).collect()
+    let file = |file: Option<FileId>| {
+        file.map_or(String::new(), |file| {
+            profile.files[file.index()].path.to_string()
+        })
+    };
+    profile
+        .locations(frame)
+        .iter()
+        .map(|location| (file(location.file), location.line.into()))
+        .collect()
 }
 
 #[test]
@@ -39,9 +62,11 @@ fn files_lines_and_inline_chains_agree_with_llvm() {
         let profile = crate::store::read(&path, std::fs::File::open(&path).unwrap()).unwrap();
         let (mut compared, mut differences) = (0, Vec::new());
         // The modules whose debug information is in the file itself.
-        for index in (0..profile.modules.len())
-            .filter(|&index| profile.name_sources[index].as_ref().is_some_and(|it| it.description == "DWARF"))
-        {
+        for index in (0..profile.modules.len()).filter(|&index| {
+            profile.name_sources[index]
+                .as_ref()
+                .is_some_and(|it| it.description == "DWARF")
+        }) {
             let frames: Vec<_> = (0..profile.frames.len())
                 .filter(|&at| profile.frames[at].module.index() == index)
                 .map(FrameId::new)
@@ -51,15 +76,25 @@ fn files_lines_and_inline_chains_agree_with_llvm() {
             compared += frames.len();
             // Where there is no line, LLVM may still give the name of the object's source file.
             let known = |chain: Chain| {
-                chain.into_iter().map(|(file, line)| (line > 0).then_some((file, line))).collect::<Vec<_>>()
+                chain
+                    .into_iter()
+                    .map(|(file, line)| (line > 0).then_some((file, line)))
+                    .collect::<Vec<_>>()
             };
-            let pairs = frames
-                .iter()
-                .zip(answers)
-                .map(|(&frame, theirs)| (profile.frames[frame.index()], known(ours(&profile, frame)), known(theirs)));
+            let pairs = frames.iter().zip(answers).map(|(&frame, theirs)| {
+                (
+                    profile.frames[frame.index()],
+                    known(ours(&profile, frame)),
+                    known(theirs),
+                )
+            });
             differences.extend(pairs.filter(|(_, ours, theirs)| ours != theirs));
         }
-        println!("{}: {} of {compared} addresses differ", path.display(), differences.len());
+        println!(
+            "{}: {} of {compared} addresses differ",
+            path.display(),
+            differences.len()
+        );
         assert!(
             compared > 1000 && differences.len() * 1000 <= compared,
             "{:#x?}",

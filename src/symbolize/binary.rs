@@ -19,7 +19,8 @@ pub struct Binary {
     pub image: Arc<Image>,
     /// Where the file is, as its process saw it.
     pub path: PathBuf,
-    /// The root folder of the latest process that has mapped it. If that isn't ours, it ends with the process.
+    /// The root folder of the latest process that has mapped it. If that isn't ours, it ends with
+    /// the process.
     root: Mutex<PathBuf>,
     /// Nothing shows that it is the file that ran, but that the user pointed to it.
     pub is_unverified: bool,
@@ -43,23 +44,35 @@ pub(super) fn build_id_path(folder: &Path, id: &[u8]) -> Option<PathBuf> {
 
 impl Binary {
     pub fn new(image: Arc<Image>, path: PathBuf, root: PathBuf) -> Self {
-        Self { image, path, root: root.into(), is_unverified: false, debug: OnceLock::new() }
+        Self {
+            image,
+            path,
+            root: root.into(),
+            is_unverified: false,
+            debug: OnceLock::new(),
+        }
     }
 
     pub fn root(&self) -> PathBuf {
-        self.root.lock().map_or_else(|_| "/".into(), |root| root.clone())
+        self.root
+            .lock()
+            .map_or_else(|_| "/".into(), |root| root.clone())
     }
 
     pub fn is_in_other_root(&self) -> bool {
         self.root() != Path::new("/")
     }
 
-    /// A process has mapped it. The debug file in a container is opened at once, while there is a way in.
+    /// A process has mapped it. The debug file in a container is opened at once, while there is a
+    /// way in.
     pub fn meet_in(&self, root: PathBuf) {
         if root == Path::new("/") {
             return;
         }
-        self.root.lock().into_iter().for_each(|mut known| known.clone_from(&root));
+        self.root
+            .lock()
+            .into_iter()
+            .for_each(|mut known| known.clone_from(&root));
         if self.debug.get().is_none()
             && let lookup = self.look_for_debug_file()
             && (lookup.found.is_some() || root.exists())
@@ -71,28 +84,53 @@ impl Binary {
     /// The vDSO at `range` in the memory of a task, named as under `/proc`.
     pub fn vdso(task: &str, range: Range<u64>) -> Result<Self, String> {
         let mut bytes = vec![0; range.end.saturating_sub(range.start).min(1 << 20) as usize];
-        let read =
-            File::open(format!("/proc/{task}/mem")).and_then(|memory| memory.read_exact_at(&mut bytes, range.start));
+        let read = File::open(format!("/proc/{task}/mem"))
+            .and_then(|memory| memory.read_exact_at(&mut bytes, range.start));
         read.map_err(|error| format!("the vDSO couldn't be read: {error}"))?;
-        Ok(Self::new(Arc::new(Image::from_bytes(bytes)?), "[vdso]".into(), "/".into()))
+        Ok(Self::new(
+            Arc::new(Image::from_bytes(bytes)?),
+            "[vdso]".into(),
+            "/".into(),
+        ))
     }
 
     pub fn own_vdso() -> Result<Self, String> {
-        Ok(Self::new(Arc::new(Image::own_vdso().ok_or("this process has no vDSO")?), "[vdso]".into(), "/".into()))
+        Ok(Self::new(
+            Arc::new(Image::own_vdso().ok_or("this process has no vDSO")?),
+            "[vdso]".into(),
+            "/".into(),
+        ))
     }
 
     pub(super) fn with_debug_file(self, file: Arc<Image>, how: &'static str) -> Self {
-        Self { debug: Lookup { found: Some((file, how)), rejected: Vec::new() }.into(), ..self }
+        Self {
+            debug: Lookup {
+                found: Some((file, how)),
+                rejected: Vec::new(),
+            }
+            .into(),
+            ..self
+        }
     }
 
     pub(super) fn unverified(self) -> Self {
-        Self { is_unverified: true, ..self }
+        Self {
+            is_unverified: true,
+            ..self
+        }
     }
 
     /// `table_lock` or `server+0x40`, for an address in a variable.
     pub fn variable(&self, address: LinkAddress) -> Option<Text> {
-        let (name, offset) = self.image.variable(address).or_else(|| self.debug_file()?.variable(address))?;
-        let suffix = if offset == 0 { String::new() } else { format!("+{offset:#x}") };
+        let (name, offset) = self
+            .image
+            .variable(address)
+            .or_else(|| self.debug_file()?.variable(address))?;
+        let suffix = if offset == 0 {
+            String::new()
+        } else {
+            format!("+{offset:#x}")
+        };
         Some([demangle(name).bytes(), suffix.as_bytes()].concat().into())
     }
 
@@ -106,15 +144,28 @@ impl Binary {
 
     fn look_for_debug_file(&self) -> Lookup {
         let mut lookup = Lookup::default();
-        let candidates = if self.image.has_section(".debug_info") { Vec::new() } else { self.candidates() };
+        let candidates = if self.image.has_section(".debug_info") {
+            Vec::new()
+        } else {
+            self.candidates()
+        };
         for (path, how) in candidates {
             match Image::open(&path) {
-                Ok(file) if file.bytes().len() == self.image.bytes().len() && !file.has_section(".debug_info") => {}
+                Ok(file)
+                    if file.bytes().len() == self.image.bytes().len()
+                        && !file.has_section(".debug_info") => {}
                 Ok(file) if self.is_described_by(&file) => {
-                    return Lookup { found: Some((Arc::new(file), how)), rejected: Vec::new() };
+                    return Lookup {
+                        found: Some((Arc::new(file), how)),
+                        rejected: Vec::new(),
+                    };
                 }
-                Ok(_) => lookup.rejected.push(format!("{} is for another build", os_text(path))),
-                Err(reason) if path.exists() => lookup.rejected.push(format!("{}: {reason}", os_text(path))),
+                Ok(_) => lookup
+                    .rejected
+                    .push(format!("{} is for another build", os_text(path))),
+                Err(reason) if path.exists() => {
+                    lookup.rejected.push(format!("{}: {reason}", os_text(path)))
+                }
                 Err(_) => {}
             }
         }
@@ -124,19 +175,31 @@ impl Binary {
     /// Where GDB would look: in the process's own root, and then in ours.
     fn candidates(&self) -> Vec<(PathBuf, &'static str)> {
         let system = Path::new(SYSTEM_DEBUG_FOLDER);
-        let mut places = Vec::from_iter(build_id_path(system, self.image.build_id()).map(|path| (path, "build id")));
+        let mut places = Vec::from_iter(
+            build_id_path(system, self.image.build_id()).map(|path| (path, "build id")),
+        );
         if let Some(((name, _), folder)) = self.debug_link().zip(self.path.parent()) {
-            let folders = [folder.to_owned(), folder.join(".debug"), under(system, folder)];
+            let folders = [
+                folder.to_owned(),
+                folder.join(".debug"),
+                under(system, folder),
+            ];
             places.extend(folders.map(|folder| (folder.join(name.as_path()), "debug link")));
         }
         let root = self.root();
-        let inside = places.iter().filter(|_| root != Path::new("/")).map(|(path, how)| (under(&root, path), *how));
+        let inside = places
+            .iter()
+            .filter(|_| root != Path::new("/"))
+            .map(|(path, how)| (under(&root, path), *how));
         inside.chain(places.iter().cloned()).collect()
     }
 
     fn debug_link(&self) -> Option<(Text, u32)> {
         let section = self.image.section(".gnu_debuglink").ok()?;
-        Some((Text::from(Cursor(&section).c_string()).base_name(), u32::from_le_bytes(*section.last_chunk()?)))
+        Some((
+            Text::from(Cursor(&section).c_string()).base_name(),
+            u32::from_le_bytes(*section.last_chunk()?),
+        ))
     }
 
     /// Whether `other` is this build's debug file, or this build before it was stripped.
@@ -145,7 +208,9 @@ impl Binary {
             return self.image.build_id() == other.build_id();
         }
         let same_code = || matches!((self.image.section(".text"), other.section(".text")), (Ok(a), Ok(b)) if !a.is_empty() && a == b);
-        self.debug_link().is_some_and(|(_, checksum)| checksum == crc32fast::hash(other.bytes())) || same_code()
+        self.debug_link()
+            .is_some_and(|(_, checksum)| checksum == crc32fast::hash(other.bytes()))
+            || same_code()
     }
 
     /// The file that `dwz` moved shared debug information into. `elsewhere` looks for a build id.
@@ -160,10 +225,19 @@ impl Binary {
         if id.is_empty() {
             return Ok(None);
         }
-        let beside = of.path().and_then(|path| Some(path.canonicalize().ok()?.parent()?.join(name.as_path())));
-        let stated = [Some(under(&self.root(), name.as_path())), build_id_path(Path::new(SYSTEM_DEBUG_FOLDER), id)];
+        let beside = of
+            .path()
+            .and_then(|path| Some(path.canonicalize().ok()?.parent()?.join(name.as_path())));
+        let stated = [
+            Some(under(&self.root(), name.as_path())),
+            build_id_path(Path::new(SYSTEM_DEBUG_FOLDER), id),
+        ];
         let mut places = beside.into_iter().chain(stated.into_iter().flatten());
-        let found = places.find_map(|path| Image::open(&path).ok().filter(|file| file.build_id() == id));
-        found.or_else(|| elsewhere(id)).map(Some).ok_or_else(|| format!("the dwz file {name} is missing"))
+        let found =
+            places.find_map(|path| Image::open(&path).ok().filter(|file| file.build_id() == id));
+        found
+            .or_else(|| elsewhere(id))
+            .map(Some)
+            .ok_or_else(|| format!("the dwz file {name} is missing"))
     }
 }

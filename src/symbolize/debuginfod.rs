@@ -40,7 +40,9 @@ pub struct Client {
 }
 
 fn path_variable(name: &str) -> Option<PathBuf> {
-    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+    env::var_os(name)
+        .filter(|value| !value.is_empty())
+        .map(PathBuf::from)
 }
 
 fn number_variable(name: &str) -> Option<i64> {
@@ -50,19 +52,31 @@ fn number_variable(name: &str) -> Option<i64> {
 fn cache_folder() -> Option<PathBuf> {
     let in_home = |name| Some(path_variable("HOME")?.join(name));
     let old = || in_home(".debuginfod_client_cache").filter(|folder| folder.is_dir());
-    let standard = || Some(path_variable("XDG_CACHE_HOME").or_else(|| in_home(".cache"))?.join("debuginfod_client"));
-    path_variable("DEBUGINFOD_CACHE_PATH").or_else(old).or_else(standard)
+    let standard = || {
+        Some(
+            path_variable("XDG_CACHE_HOME")
+                .or_else(|| in_home(".cache"))?
+                .join("debuginfod_client"),
+        )
+    };
+    path_variable("DEBUGINFOD_CACHE_PATH")
+        .or_else(old)
+        .or_else(standard)
 }
 
 /// A word like `ima:enforcing` sets the policy for the servers after it.
 fn servers(urls: &str, complaints: &mut Vec<String>) -> Vec<String> {
     let (mut servers, mut needs_signatures) = (Vec::new(), false);
-    for word in urls.split_whitespace().map(|word| word.trim_end_matches('/')) {
+    for word in urls
+        .split_whitespace()
+        .map(|word| word.trim_end_matches('/'))
+    {
         match word.strip_prefix("ima:") {
             Some(policy) => needs_signatures = policy != "ignore",
             None if needs_signatures => complaints.push(format!(
-                "the debuginfod server {word} isn't used: ima:enforcing wants signatures checked, which sampler can't do; \
-                 put ima:ignore before it in DEBUGINFOD_URLS, or fetch the files with debuginfod-find"
+                "the debuginfod server {word} isn't used: ima:enforcing wants signatures checked, \
+                 which sampler can't do; put ima:ignore before it in DEBUGINFOD_URLS, or fetch \
+                 the files with debuginfod-find"
             )),
             None if word.contains("://") => servers.push(word.to_owned()),
             None => servers.push(format!("http://{word}")),
@@ -73,16 +87,35 @@ fn servers(urls: &str, complaints: &mut Vec<String>) -> Vec<String> {
 
 /// They often hold credentials, so a line is never shown.
 fn headers(complaints: &mut Vec<String>) -> Vec<(String, String)> {
-    let Some(path) = path_variable("DEBUGINFOD_HEADERS_FILE") else { return Vec::new() };
-    let mut complain = |problem| complaints.push(format!("DEBUGINFOD_HEADERS_FILE {}: {problem}", os_text(&path)));
-    let text = fs::read_to_string(&path).map_err(|error| complain(error.to_string())).unwrap_or_default();
+    let Some(path) = path_variable("DEBUGINFOD_HEADERS_FILE") else {
+        return Vec::new();
+    };
+    let mut complain = |problem| {
+        complaints.push(format!(
+            "DEBUGINFOD_HEADERS_FILE {}: {problem}",
+            os_text(&path)
+        ))
+    };
+    let text = fs::read_to_string(&path)
+        .map_err(|error| complain(error.to_string()))
+        .unwrap_or_default();
     let mut headers = Vec::new();
-    for (line, number) in
-        text.trim_start_matches('\u{feff}').lines().zip(1..).filter(|(line, _)| !line.trim().is_empty())
+    for (line, number) in text
+        .trim_start_matches('\u{feff}')
+        .lines()
+        .zip(1..)
+        .filter(|(line, _)| !line.trim().is_empty())
     {
-        match line.split_once(':').map(|(name, value)| (name.trim(), value.trim())) {
-            Some((name, value)) if Request::is_header(name, value) => headers.push((name.to_owned(), value.to_owned())),
-            _ => complain(format!("line {number} is left out; write it as `Name: value`")),
+        match line
+            .split_once(':')
+            .map(|(name, value)| (name.trim(), value.trim()))
+        {
+            Some((name, value)) if Request::is_header(name, value) => {
+                headers.push((name.to_owned(), value.to_owned()))
+            }
+            _ => complain(format!(
+                "line {number} is left out; write it as `Name: value`"
+            )),
         }
     }
     headers
@@ -90,10 +123,14 @@ fn headers(complaints: &mut Vec<String>) -> Vec<(String, String)> {
 
 impl Client {
     pub fn from_environment(announce: Announce) -> Option<Self> {
-        let urls = env::var("DEBUGINFOD_URLS").ok().filter(|urls| !urls.trim().is_empty())?;
+        let urls = env::var("DEBUGINFOD_URLS")
+            .ok()
+            .filter(|urls| !urls.trim().is_empty())?;
         let mut complaints = Vec::new();
         let positive = |number: i64| u64::try_from(number).ok().filter(|&number| number > 0);
-        let seconds = |name, default| positive(number_variable(name).unwrap_or(default)).map(Duration::from_secs);
+        let seconds = |name, default| {
+            positive(number_variable(name).unwrap_or(default)).map(Duration::from_secs)
+        };
         let request = Request {
             headers: headers(&mut complaints),
             longest_silence: seconds("DEBUGINFOD_TIMEOUT", TIMEOUT_SECONDS),
@@ -122,32 +159,50 @@ impl Client {
             Artifact::Executable => "executable",
         };
         let path = self.cache.join(hex(build_id)).join(leaf);
-        let open = |path: &Path| Image::open(path).ok().filter(|image| image.build_id() == build_id);
+        let open = |path: &Path| {
+            Image::open(path)
+                .ok()
+                .filter(|image| image.build_id() == build_id)
+        };
         let age = |found: &fs::Metadata| found.modified().ok()?.elapsed().ok();
-        if fs::metadata(&path).is_ok_and(|found| found.len() == 0 && age(&found).is_some_and(|age| age < MISS_LIFETIME))
-        {
+        if fs::metadata(&path).is_ok_and(|found| {
+            found.len() == 0 && age(&found).is_some_and(|age| age < MISS_LIFETIME)
+        }) {
             return None;
         }
         if let Some(cached) = open(&path) {
             return Some(cached);
         }
-        self.complaints.take().iter().for_each(|complaint| self.warn(complaint));
+        self.complaints
+            .take()
+            .iter()
+            .for_each(|complaint| self.warn(complaint));
         let partial = path.with_added_extension(std::process::id().to_string());
         let servers = self.servers.borrow().clone();
         let mut misses = 0;
         for server in &servers {
             let url = format!("{server}/buildid/{}/{leaf}", hex(build_id));
-            let outcome = self.download(&url, &partial, &format!("fetching {leaf} for {name} from {server}"));
+            let outcome = self.download(
+                &url,
+                &partial,
+                &format!("fetching {leaf} for {name} from {server}"),
+            );
             if outcome.is_ok() && open(&partial).is_some() && fs::rename(&partial, &path).is_ok() {
                 return open(&path);
             }
             let _ = fs::remove_file(&partial);
             match outcome {
-                Ok(()) => self.warn(&format!("{server} sent a file that is not {name}'s; it was discarded")),
+                Ok(()) => self.warn(&format!(
+                    "{server} sent a file that is not {name}'s; it was discarded"
+                )),
                 Err(Failure::NotFound) => misses += 1,
-                Err(Failure::OverLimit(limit)) => self.warn(&format!("the {leaf} for {name} wasn't fetched: {limit}")),
+                Err(Failure::OverLimit(limit)) => {
+                    self.warn(&format!("the {leaf} for {name} wasn't fetched: {limit}"))
+                }
                 Err(Failure::Passing(reason) | Failure::Lasting(reason)) => {
-                    self.warn(&format!("giving up on the debuginfod server {server}: {reason}"));
+                    self.warn(&format!(
+                        "giving up on the debuginfod server {server}: {reason}"
+                    ));
                     self.servers.borrow_mut().retain(|other| other != server);
                 }
             }
@@ -160,11 +215,22 @@ impl Client {
 
     fn download(&self, url: &str, path: &Path, activity: &str) -> Result<(), Failure> {
         let folder = path.parent().unwrap_or(path);
-        fs::DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(Failure::of_cache)?;
-        let show = |size| (self.announce)(Notice::Progress(&format!("{activity}: {}", show_size(size))));
+        fs::DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(folder)
+            .map_err(Failure::of_cache)?;
+        let show = |size| {
+            (self.announce)(Notice::Progress(&format!(
+                "{activity}: {}",
+                show_size(size)
+            )))
+        };
         let mut outcome = self.request.download(url, path, show);
         for _ in 0..self.retries {
-            let Err(Failure::Passing(_)) = outcome else { break };
+            let Err(Failure::Passing(_)) = outcome else {
+                break;
+            };
             std::thread::sleep(RETRY_PAUSE);
             outcome = self.request.download(url, path, show);
         }

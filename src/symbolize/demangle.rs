@@ -13,7 +13,11 @@ struct Bounded(String);
 impl Write for Bounded {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.0.push_str(text);
-        if self.0.len() > LONGEST_NAME { Err(fmt::Error) } else { Ok(()) }
+        if self.0.len() > LONGEST_NAME {
+            Err(fmt::Error)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -23,38 +27,64 @@ pub fn is_mangled(name: &[u8]) -> bool {
 
 pub fn demangle(symbol: &[u8]) -> Text {
     let symbol = without_clone_suffix(symbol);
-    let demangled =
-        str::from_utf8(symbol).ok().and_then(|name| rust(name).or_else(|| cpp(name)).or_else(|| fortran(name)));
+    let demangled = str::from_utf8(symbol)
+        .ok()
+        .and_then(|name| rust(name).or_else(|| cpp(name)).or_else(|| fortran(name)));
     // glibc gives its internal alias of a function this prefix.
-    demangled.map_or_else(|| symbol.strip_prefix(b"__GI_").unwrap_or(symbol).into(), Text::from)
+    demangled.map_or_else(
+        || symbol.strip_prefix(b"__GI_").unwrap_or(symbol).into(),
+        Text::from,
+    )
 }
 
-/// Tells C++ overloads apart, whose demangled names are the same. Rust's copies of a generic function stay together.
+/// Tells C++ overloads apart, whose demangled names are the same. Rust's copies of a generic
+/// function stay together.
 pub fn overload(symbol: &[u8]) -> u32 {
     let symbol = without_clone_suffix(symbol);
-    let is_rust = str::from_utf8(symbol).is_ok_and(|name| rustc_demangle::try_demangle(name).is_ok());
-    if symbol.starts_with(b"_Z") && !is_rust { crc32fast::hash(symbol) } else { 0 }
+    let is_rust =
+        str::from_utf8(symbol).is_ok_and(|name| rustc_demangle::try_demangle(name).is_ok());
+    if symbol.starts_with(b"_Z") && !is_rust {
+        crc32fast::hash(symbol)
+    } else {
+        0
+    }
 }
 
 /// Tells apart the static functions of one name, which GCC numbers when it links them together.
 pub fn namesake(symbol: &[u8]) -> u32 {
-    let number = || str::from_utf8(symbol).ok()?.split_once(".lto_priv.")?.1.split('.').next()?.parse().ok();
+    let number = || {
+        str::from_utf8(symbol)
+            .ok()?
+            .split_once(".lto_priv.")?
+            .1
+            .split('.')
+            .next()?
+            .parse()
+            .ok()
+    };
     number().unwrap_or(0)
 }
 
 fn rust(name: &str) -> Option<String> {
     let mut text = Bounded(String::new());
-    let demangled = rustc_demangle::try_demangle(name).ok().filter(|_| is_mangled(name.as_bytes()))?;
+    let demangled = rustc_demangle::try_demangle(name)
+        .ok()
+        .filter(|_| is_mangled(name.as_bytes()))?;
     write!(text, "{demangled:#}").ok()?;
     Some(text.0)
 }
 
 fn cpp(name: &str) -> Option<String> {
     name.starts_with("_Z").then_some(())?;
-    let symbol =
-        cpp_demangle::Symbol::new_with_options(name, &cpp_demangle::ParseOptions::default().recursion_limit(256))
-            .ok()?;
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type().recursion_limit(320);
+    let symbol = cpp_demangle::Symbol::new_with_options(
+        name,
+        &cpp_demangle::ParseOptions::default().recursion_limit(256),
+    )
+    .ok()?;
+    let options = cpp_demangle::DemangleOptions::new()
+        .no_params()
+        .no_return_type()
+        .recursion_limit(320);
     let mut text = Bounded(String::new());
     symbol.structured_demangle(&mut text, &options).ok()?;
     Some(text.0.replace("[abi:cxx11]", ""))
@@ -76,10 +106,19 @@ mod tests {
     #[test]
     fn names_lose_hash_parameters_and_suffix() {
         let cases = [
-            ("_ZN5names6crunch17h0123456789abcdefE.llvm.42", "names::crunch"),
-            ("_RINvCs1234_5names6crunchAhj4_EB2_", "names::crunch::<[u8; 4]>"),
+            (
+                "_ZN5names6crunch17h0123456789abcdefE.llvm.42",
+                "names::crunch",
+            ),
+            (
+                "_RINvCs1234_5names6crunchAhj4_EB2_",
+                "names::crunch::<[u8; 4]>",
+            ),
             ("_ZNK2ns4Type6methodEid.isra.0.cold", "ns::Type::method"),
-            ("_ZNKSt8functionIFviEEclEi", "std::function<void (int)>::operator()"),
+            (
+                "_ZNKSt8functionIFviEEclEi",
+                "std::function<void (int)>::operator()",
+            ),
             ("_Z3maxIiET_S0_S0_", "max<int>"),
             ("_Z4nameB5cxx11v", "name"),
             ("__solver_MOD_relax", "solver::relax"),
@@ -99,7 +138,10 @@ mod tests {
         for previous in "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZ".chars() {
             symbol += &format!("S_IS{previous}_S{previous}_E");
         }
-        let symbol = symbol.replace("_Z1f1A", "_ZN1BI1A").replace("_ZN1BI", "_Z1fI") + "Evv";
+        let symbol = symbol
+            .replace("_Z1f1A", "_ZN1BI1A")
+            .replace("_ZN1BI", "_Z1fI")
+            + "Evv";
         assert_eq!(demangle(symbol.as_bytes()).to_string(), symbol);
     }
 
@@ -107,7 +149,13 @@ mod tests {
     fn overloads_differ_and_rust_instances_do_not() {
         assert_ne!(overload(b"_Z1fi"), overload(b"_Z1fd"));
         assert_eq!(overload(b"_Z1fi"), overload(b"_Z1fi.cold"));
-        assert_eq!([&b"work"[..], b"work.lto_priv.1", b"work.lto_priv.1.cold"].map(namesake), [0, 1, 1]);
-        assert_eq!(overload(b"_ZN1a1b17h0123456789abcdefE"), overload(b"_ZN1a1b17h1123456789abcdefE"));
+        assert_eq!(
+            [&b"work"[..], b"work.lto_priv.1", b"work.lto_priv.1.cold"].map(namesake),
+            [0, 1, 1]
+        );
+        assert_eq!(
+            overload(b"_ZN1a1b17h0123456789abcdefE"),
+            overload(b"_ZN1a1b17h1123456789abcdefE")
+        );
     }
 }

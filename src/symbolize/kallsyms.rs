@@ -24,17 +24,30 @@ pub fn named(name: &[u8], module: Option<&[u8]>) -> Level {
     // An interrupt at a function's first byte looks like a return into the padding before it.
     let name = demangle(name.strip_prefix(b"__pfx_").unwrap_or(name));
     let file = module.map(|module| Rc::new(Text::from(module)));
-    let function = Rc::new(Identity { name, file: file.clone(), named: true, ..Identity::default() });
-    Level { function, file, line: 0 }
+    let function = Rc::new(Identity {
+        name,
+        file: file.clone(),
+        named: true,
+        ..Identity::default()
+    });
+    Level {
+        function,
+        file,
+        line: 0,
+    }
 }
 
-/// `_etext` and `__irqentry_text_start` mark places, and share their address with a function or with nothing.
+/// `_etext` and `__irqentry_text_start` mark places, and share their address with a function or
+/// with nothing.
 pub fn is_marker(name: &[u8]) -> bool {
-    name.starts_with(b"_") && [&b"text"[..], b"text_start", b"text_end"].iter().any(|end| name.ends_with(end))
+    name.starts_with(b"_")
+        && [&b"text"[..], b"text_start", b"text_end"]
+            .iter()
+            .any(|end| name.ends_with(end))
 }
 
-/// Having the kernel print the whole table takes longer than recording a short program, so it is read only as far as
-/// needed, and searched as text.
+/// Having the kernel print the whole table takes longer than recording a short program, so it is
+/// read only as far as needed, and searched as text.
 pub struct Kallsyms {
     unread: Option<Box<dyn Read>>,
     /// The kernel's own symbols, which come first and in order. The last line may be unfinished.
@@ -46,7 +59,10 @@ pub struct Kallsyms {
 /// A line's address, and what follows it: a type, a name and perhaps a module.
 fn parse(line: &[u8]) -> Option<(u64, &[u8])> {
     let (digits, rest) = line.split_at_checked(16)?;
-    Some((u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?, rest.strip_prefix(b" ")?.trim_ascii_end()))
+    Some((
+        u64::from_str_radix(str::from_utf8(digits).ok()?, 16).ok()?,
+        rest.strip_prefix(b" ")?.trim_ascii_end(),
+    ))
 }
 
 /// The whole lines of `text`, last first.
@@ -70,14 +86,23 @@ fn before(text: &[u8], address: u64) -> impl Iterator<Item = (u64, &[u8])> {
 /// The name of the function at `address` in sorted lines, and after a tab its module.
 fn function_at(text: &[u8], address: u64) -> Option<&[u8]> {
     let mut symbols = before(text, address).peekable();
-    let nearest = symbols.peek().map(|(start, _)| *start).filter(|start| address - start < LARGEST_FUNCTION)?;
-    let code = symbols.take_while(|(start, _)| *start == nearest).filter_map(|(_, rest)| match rest {
-        [b't' | b'T' | b'w' | b'W', b' ', rest @ ..] => Some(rest),
-        _ => None,
-    });
+    let nearest = symbols
+        .peek()
+        .map(|(start, _)| *start)
+        .filter(|start| address - start < LARGEST_FUNCTION)?;
+    let code = symbols
+        .take_while(|(start, _)| *start == nearest)
+        .filter_map(|(_, rest)| match rest {
+            [b't' | b'T' | b'w' | b'W', b' ', rest @ ..] => Some(rest),
+            _ => None,
+        });
 
-    code.filter(|name| !is_marker(name))
-        .min_by_key(|name| (name.iter().take_while(|&&byte| byte == b'_').count(), name.len()))
+    code.filter(|name| !is_marker(name)).min_by_key(|name| {
+        (
+            name.iter().take_while(|&&byte| byte == b'_').count(),
+            name.len(),
+        )
+    })
 }
 
 impl Kallsyms {
@@ -86,11 +111,19 @@ impl Kallsyms {
     }
 
     pub fn at(path: &std::path::Path) -> Self {
-        Self::new(crate::untrusted::open_regular(path).ok().map(|file| Box::new(file.take(LARGEST_TABLE)) as _))
+        Self::new(
+            crate::untrusted::open_regular(path)
+                .ok()
+                .map(|file| Box::new(file.take(LARGEST_TABLE)) as _),
+        )
     }
 
     fn new(unread: Option<Box<dyn Read>>) -> Self {
-        Self { unread, own: Vec::new(), loaded: Vec::new() }
+        Self {
+            unread,
+            own: Vec::new(),
+            loaded: Vec::new(),
+        }
     }
 
     fn read_past(&mut self, address: u64) {
@@ -109,11 +142,19 @@ impl Kallsyms {
     }
 
     fn set_loaded_apart(&mut self) {
-        let mut lines: Vec<_> = lines_back(&self.own).take_while(|line| line.ends_with(b"]")).collect();
-        let own_length = lines.last().map_or(self.own.len(), |first| first.as_ptr().addr() - self.own.as_ptr().addr());
+        let mut lines: Vec<_> = lines_back(&self.own)
+            .take_while(|line| line.ends_with(b"]"))
+            .collect();
+        let own_length = lines.last().map_or(self.own.len(), |first| {
+            first.as_ptr().addr() - self.own.as_ptr().addr()
+        });
         // The addresses have one width, so lines sort as text.
         lines.sort_unstable();
-        self.loaded = lines.into_iter().flat_map(|line| [line, b"\n"]).collect::<Vec<_>>().concat();
+        self.loaded = lines
+            .into_iter()
+            .flat_map(|line| [line, b"\n"])
+            .collect::<Vec<_>>()
+            .concat();
         self.own.truncate(own_length);
         self.unread = None;
     }
@@ -121,10 +162,14 @@ impl Kallsyms {
     /// For the symbols that mark the kernel's start, which come before nearly all others.
     pub fn address_of(&mut self, name: &[u8]) -> Option<u64> {
         self.read_past(1 << 63);
-        let (first, _) = before(&self.own, u64::MAX).filter(|(start, _)| start >> 63 == 1).last()?;
+        let (first, _) = before(&self.own, u64::MAX)
+            .filter(|(start, _)| start >> 63 == 1)
+            .last()?;
         let limit = first.saturating_add(4 << 20);
         self.read_past(limit);
-        before(&self.own, limit).find(|(_, rest)| rest.get(2..) == Some(name)).map(|(start, _)| start)
+        before(&self.own, limit)
+            .find(|(_, rest)| rest.get(2..) == Some(name))
+            .map(|(start, _)| start)
     }
 
     pub fn resolve(&mut self, RuntimeAddress(address): RuntimeAddress) -> Level {
@@ -149,7 +194,9 @@ impl Kallsyms {
     pub fn describe(&self) -> String {
         match self.own.is_empty() {
             false => PATH.to_owned(),
-            true => format!("none: {PATH} hides its addresses; `sampler doctor` says how to see them"),
+            true => {
+                format!("none: {PATH} hides its addresses; `sampler doctor` says how to see them")
+            }
         }
     }
 }
@@ -161,32 +208,47 @@ mod tests {
     fn name(table: &'static str, address: u64) -> (String, Option<String>) {
         let mut symbols = Kallsyms::new(Some(Box::new(table.as_bytes())));
         let level = symbols.resolve(RuntimeAddress(address));
-        (level.function.name.to_string(), level.file.map(|file| file.to_string()))
+        (
+            level.function.name.to_string(),
+            level.file.map(|file| file.to_string()),
+        )
     }
 
     #[test]
     fn code_of_the_kernel_and_its_modules_is_named() {
-        let table = "0000000000000000 A fixed_percpu_data\n\
-                     ffffffff81000000 T _stext\n\
-                     ffffffff81000000 T startup\n\
-                     ffffffff81000100 t vfs_read.cold\n\
-                     ffffffff81000200 T _etext\n\
-                     ffffffffc0002000 t late\t[xfs]\n\
-                     ffffffffc0001000 t early\t[ext4]\n";
+        let table = "0000000000000000 A fixed_percpu_data\nffffffff81000000 T \
+                     _stext\nffffffff81000000 T startup\nffffffff81000100 t \
+                     vfs_read.cold\nffffffff81000200 T _etext\nffffffffc0002000 t \
+                     late\t[xfs]\nffffffffc0001000 t early\t[ext4]\n";
         assert_eq!(name(table, 0xffff_ffff_8100_0010), ("startup".into(), None));
-        assert_eq!(name(table, 0xffff_ffff_8100_0110), ("vfs_read".into(), None));
+        assert_eq!(
+            name(table, 0xffff_ffff_8100_0110),
+            ("vfs_read".into(), None)
+        );
         assert_eq!(name(table, 0xffff_ffff_8100_0210).0, "[kernel]");
-        assert_eq!(name(table, 0xffff_ffff_c000_1010), ("early".into(), Some("[ext4]".into())));
+        assert_eq!(
+            name(table, 0xffff_ffff_c000_1010),
+            ("early".into(), Some("[ext4]".into()))
+        );
         assert_eq!(name(table, 0xffff_ffff_d000_0000).0, "[kernel]");
     }
 
     #[test]
     fn a_long_table_is_read_only_as_far_as_needed() {
         let address = |index: u64| 0xffff_ffff_8100_0000 + 64 * index;
-        let mut table: String = (0..5000).map(|index| format!("{:x} t f{index}\n", address(index))).collect();
+        let mut table: String = (0..5000)
+            .map(|index| format!("{:x} t f{index}\n", address(index)))
+            .collect();
         table += "ffff800000001000 t below\t[ext4]\n";
         let open = || Kallsyms::new(Some(Box::new(std::io::Cursor::new(table.clone()))));
-        assert_eq!(open().resolve(RuntimeAddress(0xffff_8000_0000_1010)).function.name.to_string(), "below");
+        assert_eq!(
+            open()
+                .resolve(RuntimeAddress(0xffff_8000_0000_1010))
+                .function
+                .name
+                .to_string(),
+            "below"
+        );
         let mut symbols = open();
         for index in 0..5000 {
             for offset in [0, 63] {
@@ -201,7 +263,11 @@ mod tests {
     #[test]
     fn a_zeroed_table_names_nothing() {
         assert_eq!(
-            name("0000000000000000 T startup\n0000000000000000 T vfs_read\n", 0xffff_ffff_8100_0010).0,
+            name(
+                "0000000000000000 T startup\n0000000000000000 T vfs_read\n",
+                0xffff_ffff_8100_0010
+            )
+            .0,
             "[kernel]"
         );
     }

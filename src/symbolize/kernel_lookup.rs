@@ -1,8 +1,8 @@
 //! Asks the running kernel for the name of one address, as its own `%pS` prints it.
 //!
-//! `/proc/kallsyms` can only be read from its start, and printing all of it is an eighth of what a short recording costs.
-//! With privilege, from Linux 5.13 on, a BPF program can call the kernel's `snprintf` instead. It is attached to nothing,
-//! and only runs when we ask.
+//! `/proc/kallsyms` can only be read from its start, and printing all of it is an eighth of what a
+//! short recording costs. With privilege, from Linux 5.13 on, a BPF program can call the kernel's
+//! `snprintf` instead. It is attached to nothing, and only runs when we ask.
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -41,8 +41,16 @@ pub struct Lookup {
 ///
 /// Each address in it must be of memory that the command may use as it does.
 unsafe fn bpf(command: u32, attributes: &mut [u64]) -> Option<i32> {
-    // SAFETY: the kernel stays within the size that it is given, and the caller vouches for the rest.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, attributes.as_mut_ptr(), size_of_val(attributes)) };
+    // SAFETY: the kernel stays within the size that it is given, and the caller vouches for the
+    // rest.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            command,
+            attributes.as_mut_ptr(),
+            size_of_val(attributes),
+        )
+    };
     (result >= 0).then_some(result as i32)
 }
 
@@ -50,7 +58,10 @@ unsafe fn bpf(command: u32, attributes: &mut [u64]) -> Option<i32> {
 fn cell(size: usize, flags: u64) -> Option<OwnedFd> {
     // SAFETY: there is no address, and the result is a new descriptor.
     unsafe {
-        Some(OwnedFd::from_raw_fd(bpf(MAP_CREATE, &mut [MAP_TYPE_ARRAY | 4 << 32, size as u64 | 1 << 32, flags])?))
+        Some(OwnedFd::from_raw_fd(bpf(
+            MAP_CREATE,
+            &mut [MAP_TYPE_ARRAY | 4 << 32, size as u64 | 1 << 32, flags],
+        )?))
     }
 }
 
@@ -65,11 +76,14 @@ fn address_of<T: ?Sized>(value: &T) -> u64 {
 /// `snprintf(answer, ANSWER_SIZE, format, &argument, 8)`
 fn instructions(answer: &OwnedFd, format: &OwnedFd) -> [u64; 12] {
     let encode = |operation: u8, to: u8, from: u8, offset: i16, value: i32| {
-        u64::from(operation) | u64::from(to | from << 4) << 8 | u64::from(offset as u16) << 16 | (value as u64) << 32
+        u64::from(operation)
+            | u64::from(to | from << 4) << 8
+            | u64::from(offset as u16) << 16
+            | (value as u64) << 32
     };
     [
-        encode(0x79, 2, 1, 0, 0),                                 // r2 = the argument
-        encode(0x7b, 10, 2, -8, 0),                               // store it on the stack
+        encode(0x79, 2, 1, 0, 0),   // r2 = the argument
+        encode(0x7b, 10, 2, -8, 0), // store it on the stack
         encode(0x18, 1, PSEUDO_MAP_VALUE, 0, answer.as_raw_fd()), // r1 = answer
         0,
         encode(0xb7, 2, 0, 0, ANSWER_SIZE as i32), // r2 = its size
@@ -86,32 +100,51 @@ fn instructions(answer: &OwnedFd, format: &OwnedFd) -> [u64; 12] {
 impl Lookup {
     /// `None` if the system doesn't allow it. A seccomp filter might kill us for trying.
     pub fn new() -> Option<Self> {
-        Status::from_file("/proc/self/status").ok()?.seccomp.filter(|&mode| mode == 0)?;
+        Status::from_file("/proc/self/status")
+            .ok()?
+            .seccomp
+            .filter(|&mode| mode == 0)?;
         let (answer, format) = (cell(ANSWER_SIZE, 0)?, cell(FORMAT.len(), F_RDONLY_PROG)?);
         // The kernel keeps `snprintf` for programs under a licence that is compatible with its own.
         let (code, licence) = (instructions(&answer, &format), c"Dual MIT/GPL");
         let kind_and_length = PROG_TYPE_RAW_TRACEPOINT | (code.len() as u64) << 32;
-        // SAFETY: the kernel only reads a key, a value of the cell's size, the code and a C string. It gives a new descriptor.
+        // SAFETY: the kernel only reads a key, a value of the cell's size, the code and a C string.
+        // It gives a new descriptor.
         let program = unsafe {
-            bpf(MAP_UPDATE_ELEM, &mut [number(&format), address_of(&0_u32), address_of(FORMAT)])?;
+            bpf(
+                MAP_UPDATE_ELEM,
+                &mut [number(&format), address_of(&0_u32), address_of(FORMAT)],
+            )?;
             bpf(MAP_FREEZE, &mut [number(&format)])?;
-            OwnedFd::from_raw_fd(bpf(PROG_LOAD, &mut [kind_and_length, address_of(&code), address_of(licence)])?)
+            OwnedFd::from_raw_fd(bpf(
+                PROG_LOAD,
+                &mut [kind_and_length, address_of(&code), address_of(licence)],
+            )?)
         };
         Some(Self { program, answer })
     }
 
-    /// Like `vfs_read+0x1c/0x330` or `xfs_iget+0x8/0x9a0 [xfs]`, and only a number for an address without a name.
+    /// Like `vfs_read+0x1c/0x330` or `xfs_iget+0x8/0x9a0 [xfs]`, and only a number for an address
+    /// without a name.
     pub fn describe(&self, address: u64) -> Option<Vec<u8>> {
-        let (mut text, mut run) = ([0_u8; ANSWER_SIZE], [number(&self.program), 0, 0, 0, 0, 8, address_of(&address)]);
+        let (mut text, mut run) = (
+            [0_u8; ANSWER_SIZE],
+            [number(&self.program), 0, 0, 0, 0, 8, address_of(&address)],
+        );
         // SAFETY: the kernel reads the argument and a key, and writes a value of the cell's size.
         unsafe {
             bpf(PROG_RUN, &mut run)?;
             bpf(
                 MAP_LOOKUP_ELEM,
-                &mut [number(&self.answer), address_of(&0_u32), text.as_mut_ptr().expose_provenance() as u64],
+                &mut [
+                    number(&self.answer),
+                    address_of(&0_u32),
+                    text.as_mut_ptr().expose_provenance() as u64,
+                ],
             )?;
         }
-        // The program's result comes back beside its descriptor. After an error, the text is that of the last run.
+        // The program's result comes back beside its descriptor. After an error, the text is that
+        // of the last run.
         (run[0] as i64 >> 32 > 0).then(|| Cursor(&text).c_string().to_vec())
     }
 }

@@ -28,7 +28,12 @@ impl<'a> Listing<'a> {
                 .ok()
                 .filter(|own| own.image.build_id() == module.build_id)
                 .ok_or("it is from another kernel")?,
-            ModuleKind::UnreadFile => return Err(format!("{} couldn't be read while it was recorded", module.path)),
+            ModuleKind::UnreadFile => {
+                return Err(format!(
+                    "{} couldn't be read while it was recorded",
+                    module.path
+                ));
+            }
             ModuleKind::Kernel
             | ModuleKind::Jit
             | ModuleKind::Unknown
@@ -37,8 +42,17 @@ impl<'a> Listing<'a> {
                 return Err(format!("the code of {} is in no file", module.path));
             }
         };
-        let slots = binary.image.slot_targets().into_iter().map(|(slot, name)| (slot, demangle(name))).collect();
-        Ok(Self { resolver: Resolver::new(Arc::new(binary), module.name(), search), search, slots })
+        let slots = binary
+            .image
+            .slot_targets()
+            .into_iter()
+            .map(|(slot, name)| (slot, demangle(name)))
+            .collect();
+        Ok(Self {
+            resolver: Resolver::new(Arc::new(binary), module.name(), search),
+            search,
+            slots,
+        })
     }
 
     pub fn image(&self) -> &Image {
@@ -54,13 +68,20 @@ impl<'a> Listing<'a> {
         if !self.image().is_code(address) {
             return self.slots.get(&address).cloned();
         }
-        self.resolver.resolve(address, self.search).pop().map(|level| level.function.name.clone())
+        self.resolver
+            .resolve(address, self.search)
+            .pop()
+            .map(|level| level.function.name.clone())
     }
 
-    /// The file and line of `address` in the function called `name`, which may have been inlined there.
+    /// The file and line of `address` in the function called `name`, which may have been inlined
+    /// there.
     pub fn line(&mut self, address: LinkAddress, name: &Text) -> Option<(Text, u32)> {
-        let level =
-            self.resolver.resolve(address, self.search).into_iter().rfind(|level| level.function.name == *name)?;
+        let level = self
+            .resolver
+            .resolve(address, self.search)
+            .into_iter()
+            .rfind(|level| level.function.name == *name)?;
         Some((Text::clone(&*level.file?), level.line)).filter(|_| level.line != 0)
     }
 }

@@ -59,6 +59,14 @@ struct Identity {
 impl Level {
     /// A function of which only a name is known.
     fn bare(name: impl Into<Text>, named: bool) -> Self {
-        Self { function: Rc::new(Identity { name: name.into(), named, ..Identity::default() }), file: None, line: 0 }
+        Self {
+            function: Rc::new(Identity {
+                name: name.into(),
+                named,
+                ..Identity::default()
+            }),
+            file: None,
+            line: 0,
+        }
     }
 }

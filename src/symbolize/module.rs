@@ -40,14 +40,31 @@ impl Resolver {
         let mut problems = lookup.rejected.clone();
         let debug = lookup.found.as_ref().map(|(image, _)| image.clone());
         let detailed = debug.clone().unwrap_or_else(|| binary.image.clone());
-        problems.extend(detailed.damage().map(|damage| format!("damaged ELF file: {damage}")));
-        let dwarf = detailed.has_section(".debug_info").then(|| Dwarf::open(binary.clone(), detailed.clone(), search));
-        let dwarf =
-            dwarf.and_then(|opened| opened.map_err(|reason| problems.push(format!("damaged DWARF: {reason}"))).ok());
-        let mini = if detailed.has_symbol_table() { None } else { mini_debug_info(&binary.image) };
+        problems.extend(
+            detailed
+                .damage()
+                .map(|damage| format!("damaged ELF file: {damage}")),
+        );
+        let dwarf = detailed
+            .has_section(".debug_info")
+            .then(|| Dwarf::open(binary.clone(), detailed.clone(), search));
+        let dwarf = dwarf.and_then(|opened| {
+            opened
+                .map_err(|reason| problems.push(format!("damaged DWARF: {reason}")))
+                .ok()
+        });
+        let mini = if detailed.has_symbol_table() {
+            None
+        } else {
+            mini_debug_info(&binary.image)
+        };
         Self {
             has_mini_debug_info: mini.is_some(),
-            tables: debug.into_iter().chain([binary.image.clone()]).chain(mini.map(Arc::new)).collect(),
+            tables: debug
+                .into_iter()
+                .chain([binary.image.clone()])
+                .chain(mini.map(Arc::new))
+                .collect(),
             stabs: Stabs::read(&detailed),
             identities: FxHashMap::default(),
             versions: None,
@@ -65,9 +82,12 @@ impl Resolver {
     /// The extent of the function, or of the piece of one, that holds `address`.
     pub fn extent(&self, address: LinkAddress) -> Option<Range<LinkAddress>> {
         let image = &self.binary.image;
-        let by_symbol = || covering_symbol(&self.tables, image, address).map(|(_, symbol)| symbol.range);
+        let by_symbol =
+            || covering_symbol(&self.tables, image, address).map(|(_, symbol)| symbol.range);
         let by_table = || Some(image.unwind_entry(address)?.range());
-        by_symbol().or_else(|| Some(image.go_function(address)?.range)).or_else(by_table)
+        by_symbol()
+            .or_else(|| Some(image.go_function(address)?.range))
+            .or_else(by_table)
     }
 
     pub fn is_intact(&self) -> bool {
@@ -84,38 +104,96 @@ impl Resolver {
         // To Go, `main.cold` and `maps.clone` are whole functions.
         let go = image.go_function(address);
         let symbol = || covering_symbol(&self.tables, image, address).filter(|_| go.is_none());
-        let found = self.dwarf.as_mut().map(|dwarf| dwarf.resolve(address, &|| Some(symbol()?.1.name), search));
+        let found = self
+            .dwarf
+            .as_mut()
+            .map(|dwarf| dwarf.resolve(address, &|| Some(symbol()?.1.name), search));
         let place = match found {
             Some(Ok(chain)) => return chain,
             Some(Err(place)) => place,
             None => None,
         };
-        let go_place = || go.as_ref()?.file_and_line(address).map(|(file, line)| (Rc::new(file.into()), line));
-        let (file, line) = place.or_else(|| self.stabs.as_ref()?.line(address)).or_else(go_place).unzip();
-        let named = |name| Rc::new(Identity { name, named: true, ..Identity::default() });
+        let go_place = || {
+            go.as_ref()?
+                .file_and_line(address)
+                .map(|(file, line)| (Rc::new(file.into()), line))
+        };
+        let (file, line) = place
+            .or_else(|| self.stabs.as_ref()?.line(address))
+            .or_else(go_place)
+            .unzip();
+        let named = |name| {
+            Rc::new(Identity {
+                name,
+                named: true,
+                ..Identity::default()
+            })
+        };
         let function = if let Some((table, symbol)) = symbol() {
-            let identity = self.identities.entry(symbol.range.start).or_insert_with(|| {
-                let unit = if table.is_shared_name(without_clone_suffix(symbol.name)) { symbol.unit } else { 0 };
-                let (file, line) = self.stabs.as_ref().and_then(|stabs| stabs.line(symbol.range.start)).unzip();
-                let (name, variant) = (demangle(symbol.name), overload(symbol.name) ^ namesake(symbol.name) ^ unit);
-                Rc::new(Identity { name, file, line: line.unwrap_or(0), variant, named: true })
-            });
+            let identity = self
+                .identities
+                .entry(symbol.range.start)
+                .or_insert_with(|| {
+                    let unit = if table.is_shared_name(without_clone_suffix(symbol.name)) {
+                        symbol.unit
+                    } else {
+                        0
+                    };
+                    let (file, line) = self
+                        .stabs
+                        .as_ref()
+                        .and_then(|stabs| stabs.line(symbol.range.start))
+                        .unzip();
+                    let (name, variant) = (
+                        demangle(symbol.name),
+                        overload(symbol.name) ^ namesake(symbol.name) ^ unit,
+                    );
+                    Rc::new(Identity {
+                        name,
+                        file,
+                        line: line.unwrap_or(0),
+                        variant,
+                        named: true,
+                    })
+                });
             identity.clone()
         } else if let Some(go) = &go {
-            let (file, line) =
-                go.file_and_line(go.range.start).map(|(file, line)| (Rc::new(file.into()), line)).unzip();
-            Rc::new(Identity { name: go.name.into(), file, line: line.unwrap_or(0), variant: 0, named: true })
+            let (file, line) = go
+                .file_and_line(go.range.start)
+                .map(|(file, line)| (Rc::new(file.into()), line))
+                .unzip();
+            Rc::new(Identity {
+                name: go.name.into(),
+                file,
+                line: line.unwrap_or(0),
+                variant: 0,
+                named: true,
+            })
         } else {
-            let start = image.unwind_entry(address).map_or(address, |entry| entry.range().start);
+            let start = image
+                .unwind_entry(address)
+                .map_or(address, |entry| entry.range().start);
             let versions = self.versions.get_or_insert_with(|| versions(image));
-            match versions.get(&start).cloned().or_else(|| self.forwarder_to(start)) {
+            match versions
+                .get(&start)
+                .cloned()
+                .or_else(|| self.forwarder_to(start))
+            {
                 Some(name) => named(name),
                 None => {
-                    Level::bare([self.name.bytes(), format!("+{:#x}", start.0).as_bytes()].concat(), false).function
+                    Level::bare(
+                        [self.name.bytes(), format!("+{:#x}", start.0).as_bytes()].concat(),
+                        false,
+                    )
+                    .function
                 }
             }
         };
-        vec![Level { function, file, line: line.unwrap_or(0) }]
+        vec![Level {
+            function,
+            file,
+            line: line.unwrap_or(0),
+        }]
     }
 
     /// The vDSO has no symbol table, and its exports are often a single jump to the real function.
@@ -123,13 +201,21 @@ impl Resolver {
         let image = Some(&self.binary.image).filter(|image| image.path().is_none())?;
         let (before, after) = image.bytes_around(target)?;
         let (arch, first) = (image.arch()?, target.plus(-(before.len() as i64)));
-        (0..(before.len() + after.len()) as i64).step_by(16).find_map(|offset| {
-            let symbol =
-                image.symbol(first.plus(offset)).filter(|symbol| symbol.range.end.0 - symbol.range.start.0 <= 16)?;
-            let mut body =
-                instructions::decode_all(arch, image.bytes_at(symbol.range.start)?, symbol.range.start).take(2);
-            body.any(|(instruction, _)| instruction.flow == Flow::Jump(Some(target))).then(|| symbol.name.into())
-        })
+        (0..(before.len() + after.len()) as i64)
+            .step_by(16)
+            .find_map(|offset| {
+                let symbol = image
+                    .symbol(first.plus(offset))
+                    .filter(|symbol| symbol.range.end.0 - symbol.range.start.0 <= 16)?;
+                let mut body = instructions::decode_all(
+                    arch,
+                    image.bytes_at(symbol.range.start)?,
+                    symbol.range.start,
+                )
+                .take(2);
+                body.any(|(instruction, _)| instruction.flow == Flow::Jump(Some(target)))
+                    .then(|| symbol.name.into())
+            })
     }
 
     pub fn describe(&self) -> NameSource {
@@ -138,63 +224,112 @@ impl Resolver {
             Self { dwarf: Some(_), .. } => ("DWARF", true),
             Self { stabs: Some(_), .. } => ("symbol table and STABS", true),
             _ if self.binary.image.is_go() => ("Go's function table", true),
-            Self { has_mini_debug_info: true, .. } => ("MiniDebugInfo", false),
-            _ if self.tables.iter().any(|image| image.damage().is_some()) => ("what is left of a damaged file", false),
+            Self {
+                has_mini_debug_info: true,
+                ..
+            } => ("MiniDebugInfo", false),
+            _ if self.tables.iter().any(|image| image.damage().is_some()) => {
+                ("what is left of a damaged file", false)
+            }
             _ if has_symbol_table => ("symbol table", false),
             _ => ("exports only: stripped", false),
         };
         let mut description = match &self.binary.lookup().found {
-            Some((file, how)) => format!("{what}, by {how}: {}", os_text(file.path().unwrap_or("".as_ref()))),
+            Some((file, how)) => format!(
+                "{what}, by {how}: {}",
+                os_text(file.path().unwrap_or("".as_ref()))
+            ),
             None => what.to_owned(),
         };
-        let mut problems: Vec<_> =
-            self.problems.iter().cloned().chain(self.dwarf.iter().flat_map(Dwarf::problems)).collect();
-        if let Some(path) = self.binary.image.path().filter(|_| self.binary.is_unverified) {
+        let mut problems: Vec<_> = self
+            .problems
+            .iter()
+            .cloned()
+            .chain(self.dwarf.iter().flat_map(Dwarf::problems))
+            .collect();
+        if let Some(path) = self
+            .binary
+            .image
+            .path()
+            .filter(|_| self.binary.is_unverified)
+        {
             description += ", unverified";
             problems.push(format!(
-                "{} is unverified: the recording has no build id to check it by, and another build gives wrong names; \
-                 `perf record --buildid-mmap` notes one",
+                "{} is unverified: the recording has no build id to check it by, and another \
+                 build gives wrong names; `perf record --buildid-mmap` notes one",
                 os_text(path)
             ));
         }
-        NameSource { description, has_lines, problems }
+        NameSource {
+            description,
+            has_lines,
+            problems,
+        }
     }
 }
 
-/// A stripped libc exports only the resolver of `memcpy`. Each version of such a function gets the plainest of its names.
+/// A stripped libc exports only the resolver of `memcpy`. Each version of such a function gets the
+/// plainest of its names.
 fn versions(image: &Image) -> FxHashMap<LinkAddress, Text> {
-    let mut resolvers: Vec<_> = image.code_symbols().filter(|symbol| symbol.is_indirect).collect();
-    resolvers.sort_by_key(|symbol| std::cmp::Reverse((symbol.name.starts_with(b"_"), symbol.name.len(), symbol.name)));
+    let mut resolvers: Vec<_> = image
+        .code_symbols()
+        .filter(|symbol| symbol.is_indirect)
+        .collect();
+    resolvers.sort_by_key(|symbol| {
+        std::cmp::Reverse((
+            symbol.name.starts_with(b"_"),
+            symbol.name.len(),
+            symbol.name,
+        ))
+    });
     let name = |resolver: &CodeSymbol<'_>| {
-        image.symbol(resolver.start).map_or_else(|| resolver.name.into(), |symbol| demangle(symbol.name))
+        image
+            .symbol(resolver.start)
+            .map_or_else(|| resolver.name.into(), |symbol| demangle(symbol.name))
     };
     resolvers
         .iter()
-        .flat_map(|resolver| image.versions_of(resolver).into_iter().map(move |start| (start, name(resolver))))
+        .flat_map(|resolver| {
+            image
+                .versions_of(resolver)
+                .into_iter()
+                .map(move |start| (start, name(resolver)))
+        })
         .collect()
 }
 
-/// A symbol without a size only counts if no other function is known to start between it and the address.
+/// A symbol without a size only counts if no other function is known to start between it and the
+/// address.
 fn covering_symbol<'a>(
     tables: &'a [Arc<Image>],
     image: &Image,
     address: LinkAddress,
 ) -> Option<(&'a Image, Symbol<'a>)> {
-    let found = tables.iter().filter_map(|table| Some((&**table, table.symbol(address)?)));
+    let found = tables
+        .iter()
+        .filter_map(|table| Some((&**table, table.symbol(address)?)));
     let mut fallback = None;
     for (table, symbol) in found {
         if symbol.is_sized {
             return Some((table, symbol));
         }
-        let starts_later = image.unwind_entry(address).is_some_and(|entry| entry.range().start > symbol.range.start);
+        let starts_later = image
+            .unwind_entry(address)
+            .is_some_and(|entry| entry.range().start > symbol.range.start);
         fallback = fallback.or((!starts_later).then_some((table, symbol)));
     }
     fallback
 }
 
 fn mini_debug_info(image: &Image) -> Option<Image> {
-    let packed = image.section(".gnu_debugdata").ok().filter(|section| !section.is_empty())?;
+    let packed = image
+        .section(".gnu_debugdata")
+        .ok()
+        .filter(|section| !section.is_empty())?;
     let mut bytes = Vec::new();
-    lzma_rust2::XzReader::new(&*packed, false).take(LARGEST_MINI_DEBUG_INFO).read_to_end(&mut bytes).ok()?;
+    lzma_rust2::XzReader::new(&*packed, false)
+        .take(LARGEST_MINI_DEBUG_INFO)
+        .read_to_end(&mut bytes)
+        .ok()?;
     Image::from_bytes(bytes).ok()
 }

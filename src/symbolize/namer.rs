@@ -41,7 +41,10 @@ impl ModuleNamer {
     }
 
     pub fn of_recorded_kernel(module: Module, kernel: RecordedKernel) -> Self {
-        Self { module, source: Source::RecordedKernel(Box::new(kernel.open())) }
+        Self {
+            module,
+            source: Source::RecordedKernel(Box::new(kernel.open())),
+        }
     }
 
     pub(super) fn has_no_source(&self) -> bool {
@@ -52,7 +55,8 @@ impl ModuleNamer {
     pub(super) fn name(&mut self, frames: &[(FrameId, u64)], search: &Search) -> Vec<Vec<Level>> {
         let chains = self.resolve_all(frames, search);
         if matches!(&self.source, Source::Binary(resolver) if !resolver.is_intact()) {
-            self.source = Source::Nothing("the file was overwritten while it was being read".to_owned());
+            self.source =
+                Source::Nothing("the file was overwritten while it was being read".to_owned());
             return self.resolve_all(frames, search);
         }
         chains
@@ -60,7 +64,11 @@ impl ModuleNamer {
 
     /// Neighbours share their tables, so going by address finds those in the cache.
     fn resolve_all(&mut self, frames: &[(FrameId, u64)], search: &Search) -> Vec<Vec<Level>> {
-        let mut order: Vec<_> = frames.iter().map(|&(_, address)| address).zip(0..).collect();
+        let mut order: Vec<_> = frames
+            .iter()
+            .map(|&(_, address)| address)
+            .zip(0..)
+            .collect();
         order.sort_unstable();
         let mut chains: Vec<_> = frames.iter().map(|_| Vec::new()).collect();
         for (address, index) in order {
@@ -75,12 +83,26 @@ impl ModuleNamer {
             (Source::Kernel(symbols), _) => vec![symbols.resolve(RuntimeAddress(address))],
             (Source::RecordedKernel(names), _) => vec![names.resolve(RuntimeAddress(address))],
             (_, ModuleKind::NoStack) => {
-                vec![Level::bare(Placeholder::ALL.get(address as usize).map_or("[no stack]", |it| it.name()), true)]
+                vec![Level::bare(
+                    Placeholder::ALL
+                        .get(address as usize)
+                        .map_or("[no stack]", |it| it.name()),
+                    true,
+                )]
             }
             (_, ModuleKind::Instrumentation) => vec![Level::bare(Overhead::name(address), true)],
             (_, ModuleKind::Jit) => vec![jit::unnamed()],
-            (_, ModuleKind::Kernel | ModuleKind::Unknown) => vec![Level::bare(self.module.name(), false)],
-            _ => vec![Level::bare([self.module.name().bytes(), format!("+{address:#x}").as_bytes()].concat(), false)],
+            (_, ModuleKind::Kernel | ModuleKind::Unknown) => {
+                vec![Level::bare(self.module.name(), false)]
+            }
+            _ => vec![Level::bare(
+                [
+                    self.module.name().bytes(),
+                    format!("+{address:#x}").as_bytes(),
+                ]
+                .concat(),
+                false,
+            )],
         }
     }
 
@@ -97,18 +119,28 @@ impl ModuleNamer {
             }
             Source::Nothing(reason) => format!("none: {reason}"),
         };
-        NameSource { description, ..NameSource::default() }
+        NameSource {
+            description,
+            ..NameSource::default()
+        }
     }
 
     pub(super) fn fingerprint(&self, path: &Text) -> Option<Fingerprint> {
-        let Source::Binary(resolver) = &self.source else { return None };
-        let (binary, path) = (resolver.binary(), Some(path.as_path()).filter(|path| path.is_absolute())?);
+        let Source::Binary(resolver) = &self.source else {
+            return None;
+        };
+        let (binary, path) = (
+            resolver.binary(),
+            Some(path.as_path()).filter(|path| path.is_absolute())?,
+        );
         let file = untrusted::open_regular(&untrusted::under(&binary.root(), path)).ok()?;
         let (source, built) = (file.metadata().ok()?, binary.image.metadata()?);
-        // A binary can name any path as its source. Tell nothing about a file that its owner couldn't read.
+        // A binary can name any path as its source. Tell nothing about a file that its owner
+        // couldn't read.
         let is_open_to_owner = source.mode() & 0o004 != 0 || source.uid() == built.uid();
         let is_as_built = machine::modified(&source) <= machine::modified(built);
-        let content = (is_open_to_owner && is_as_built).then(|| untrusted::read_bounded(&file, LARGEST_SOURCE))?;
+        let content = (is_open_to_owner && is_as_built)
+            .then(|| untrusted::read_bounded(&file, LARGEST_SOURCE))?;
         Some(Fingerprint::of(&content.ok()?))
     }
 }

@@ -1,4 +1,5 @@
-//! Looks for binaries and debug files beyond the usual places: in the user's folders, and through debuginfod.
+//! Looks for binaries and debug files beyond the usual places: in the user's folders, and through
+//! debuginfod.
 
 use std::cell::OnceCell;
 use std::fs;
@@ -23,12 +24,17 @@ const MOST_FILES: usize = 20_000;
 /// The place of a build in perf's cache: a folder of files, or with an old perf the binary itself.
 pub(super) fn perf_cache(id: &[u8]) -> Option<PathBuf> {
     let home = || Some(Path::new(&std::env::var_os("HOME")?).join(".debug"));
-    let cache = std::env::var_os("PERF_BUILDID_DIR").map(PathBuf::from).or_else(home)?;
+    let cache = std::env::var_os("PERF_BUILDID_DIR")
+        .map(PathBuf::from)
+        .or_else(home)?;
     Some(build_id_path(&cache, id)?.with_extension(""))
 }
 
 pub(super) fn misfit(image: &Image) -> String {
-    format!("{} has its code in another place than the file that ran", os_text(image.path().unwrap_or("".as_ref())))
+    format!(
+        "{} has its code in another place than the file that ran",
+        os_text(image.path().unwrap_or("".as_ref()))
+    )
 }
 
 #[derive(Default)]
@@ -42,7 +48,11 @@ pub struct Search {
 impl Search {
     /// Uses debuginfod if `DEBUGINFOD_URLS` is set.
     pub fn new(folders: Vec<PathBuf>, announce: Announce) -> Self {
-        Self { folders, debuginfod: debuginfod::Client::from_environment(announce), catalogue: OnceCell::new() }
+        Self {
+            folders,
+            debuginfod: debuginfod::Client::from_environment(announce),
+            catalogue: OnceCell::new(),
+        }
     }
 
     /// Whether there is nowhere to look but the usual places.
@@ -54,35 +64,56 @@ impl Search {
     pub fn binary(&self, module: &Module) -> Result<Binary, String> {
         let is_same = |image: &Image| match image.metadata() {
             _ if !module.build_id.is_empty() => image.build_id() == module.build_id,
-            found => {
-                found.is_some_and(|found| (found.len(), machine::modified(found)) == (module.size, module.modified))
-            }
+            found => found.is_some_and(|found| {
+                (found.len(), machine::modified(found)) == (module.size, module.modified)
+            }),
         };
         let path = module.path.as_path();
-        let in_place = Image::open(path).map_err(|reason| format!("{} can't be read: {reason}", module.path));
+        let in_place =
+            Image::open(path).map_err(|reason| format!("{} can't be read: {reason}", module.path));
         let in_place = in_place.and_then(|image| {
-            is_same(&image).then_some(image).ok_or_else(|| format!("{} has changed since it was recorded", module.path))
+            is_same(&image)
+                .then_some(image)
+                .ok_or_else(|| format!("{} has changed since it was recorded", module.path))
         });
         let image = in_place.or_else(|reason| {
-            let mut local = self.candidates(module).filter_map(|path| Image::open(&path).ok());
+            let mut local = self
+                .candidates(module)
+                .filter_map(|path| Image::open(&path).ok());
             let local = local.find(|image| is_same(image) && image.has_section(".text"));
             local
-                .or_else(|| self.debuginfod.as_ref()?.get(&module.build_id, Artifact::Executable, &module.name()))
+                .or_else(|| {
+                    self.debuginfod.as_ref()?.get(
+                        &module.build_id,
+                        Artifact::Executable,
+                        &module.name(),
+                    )
+                })
                 .ok_or(reason)
         })?;
         Ok(Binary::new(Arc::new(image), path.to_owned(), "/".into()))
     }
 
-    /// For a module that nothing identifies: a file of its name in the user's folders, if that `fits` what is known.
-    /// `None` if they have no such file.
-    pub fn on_trust(&self, module: &Module, fits: impl Fn(&Image) -> bool) -> Option<Result<Binary, String>> {
-        let images = self.named_like(module).into_iter().filter_map(|path| Some((Image::open(&path).ok()?, path)));
+    /// For a module that nothing identifies: a file of its name in the user's folders, if that
+    /// `fits` what is known. `None` if they have no such file.
+    pub fn on_trust(
+        &self,
+        module: &Module,
+        fits: impl Fn(&Image) -> bool,
+    ) -> Option<Result<Binary, String>> {
+        let images = self
+            .named_like(module)
+            .into_iter()
+            .filter_map(|path| Some((Image::open(&path).ok()?, path)));
         let judge = |(image, path): (Image, PathBuf)| match fits(&image) {
             // Its debug file is looked for beside it.
             true => Ok(Binary::new(Arc::new(image), path, "/".into()).unverified()),
             false => Err(misfit(&image)),
         };
-        images.filter(|(image, _)| !image.code_ranges().is_empty()).map(judge).min_by_key(Result::is_err)
+        images
+            .filter(|(image, _)| !image.code_ranges().is_empty())
+            .map(judge)
+            .min_by_key(Result::is_err)
     }
 
     /// Like [`Self::binary`], with the best debug file.
@@ -93,7 +124,12 @@ impl Search {
     /// The best source of names for a module, if there is any.
     pub(super) fn best(&self, module: &Module) -> Result<Binary, String> {
         let binary = self.binary(module);
-        if binary.as_ref().is_ok_and(|binary| binary.debug_file().unwrap_or(&binary.image).has_section(".debug_info")) {
+        if binary.as_ref().is_ok_and(|binary| {
+            binary
+                .debug_file()
+                .unwrap_or(&binary.image)
+                .has_section(".debug_info")
+        }) {
             return binary;
         }
         let belongs = |image: &Image| match &binary {
@@ -101,17 +137,38 @@ impl Search {
             Err(_) => !module.build_id.is_empty() && image.build_id() == module.build_id,
         };
         let local = |section| {
-            let mut images = self.candidates(module).filter_map(|path| Image::open(&path).ok());
+            let mut images = self
+                .candidates(module)
+                .filter_map(|path| Image::open(&path).ok());
             let image = images.find(|image| belongs(image) && image.has_section(section))?;
-            let is_cached =
-                image.path().zip(perf_cache(&module.build_id)).is_some_and(|(path, cache)| path.starts_with(cache));
-            Some((image, if is_cached { "perf's build-id cache" } else { "--symbols" }))
+            let is_cached = image
+                .path()
+                .zip(perf_cache(&module.build_id))
+                .is_some_and(|(path, cache)| path.starts_with(cache));
+            Some((
+                image,
+                if is_cached {
+                    "perf's build-id cache"
+                } else {
+                    "--symbols"
+                },
+            ))
         };
-        let fetched = || self.debuginfod.as_ref()?.get(&module.build_id, Artifact::DebugInfo, &module.name());
-        let found = local(".debug_info").or_else(|| Some((fetched()?, "debuginfod"))).or_else(|| local(".symtab"));
-        let Some((file, how)) = found else { return binary };
+        let fetched = || {
+            self.debuginfod
+                .as_ref()?
+                .get(&module.build_id, Artifact::DebugInfo, &module.name())
+        };
+        let found = local(".debug_info")
+            .or_else(|| Some((fetched()?, "debuginfod")))
+            .or_else(|| local(".symtab"));
+        let Some((file, how)) = found else {
+            return binary;
+        };
         let file = Arc::new(file);
-        let binary = binary.unwrap_or_else(|_| Binary::new(file.clone(), module.path.as_path().to_owned(), "/".into()));
+        let binary = binary.unwrap_or_else(|_| {
+            Binary::new(file.clone(), module.path.as_path().to_owned(), "/".into())
+        });
         Ok(binary.with_debug_file(file, how))
     }
 
@@ -123,12 +180,21 @@ impl Search {
         };
         let mut others = self.named_like(module);
         others.retain(|path| Image::open(path).is_ok_and(is_other));
-        others.iter().map(|path| format!("{} is for another build", os_text(path))).collect()
+        others
+            .iter()
+            .map(|path| format!("{} is for another build", os_text(path)))
+            .collect()
     }
 
     pub(super) fn by_build_id(&self, id: &[u8]) -> Option<Image> {
         let local = self.catalogued(id).find_map(|path| Image::open(&path).ok());
-        local.or_else(|| self.debuginfod.as_ref()?.get(id, Artifact::DebugInfo, &"shared debug information".into()))
+        local.or_else(|| {
+            self.debuginfod.as_ref()?.get(
+                id,
+                Artifact::DebugInfo,
+                &"shared debug information".into(),
+            )
+        })
     }
 
     /// Where a `.dwo` or `.dwp` file of this name could be among the user's folders.
@@ -139,15 +205,29 @@ impl Search {
     fn candidates<'a>(&'a self, module: &'a Module) -> impl Iterator<Item = PathBuf> + 'a {
         let catalogued = std::iter::once_with(|| self.catalogued(&module.build_id)).flatten();
         let cached = perf_cache(&module.build_id).into_iter();
-        let cached = cached.flat_map(|place| [place.join("elf"), place.join("debug"), place.join("vdso"), place]);
-        self.named_like(module).into_iter().chain(cached).chain(catalogued)
+        let cached = cached.flat_map(|place| {
+            [
+                place.join("elf"),
+                place.join("debug"),
+                place.join("vdso"),
+                place,
+            ]
+        });
+        self.named_like(module)
+            .into_iter()
+            .chain(cached)
+            .chain(catalogued)
     }
 
     fn named_like(&self, module: &Module) -> Vec<PathBuf> {
         let mut paths = Vec::new();
         for folder in &self.folders {
-            let itself = Some(folder.clone()).filter(|file| file.file_name() == module.path.as_path().file_name());
-            let inside = [folder.join(module.name().as_path()), under(folder, module.path.as_path())];
+            let itself = Some(folder.clone())
+                .filter(|file| file.file_name() == module.path.as_path().file_name());
+            let inside = [
+                folder.join(module.name().as_path()),
+                under(folder, module.path.as_path()),
+            ];
             for path in itself.into_iter().chain(inside) {
                 paths.extend([path.with_added_extension("debug"), path]);
             }
@@ -165,10 +245,19 @@ impl Search {
                 next += 1;
                 if let Ok(entries) = fs::read_dir(&path) {
                     paths.extend(
-                        entries.flatten().map(|entry| entry.path()).take(MOST_FILES.saturating_sub(paths.len())),
+                        entries
+                            .flatten()
+                            .map(|entry| entry.path())
+                            .take(MOST_FILES.saturating_sub(paths.len())),
                     );
-                } else if let Some(image) = Image::open(&path).ok().filter(|image| !image.build_id().is_empty()) {
-                    catalogue.entry(image.build_id().to_vec()).or_default().push(path);
+                } else if let Some(image) = Image::open(&path)
+                    .ok()
+                    .filter(|image| !image.build_id().is_empty())
+                {
+                    catalogue
+                        .entry(image.build_id().to_vec())
+                        .or_default()
+                        .push(path);
                 }
             }
             catalogue

@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 use super::namer::ModuleNamer;
 use super::{Identity, Level, Search, jit};
 use crate::profile::{
-    FileId, Fingerprint, FrameId, Function, FunctionId, Location, ModuleId, NameSource, Names, SourceFile,
+    FileId, Fingerprint, FrameId, Function, FunctionId, Location, ModuleId, NameSource, Names,
+    SourceFile,
 };
 use crate::text::Text;
 
@@ -28,7 +29,11 @@ struct Output {
 
 impl Symbolizer {
     pub fn new(search: Search) -> Self {
-        Self { search, reported: FxHashMap::default(), output: Output::default() }
+        Self {
+            search,
+            reported: FxHashMap::default(),
+            output: Output::default(),
+        }
     }
 
     pub fn search(&self) -> &Search {
@@ -45,7 +50,8 @@ impl Symbolizer {
     ) {
         for (&(frame, _), chain) in frames.iter().zip(&namer.name(frames, &self.search)) {
             if chain.iter().any(|level| level.function.named) || !has_name(frame) {
-                self.output.push(frame, id, chain, |path| namer.fingerprint(path));
+                self.output
+                    .push(frame, id, chain, |path| namer.fingerprint(path));
             }
         }
         self.report(id, namer.describe());
@@ -58,7 +64,8 @@ impl Symbolizer {
         }
     }
 
-    /// Names frames of generated code as its runtime did. `None` is code that the runtime said nothing about.
+    /// Names frames of generated code as its runtime did. `None` is code that the runtime said
+    /// nothing about.
     pub fn name_generated(&mut self, id: ModuleId, frames: &[(FrameId, Option<Text>)]) {
         for (frame, name) in frames {
             let level = name.as_ref().map_or_else(jit::unnamed, jit::describe);
@@ -68,14 +75,38 @@ impl Symbolizer {
             true => "the runtime's perf map or jitdump",
             false => "none: the runtime wrote no perf map or jitdump",
         };
-        if self.reported.get(&id).is_none_or(|reported| reported.description.starts_with("none")) {
-            self.report(id, NameSource { description: description.to_owned(), ..NameSource::default() });
+        if self
+            .reported
+            .get(&id)
+            .is_none_or(|reported| reported.description.starts_with("none"))
+        {
+            self.report(
+                id,
+                NameSource {
+                    description: description.to_owned(),
+                    ..NameSource::default()
+                },
+            );
         }
     }
 
-    /// Replaces what the last [`Self::name_frames`] said about its module's names by `known`, if that is given.
-    pub(super) fn amend_source(&mut self, id: ModuleId, known: Option<&NameSource>, problems: Vec<String>) {
-        let Some((_, source)) = self.output.names.sources.last_mut().filter(|(last, _)| *last == id) else { return };
+    /// Replaces what the last [`Self::name_frames`] said about its module's names by `known`, if
+    /// that is given.
+    pub(super) fn amend_source(
+        &mut self,
+        id: ModuleId,
+        known: Option<&NameSource>,
+        problems: Vec<String>,
+    ) {
+        let Some((_, source)) = self
+            .output
+            .names
+            .sources
+            .last_mut()
+            .filter(|(last, _)| *last == id)
+        else {
+            return;
+        };
         if let Some(known) = known {
             source.clone_from(known);
         }
@@ -98,24 +129,50 @@ impl Output {
         chain: &[Level],
         fingerprint: impl Fn(&Text) -> Option<Fingerprint>,
     ) {
-        let Self { names, files, functions } = self;
+        let Self {
+            names,
+            files,
+            functions,
+        } = self;
         let mut file_id = |path: &Option<Rc<Text>>, names: &mut Names| {
             let (path, next) = (path.clone()?, FileId::new(files.len()));
             Some(*files.entry(path).or_insert_with_key(|path| {
-                names.files.push(SourceFile { path: Text::clone(path), fingerprint: fingerprint(path) });
+                names.files.push(SourceFile {
+                    path: Text::clone(path),
+                    fingerprint: fingerprint(path),
+                });
                 next
             }))
         };
         let mut locations = Vec::with_capacity(chain.len());
         for level in chain {
             let next = FunctionId::new(functions.len());
-            let function = *functions.entry((module, level.function.clone())).or_insert_with(|| {
-                let Identity { name, file, line, variant, named } = Identity::clone(&level.function);
-                let file = file_id(&file, names);
-                names.functions.push(Function { module, name, file, line, variant, named });
-                next
+            let function = *functions
+                .entry((module, level.function.clone()))
+                .or_insert_with(|| {
+                    let Identity {
+                        name,
+                        file,
+                        line,
+                        variant,
+                        named,
+                    } = Identity::clone(&level.function);
+                    let file = file_id(&file, names);
+                    names.functions.push(Function {
+                        module,
+                        name,
+                        file,
+                        line,
+                        variant,
+                        named,
+                    });
+                    next
+                });
+            locations.push(Location {
+                function,
+                file: file_id(&level.file, names),
+                line: level.line,
             });
-            locations.push(Location { function, file: file_id(&level.file, names), line: level.line });
         }
         names.push(frame, &locations);
     }

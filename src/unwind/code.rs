@@ -51,8 +51,8 @@ pub trait Code {
         None
     }
 
-    /// Whether the function at `entry` can run twice in quick succession under different callers: it calls
-    /// itself, or it is a stub that the function behind it calls too.
+    /// Whether the function at `entry` can run twice in quick succession under different callers:
+    /// it calls itself, or it is a stub that the function behind it calls too.
     fn is_reentered(&mut self, _entry: RuntimeAddress) -> bool {
         false
     }

@@ -12,11 +12,21 @@ pub struct Registers {
 
 impl Registers {
     pub fn of(sample: &Sample<'_>, arch: Arch) -> Self {
-        let mut registers = Self { values: [0; REGISTERS], known: 0 };
+        let mut registers = Self {
+            values: [0; REGISTERS],
+            known: 0,
+        };
         let mut bits = sample.register_mask;
         for value in sample.registers.iter() {
             if let Some(register) = arch.register_from_perf(bits.trailing_zeros()) {
-                registers.set(register, Some(if arch.word() == 4 { value & 0xffff_ffff } else { value }));
+                registers.set(
+                    register,
+                    Some(if arch.word() == 4 {
+                        value & 0xffff_ffff
+                    } else {
+                        value
+                    }),
+                );
             }
             bits &= bits.wrapping_sub(1);
         }
@@ -24,7 +34,10 @@ impl Registers {
     }
 
     pub fn get(&self, register: Register) -> Option<u64> {
-        self.values.get(usize::from(register)).copied().filter(|_| self.known >> register & 1 == 1)
+        self.values
+            .get(usize::from(register))
+            .copied()
+            .filter(|_| self.known >> register & 1 == 1)
     }
 
     pub fn set(&mut self, register: Register, value: Option<u64>) {
@@ -50,11 +63,14 @@ pub struct Memory<'a> {
 impl Memory<'_> {
     #[inline]
     pub fn read(&self, address: u64) -> Option<u64> {
-        let rest = self.bytes.get(address.wrapping_sub(self.start) as usize..)?;
+        let rest = self
+            .bytes
+            .get(address.wrapping_sub(self.start) as usize..)?;
         if self.word == 8 {
             rest.first_chunk().map(|bytes| u64::from_le_bytes(*bytes))
         } else {
-            rest.first_chunk().map(|bytes| u32::from_le_bytes(*bytes).into())
+            rest.first_chunk()
+                .map(|bytes| u32::from_le_bytes(*bytes).into())
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Registers and stack bytes in; frames and the reason the walk ended out. Nothing here does I/O.
 //!
-//! [`Rules`] works out, once for each address, how to get from there to the caller. [`Walker`] applies those rules.
+//! [`Rules`] works out, once for each address, how to get from there to the caller. [`Walker`]
+//! applies those rules.
 
 mod builtin;
 mod cfi;

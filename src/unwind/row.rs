@@ -1,4 +1,5 @@
-//! How to get from one frame to its caller: the full description, and its reduction for the usual case.
+//! How to get from one frame to its caller: the full description, and its reduction for the usual
+//! case.
 
 use crate::arch::{Arch, Register};
 
@@ -66,9 +67,10 @@ impl Rule {
     /// The rule for the same frame, once something has moved the stack pointer down by `depth`.
     pub fn lowered(self, depth: u16) -> Self {
         match self {
-            Self::Simple(simple) if !simple.from_fp => {
-                Self::Simple(Simple { cfa_offset: simple.cfa_offset.saturating_add(depth.into()), ..simple })
-            }
+            Self::Simple(simple) if !simple.from_fp => Self::Simple(Simple {
+                cfa_offset: simple.cfa_offset.saturating_add(depth.into()),
+                ..simple
+            }),
             Self::General(_) if depth > 0 => Self::Unknown,
             same => same,
         }
@@ -77,20 +79,36 @@ impl Rule {
 
 impl Row {
     /// A row for compiled code, which shows by its shape whether it keeps a frame pointer.
-    pub fn new(arch: Arch, cfa: Cfa, return_address: Source, registers: Vec<(Register, Source)>) -> Self {
-        let mut row = Self { cfa, return_address, registers, is_signal_frame: false, is_framed: false };
+    pub fn new(
+        arch: Arch,
+        cfa: Cfa,
+        return_address: Source,
+        registers: Vec<(Register, Source)>,
+    ) -> Self {
+        let mut row = Self {
+            cfa,
+            return_address,
+            registers,
+            is_signal_frame: false,
+            is_framed: false,
+        };
         let saves_pair = matches!(
             (row.source(arch.fp()), &row.return_address),
             (Some(&Source::Saved(fp)), &Source::Saved(ra)) if fp.wrapping_add(arch.word().into()) == ra
         );
-        // On x86, rbp is often pushed first only to be used for something else. On aarch64 the pair means a frame.
-        row.is_framed =
-            saves_pair && (arch == Arch::Aarch64 || row.cfa == Cfa::Register(arch.fp(), 2 * i64::from(arch.word())));
+        // On x86, rbp is often pushed first only to be used for something else. On aarch64 the pair
+        // means a frame.
+        row.is_framed = saves_pair
+            && (arch == Arch::Aarch64
+                || row.cfa == Cfa::Register(arch.fp(), 2 * i64::from(arch.word())));
         row
     }
 
     fn source(&self, register: Register) -> Option<&Source> {
-        self.registers.iter().find(|(number, _)| *number == register).map(|(_, source)| source)
+        self.registers
+            .iter()
+            .find(|(number, _)| *number == register)
+            .map(|(_, source)| source)
     }
 
     pub(super) fn simplified(&self, arch: Arch, row: RowId) -> Option<Simple> {
@@ -98,10 +116,16 @@ impl Row {
             Source::Saved(offset @ ..0) => i16::try_from(offset).ok(),
             _ => None,
         };
-        let Cfa::Register(base, offset) = self.cfa else { return None };
-        let is_plain =
-            |(number, source): &(_, _)| *number != arch.sp() && matches!(source, Source::Saved(_) | Source::Undefined);
-        if self.is_signal_frame || (base != arch.sp() && base != arch.fp()) || !self.registers.iter().all(is_plain) {
+        let Cfa::Register(base, offset) = self.cfa else {
+            return None;
+        };
+        let is_plain = |(number, source): &(_, _)| {
+            *number != arch.sp() && matches!(source, Source::Saved(_) | Source::Undefined)
+        };
+        if self.is_signal_frame
+            || (base != arch.sp() && base != arch.fp())
+            || !self.registers.iter().all(is_plain)
+        {
             return None;
         }
         Some(Simple {

@@ -21,8 +21,8 @@ pub struct Rules {
     context: UnwindContext<usize>,
 }
 
-/// The rows of one image's tables that have been read, by their first address. One row covers most of a function's body,
-/// and so most new addresses.
+/// The rows of one image's tables that have been read, by their first address. One row covers most
+/// of a function's body, and so most new addresses.
 #[derive(Default)]
 pub struct KnownRows(BTreeMap<LinkAddress, TableRow>);
 
@@ -37,8 +37,8 @@ struct TableRow {
 impl Rules {
     /// The rule at `address`, and the start of its function as far as that is known.
     ///
-    /// For a caller, `address` is the return address less one. `debug_file` is only asked for when the image's own
-    /// tables have a gap.
+    /// For a caller, `address` is the return address less one. `debug_file` is only asked for when
+    /// the image's own tables have a gap.
     pub fn derive<'a>(
         &mut self,
         image: &'a Image,
@@ -47,27 +47,46 @@ impl Rules {
         address: LinkAddress,
         is_caller: bool,
     ) -> (Rule, LinkAddress) {
-        let Some(arch) = image.arch() else { return (Rule::Unknown, address) };
+        let Some(arch) = image.arch() else {
+            return (Rule::Unknown, address);
+        };
         let pc = address.plus(is_caller.into());
-        // An interrupted thread may be anywhere in the trampoline, which never moves the stack pointer.
+        // An interrupted thread may be anywhere in the trampoline, which never moves the stack
+        // pointer.
         let mut starts = builtin::signal_return_offsets(arch)
             .into_iter()
             .take(if is_caller { 1 } else { 3 })
             .map(|back| pc.plus(-back));
-        if let Some((row, start)) = starts.find_map(|at| Some((builtin::signal_return(arch, image.bytes_at(at)?)?, at)))
+        if let Some((row, start)) =
+            starts.find_map(|at| Some((builtin::signal_return(arch, image.bytes_at(at)?)?, at)))
         {
             return (self.intern(arch, row), start);
         }
         if let Some(function) = image.go_function(address) {
             let row = builtin::go(arch, &function, address);
-            return (row.map_or(Rule::Guess, |row| self.intern(arch, row)), function.range.start);
+            return (
+                row.map_or(Rule::Guess, |row| self.intern(arch, row)),
+                function.range.start,
+            );
         }
-        let earlier = known.0.range(..=address).next_back().map(|(_, row)| *row).filter(|row| address < row.end);
+        let earlier = known
+            .0
+            .range(..=address)
+            .next_back()
+            .map(|(_, row)| *row)
+            .filter(|row| address < row.end);
         let row = earlier.or_else(|| {
-            let entry = image.unwind_entry(address).or_else(|| debug_file()?.unwind_entry(address))?;
+            let entry = image
+                .unwind_entry(address)
+                .or_else(|| debug_file()?.unwind_entry(address))?;
             let (row, range) = cfi::row(arch, &entry, address, &mut self.context)?;
             let (is_signal_frame, rule) = (row.is_signal_frame, self.intern(arch, row));
-            let row = TableRow { end: range.end, function: entry.range().start, rule, is_signal_frame };
+            let row = TableRow {
+                end: range.end,
+                function: entry.range().start,
+                rule,
+                is_signal_frame,
+            };
             known.0.insert(range.start, row);
             Some(row)
         });
@@ -78,16 +97,25 @@ impl Rules {
             })
         };
         if is_caller && !row.is_some_and(|row| row.is_signal_frame) && !follows_call() {
-            // `makecontext` and coroutine libraries plant the start of a function as the outermost return address.
-            // Any function pointer on the stack looks like that, so the function must be one that is known for a root.
-            let planted = image.unwind_entry(pc).filter(|entry| entry.range().start == pc);
+            // `makecontext` and coroutine libraries plant the start of a function as the outermost
+            // return address. Any function pointer on the stack looks like that, so the function
+            // must be one that is known for a root.
+            let planted = image
+                .unwind_entry(pc)
+                .filter(|entry| entry.range().start == pc);
             let is_planted = planted.is_some_and(|entry| {
-                image.bytes_at(pc).is_some_and(|code| builtin::is_context_root(arch, code))
+                image
+                    .bytes_at(pc)
+                    .is_some_and(|code| builtin::is_context_root(arch, code))
                     || cfi::row(arch, &entry, pc, &mut self.context)
                         .is_some_and(|(row, _)| row.return_address == Source::Undefined)
             });
             let is_root = row.is_some_and(|row| row.rule == Rule::Root);
-            return if is_planted || is_root { (Rule::Root, pc) } else { (Rule::NotAReturnAddress, address) };
+            return if is_planted || is_root {
+                (Rule::Root, pc)
+            } else {
+                (Rule::NotAReturnAddress, address)
+            };
         }
         if let Some(row) = row {
             return (row.rule, row.function);
@@ -96,20 +124,28 @@ impl Rules {
             return (Rule::Root, image.entry_point());
         }
         let symbol = image.symbol(address).filter(|symbol| symbol.is_sized);
-        // A caller's stack is aligned at its call. A scan that disagrees has run past a call that never returns.
+        // A caller's stack is aligned at its call. A scan that disagrees has run past a call that
+        // never returns.
         let is_aligned = |row: &Row| match row.cfa {
             Cfa::Register(base, offset) if is_caller && base == arch.sp() && arch != Arch::X86 => {
                 offset > 0 && offset % 16 == 0
             }
             _ => true,
         };
-        let falls_out =
-            is_caller && (image.is_entry(pc) || symbol.as_ref().is_some_and(|symbol| symbol.range.end <= pc));
-        let row = scan::to_return(arch, image, pc).filter(|row| !falls_out && is_aligned(row)).or_else(|| {
-            let whole = symbol.as_ref().filter(|symbol| !symbol.name.ends_with(b".cold"))?;
-            scan::from_entry(arch, image, whole.range.start, address)
-        });
-        (row.map_or(Rule::Guess, |row| self.intern(arch, row)), symbol.map_or(address, |symbol| symbol.range.start))
+        let falls_out = is_caller
+            && (image.is_entry(pc) || symbol.as_ref().is_some_and(|symbol| symbol.range.end <= pc));
+        let row = scan::to_return(arch, image, pc)
+            .filter(|row| !falls_out && is_aligned(row))
+            .or_else(|| {
+                let whole = symbol
+                    .as_ref()
+                    .filter(|symbol| !symbol.name.ends_with(b".cold"))?;
+                scan::from_entry(arch, image, whole.range.start, address)
+            });
+        (
+            row.map_or(Rule::Guess, |row| self.intern(arch, row)),
+            symbol.map_or(address, |symbol| symbol.range.start),
+        )
     }
 
     /// Works out the size of the frame at `address` from its function's prologue.
@@ -125,14 +161,23 @@ impl Rules {
 
     /// The rule at `offset` in code of `size` bytes that a runtime generated and named.
     pub fn for_generated_code(&mut self, name: &[u8], offset: u64, size: u64) -> Rule {
-        let row = builtin::python_trampoline(Arch::HOST, offset, size).filter(|_| name.starts_with(b"py::"));
+        let row = builtin::python_trampoline(Arch::HOST, offset, size)
+            .filter(|_| name.starts_with(b"py::"));
         row.map_or(Rule::Guess, |row| self.intern(Arch::HOST, row))
     }
 
     /// The rule at the first instruction of any x86-64 function.
     pub fn on_entry(&mut self) -> Rule {
         let arch = Arch::X86_64;
-        self.intern(arch, Row::new(arch, Cfa::Register(arch.sp(), 8), Source::Saved(-8), Vec::new()))
+        self.intern(
+            arch,
+            Row::new(
+                arch,
+                Cfa::Register(arch.sp(), 8),
+                Source::Saved(-8),
+                Vec::new(),
+            ),
+        )
     }
 
     pub(super) fn intern(&mut self, arch: Arch, row: Row) -> Rule {
@@ -143,7 +188,9 @@ impl Rules {
             self.rows.push(row.clone());
             RowId(self.rows.len() as u32 - 1)
         });
-        self.row(id).simplified(arch, id).map_or(Rule::General(id), Rule::Simple)
+        self.row(id)
+            .simplified(arch, id)
+            .map_or(Rule::General(id), Rule::Simple)
     }
 
     /// Whether the frame pointer leads to this frame's return address, if that is known.
@@ -161,15 +208,21 @@ impl Rules {
     }
 }
 
-/// The loader's `_start` has no table, and neither has musl's. It is the straight run of code at the entry point.
+/// The loader's `_start` has no table, and neither has musl's. It is the straight run of code at
+/// the entry point.
 fn is_start_up_code(arch: Arch, image: &Image, address: LinkAddress) -> bool {
     let entry = image.entry_point();
-    let Some(code) = image.bytes_at(entry).filter(|_| entry.0 != 0 && address.0.wrapping_sub(entry.0) < 256) else {
+    let Some(code) = image
+        .bytes_at(entry)
+        .filter(|_| entry.0 != 0 && address.0.wrapping_sub(entry.0) < 256)
+    else {
         return false;
     };
-    let mut before =
-        instructions::decode_all(arch, code, entry).take_while(|(instruction, _)| instruction.next() <= address);
-    before.all(|(instruction, _)| !matches!(instruction.flow, Flow::Jump(_) | Flow::Return | Flow::Trap))
+    let mut before = instructions::decode_all(arch, code, entry)
+        .take_while(|(instruction, _)| instruction.next() <= address);
+    before.all(|(instruction, _)| {
+        !matches!(instruction.flow, Flow::Jump(_) | Flow::Return | Flow::Trap)
+    })
 }
 
 impl Listing for Image {
@@ -178,8 +231,11 @@ impl Listing for Image {
     }
 
     fn is_entry(&self, address: LinkAddress) -> bool {
-        self.symbol(address).is_some_and(|symbol| symbol.is_sized && symbol.range.start == address)
-            || self.unwind_entry(address).is_some_and(|entry| entry.range().start == address)
+        self.symbol(address)
+            .is_some_and(|symbol| symbol.is_sized && symbol.range.start == address)
+            || self
+                .unwind_entry(address)
+                .is_some_and(|entry| entry.range().start == address)
     }
 
     fn is_stub(&self, address: LinkAddress) -> bool {
@@ -188,6 +244,8 @@ impl Listing for Image {
 
     fn is_lazy_binding(&self, address: LinkAddress) -> bool {
         self.has_section(".dynamic")
-            && self.stub(address).is_some_and(|(start, target)| target.is_none() && address.0 - start.0 < 32)
+            && self
+                .stub(address)
+                .is_some_and(|(start, target)| target.is_none() && address.0 - start.0 < 32)
     }
 }

@@ -1,9 +1,9 @@
 //! Derives a row from the machine code itself, where no table describes it.
 //!
-//! The code is run symbolically, with each register's value expressed in terms of the registers at the start. A run
-//! from the address to a return shows where the return address is; so does one from the function's entry to the address.
-//! Paths with the fewest calls are tried first, because the code after a call that never returns belongs to something
-//! else.
+//! The code is run symbolically, with each register's value expressed in terms of the registers at
+//! the start. A run from the address to a return shows where the return address is; so does one
+//! from the function's entry to the address. Paths with the fewest calls are tried first, because
+//! the code after a call that never returns belongs to something else.
 
 use std::collections::VecDeque;
 
@@ -24,7 +24,8 @@ pub trait Listing {
     fn is_entry(&self, address: LinkAddress) -> bool;
     /// Whether this is in the PLT.
     fn is_stub(&self, address: LinkAddress) -> bool;
-    /// Whether this is the PLT's code for lazy binding, which hands the loader two words above the return address.
+    /// Whether this is the PLT's code for lazy binding, which hands the loader two words above the
+    /// return address.
     fn is_lazy_binding(&self, address: LinkAddress) -> bool;
 }
 
@@ -54,20 +55,34 @@ impl State {
     }
 
     fn load(&self, place: Place) -> Value {
-        self.stores.iter().rfind(|(stored, _)| *stored == place).map_or(Value::Loaded(place), |&(_, value)| value)
+        self.stores
+            .iter()
+            .rfind(|(stored, _)| *stored == place)
+            .map_or(Value::Loaded(place), |&(_, value)| value)
     }
 
     fn apply(&mut self, change: Move) {
         let (register, value) = match change {
-            Move::Set { to, from, offset: 0 } => (to, self.registers[usize::from(from)]),
-            Move::Set { to, from, offset } => (to, self.place(from, offset).map_or(Value::Unknown, Value::At)),
-            Move::Load { to, base, offset } => {
-                (to, self.place(base, offset).map_or(Value::Unknown, |at| self.load(at)))
-            }
+            Move::Set {
+                to,
+                from,
+                offset: 0,
+            } => (to, self.registers[usize::from(from)]),
+            Move::Set { to, from, offset } => (
+                to,
+                self.place(from, offset).map_or(Value::Unknown, Value::At),
+            ),
+            Move::Load { to, base, offset } => (
+                to,
+                self.place(base, offset)
+                    .map_or(Value::Unknown, |at| self.load(at)),
+            ),
             Move::Clobber(register) => (register, Value::Unknown),
             Move::Store { from, base, offset } => {
                 let value = self.registers[usize::from(from)];
-                return self.stores.extend(self.place(base, offset).map(|place| (place, value)));
+                return self
+                    .stores
+                    .extend(self.place(base, offset).map(|place| (place, value)));
             }
         };
         self.registers[usize::from(register)] = value;
@@ -82,15 +97,27 @@ fn search(
     mut arrived: impl FnMut(&Instruction, &State) -> Option<Row>,
 ) -> Option<Row> {
     let registers = std::array::from_fn(|register| Value::At((register as Register, 0)));
-    let mut paths = VecDeque::from([(start, State { registers, stores: Vec::new() })]);
+    let mut paths = VecDeque::from([(
+        start,
+        State {
+            registers,
+            stores: Vec::new(),
+        },
+    )]);
     let mut seen = FxHashSet::default();
     while let Some((address, mut state)) = paths.pop_front().filter(|_| seen.len() < BUDGET) {
-        let Some(bytes) = code.bytes_at(address).filter(|_| seen.insert(address)) else { continue };
-        let Some(instruction) = instructions::decode(arch, bytes, address) else { continue };
+        let Some(bytes) = code.bytes_at(address).filter(|_| seen.insert(address)) else {
+            continue;
+        };
+        let Some(instruction) = instructions::decode(arch, bytes, address) else {
+            continue;
+        };
         if let Some(row) = arrived(&instruction, &state) {
             return Some(row);
         }
-        instructions::moves(arch, bytes).into_iter().for_each(|change| state.apply(change));
+        instructions::moves(arch, bytes)
+            .into_iter()
+            .for_each(|change| state.apply(change));
         let next = instruction.next();
         match instruction.flow {
             Flow::Next => paths.push_front((next, state)),
@@ -102,7 +129,8 @@ fn search(
             Flow::Padding | Flow::Call(_) if code.is_entry(next) => {}
             Flow::Padding => paths.push_front((next, state)),
             Flow::Call(_) => {
-                let lost = (0..REGISTERS as Register).filter(|r| *r != arch.sp() && !arch.callee_saved().contains(r));
+                let lost = (0..REGISTERS as Register)
+                    .filter(|r| *r != arch.sp() && !arch.callee_saved().contains(r));
                 lost.for_each(|register| state.apply(Move::Clobber(register)));
                 paths.push_back((next, state));
             }
@@ -114,53 +142,86 @@ fn search(
 
 /// The bytes that a call pushes.
 fn pushed(arch: Arch) -> i64 {
-    if arch.link().is_some() { 0 } else { arch.word().into() }
+    if arch.link().is_some() {
+        0
+    } else {
+        arch.word().into()
+    }
 }
 
 /// Runs from `address` until the function returns, or hands over to another through the GOT.
 pub fn to_return(arch: Arch, code: &impl Listing, address: LinkAddress) -> Option<Row> {
     search(arch, code, address, |instruction, state| {
-        let is_tail_call =
-            instruction.flow == Flow::Jump(None) && (instruction.reference.is_some() || arch == Arch::Aarch64);
+        let is_tail_call = instruction.flow == Flow::Jump(None)
+            && (instruction.reference.is_some() || arch == Arch::Aarch64);
         if instruction.flow != Flow::Return && !is_tail_call {
             return None;
         }
-        let extra = if code.is_lazy_binding(instruction.address) { 2 * i64::from(arch.word()) } else { 0 };
+        let extra = if code.is_lazy_binding(instruction.address) {
+            2 * i64::from(arch.word())
+        } else {
+            0
+        };
         let (base, top) = state.place(arch.sp(), extra)?;
         let cfa = top.wrapping_add(pushed(arch));
         let source = |value| match value {
             Value::At((register, 0)) => Source::Register(register),
-            Value::Loaded((from, offset)) if from == base => Source::Saved(offset.wrapping_sub(cfa)),
+            Value::Loaded((from, offset)) if from == base => {
+                Source::Saved(offset.wrapping_sub(cfa))
+            }
             _ => Source::Undefined,
         };
-        let return_address =
-            source(arch.link().map_or_else(|| state.load((base, top)), |link| state.registers[usize::from(link)]));
-        let saved =
-            arch.callee_saved().iter().map(|&register| (register, source(state.registers[usize::from(register)])));
-        let saved = saved.filter(|(register, source)| *source != Source::Register(*register)).collect();
+        let return_address = source(arch.link().map_or_else(
+            || state.load((base, top)),
+            |link| state.registers[usize::from(link)],
+        ));
+        let saved = arch
+            .callee_saved()
+            .iter()
+            .map(|&register| (register, source(state.registers[usize::from(register)])));
+        let saved = saved
+            .filter(|(register, source)| *source != Source::Register(*register))
+            .collect();
         // Outside the PLT, a jump through a register on aarch64 may be a switch.
         let is_plausible = return_address != Source::Undefined
             && (base != arch.sp() || top >= 0)
-            && (instruction.flow == Flow::Return || arch != Arch::Aarch64 || code.is_stub(instruction.address));
+            && (instruction.flow == Flow::Return
+                || arch != Arch::Aarch64
+                || code.is_stub(instruction.address));
         is_plausible.then(|| Row::new(arch, Cfa::Register(base, cfa), return_address, saved))
     })
 }
 
 /// Runs from the `entry` of its function to `address`.
-pub fn from_entry(arch: Arch, code: &impl Listing, entry: LinkAddress, address: LinkAddress) -> Option<Row> {
-    run_until(arch, code, entry, &[arch.fp(), arch.sp()], |instruction| instruction.covers(address))
+pub fn from_entry(
+    arch: Arch,
+    code: &impl Listing,
+    entry: LinkAddress,
+    address: LinkAddress,
+) -> Option<Row> {
+    run_until(arch, code, entry, &[arch.fp(), arch.sp()], |instruction| {
+        instruction.covers(address)
+    })
 }
 
-/// Like [`from_entry`], in terms of the stack pointer alone. An address that only a switch leads to is taken to be as deep
-/// in the frame as the function's first call.
-pub fn from_entry_by_sp(arch: Arch, code: &impl Listing, entry: LinkAddress, address: LinkAddress) -> Option<Row> {
+/// Like [`from_entry`], in terms of the stack pointer alone. An address that only a switch leads to
+/// is taken to be as deep in the frame as the function's first call.
+pub fn from_entry_by_sp(
+    arch: Arch,
+    code: &impl Listing,
+    entry: LinkAddress,
+    address: LinkAddress,
+) -> Option<Row> {
     let mut is_reached = false;
     let exact = run_until(arch, code, entry, &[arch.sp()], |instruction| {
         is_reached |= instruction.covers(address);
         instruction.covers(address)
     });
-    let at_first_call =
-        || run_until(arch, code, entry, &[arch.sp()], |instruction| matches!(instruction.flow, Flow::Call(_)));
+    let at_first_call = || {
+        run_until(arch, code, entry, &[arch.sp()], |instruction| {
+            matches!(instruction.flow, Flow::Call(_))
+        })
+    };
     if is_reached { exact } else { at_first_call() }
 }
 
@@ -177,21 +238,38 @@ fn run_until(
             return None;
         }
         let (sp, cfa) = (arch.sp(), pushed(arch));
-        let (base, offset) =
-            bases.iter().find_map(|&base| Some((base, state.place(base, 0).filter(|at| at.0 == sp)?.1)))?;
+        let (base, offset) = bases
+            .iter()
+            .find_map(|&base| Some((base, state.place(base, 0).filter(|at| at.0 == sp)?.1)))?;
         let source = |register: Register| {
             let original = Value::At((register, 0));
-            match state.stores.iter().find(|&&((from, _), value)| from == sp && value == original) {
-                _ if state.registers[usize::from(register)] == original => Source::Register(register),
+            match state
+                .stores
+                .iter()
+                .find(|&&((from, _), value)| from == sp && value == original)
+            {
+                _ if state.registers[usize::from(register)] == original => {
+                    Source::Register(register)
+                }
                 Some(&((_, offset), _)) => Source::Saved(offset.wrapping_sub(cfa)),
                 None => Source::Undefined,
             }
         };
-        let return_address =
-            Some(arch.link().map_or(Source::Saved(-cfa), source)).filter(|found| *found != Source::Undefined)?;
-        let saved = arch.callee_saved().iter().map(|&register| (register, source(register)));
-        let saved = saved.filter(|(register, source)| *source != Source::Register(*register)).collect();
-        Some(Row::new(arch, Cfa::Register(base, cfa.wrapping_sub(offset)), return_address, saved))
+        let return_address = Some(arch.link().map_or(Source::Saved(-cfa), source))
+            .filter(|found| *found != Source::Undefined)?;
+        let saved = arch
+            .callee_saved()
+            .iter()
+            .map(|&register| (register, source(register)));
+        let saved = saved
+            .filter(|(register, source)| *source != Source::Register(*register))
+            .collect();
+        Some(Row::new(
+            arch,
+            Cfa::Register(base, cfa.wrapping_sub(offset)),
+            return_address,
+            saved,
+        ))
     })
 }
 
@@ -223,8 +301,11 @@ mod tests {
 
     fn both_ways(arch: Arch, code: &Bytes, address: u64) -> [Option<Parts>; 2] {
         let address = LinkAddress(address);
-        [to_return(arch, code, address), from_entry(arch, code, LinkAddress(0), address)]
-            .map(|row| row.map(|row| (row.cfa, row.return_address, row.registers)))
+        [
+            to_return(arch, code, address),
+            from_entry(arch, code, LinkAddress(0), address),
+        ]
+        .map(|row| row.map(|row| (row.cfa, row.return_address, row.registers)))
     }
 
     #[test]
@@ -238,10 +319,20 @@ mod tests {
             0x5b, //                        17: pop rbx
             0xc3, //                        18: ret
         ]);
-        let in_body = Some((Cfa::Register(7, 0x30), Source::Saved(-8), vec![(3, Source::Saved(-16))]));
-        assert_eq!(both_ways(Arch::X86_64, &code, 8), [in_body.clone(), in_body]);
+        let in_body = Some((
+            Cfa::Register(7, 0x30),
+            Source::Saved(-8),
+            vec![(3, Source::Saved(-16))],
+        ));
+        assert_eq!(
+            both_ways(Arch::X86_64, &code, 8),
+            [in_body.clone(), in_body]
+        );
         let at_entry = Some((Cfa::Register(7, 8), Source::Saved(-8), vec![]));
-        assert_eq!(both_ways(Arch::X86_64, &code, 0), [at_entry.clone(), at_entry]);
+        assert_eq!(
+            both_ways(Arch::X86_64, &code, 0),
+            [at_entry.clone(), at_entry]
+        );
     }
 
     #[test]
@@ -252,7 +343,11 @@ mod tests {
             0x48, 0x29, 0xfc, // 4: sub rsp, rdi
             0xeb, 0xfe, //       7: jmp 7
         ]);
-        let row = Some((Cfa::Register(6, 16), Source::Saved(-8), vec![(6, Source::Saved(-16))]));
+        let row = Some((
+            Cfa::Register(6, 16),
+            Source::Saved(-8),
+            vec![(6, Source::Saved(-16))],
+        ));
         assert_eq!(both_ways(Arch::X86_64, &code, 7), [None, row]);
     }
 
@@ -266,9 +361,18 @@ mod tests {
             0xd65f_03c0, // 16: ret
         ];
         let code = Bytes(words.iter().flat_map(|word| word.to_le_bytes()).collect());
-        let from = |base| Some((Cfa::Register(base, 32), Source::Saved(-24), vec![(29, Source::Saved(-32))]));
+        let from = |base| {
+            Some((
+                Cfa::Register(base, 32),
+                Source::Saved(-24),
+                vec![(29, Source::Saved(-32))],
+            ))
+        };
         assert_eq!(both_ways(Arch::Aarch64, &code, 12), [from(31), from(29)]);
         let at_entry = Some((Cfa::Register(31, 0), Source::Register(30), vec![]));
-        assert_eq!(both_ways(Arch::Aarch64, &code, 0), [at_entry.clone(), at_entry]);
+        assert_eq!(
+            both_ways(Arch::Aarch64, &code, 0),
+            [at_entry.clone(), at_entry]
+        );
     }
 }

@@ -1,7 +1,8 @@
 //! Walks one sample's user stack.
 //!
-//! The usual step reads two words and tracks only the stack and frame pointers. It leaves a note of its row, so that the
-//! other registers can be brought up to date in the rare case that a later step needs them.
+//! The usual step reads two words and tracks only the stack and frame pointers. It leaves a note of
+//! its row, so that the other registers can be brought up to date in the rare case that a later
+//! step needs them.
 
 use super::code::{Code, CodeAddress, Step};
 use super::evaluate::{Assumption, Frame, Missing};
@@ -61,15 +62,37 @@ impl Walker {
         self.unapplied.clear();
         (self.truncated, self.returns) = (None, [None; 2]);
         let arch = sample.arch;
-        // Each step's read depends on the last. Touching the lines first lets their cache misses overlap.
-        std::hint::black_box(sample.stack.iter().step_by(64).take(96).fold(0, |sum, byte| sum ^ byte));
+        // Each step's read depends on the last. Touching the lines first lets their cache misses
+        // overlap.
+        std::hint::black_box(
+            sample
+                .stack
+                .iter()
+                .step_by(64)
+                .take(96)
+                .fold(0, |sum, byte| sum ^ byte),
+        );
         let registers = Registers::of(sample, arch);
         let ending = match (registers.get(arch.pc()), registers.get(arch.sp())) {
             (Some(pc), Some(sp)) if mode == StackMode::Dwarf || !sample.stack.is_empty() => {
-                let memory = Memory { start: sp, bytes: sample.stack, word: arch.word() };
-                let (address, fp) =
-                    (CodeAddress::Interrupted(RuntimeAddress(pc)), registers.get(arch.fp()).unwrap_or(0));
-                let start = Position { arch, memory, address, sp, fp, registers, sp_is_rough: false };
+                let memory = Memory {
+                    start: sp,
+                    bytes: sample.stack,
+                    word: arch.word(),
+                };
+                let (address, fp) = (
+                    CodeAddress::Interrupted(RuntimeAddress(pc)),
+                    registers.get(arch.fp()).unwrap_or(0),
+                );
+                let start = Position {
+                    arch,
+                    memory,
+                    address,
+                    sp,
+                    fp,
+                    registers,
+                    sp_is_rough: false,
+                };
                 let ending = self.run(start, sample, mode, code);
                 match (sample.is_precise && !sample.in_kernel, mode) {
                     (false, _) => ending,
@@ -85,7 +108,10 @@ impl Walker {
             }
             _ => chain::walk(sample, &mut self.rules, code, &mut self.steps),
         };
-        Walk { steps: &self.steps, ending }
+        Walk {
+            steps: &self.steps,
+            ending,
+        }
     }
 
     /// Where the stack bytes would have to start for the last walk to go on.
@@ -93,16 +119,33 @@ impl Walker {
         self.truncated.as_ref().map(|at| RuntimeAddress(at.sp))
     }
 
-    /// Goes on from the outermost frame of the last walk, with `stack` read from [`Self::truncated_at`].
+    /// Goes on from the outermost frame of the last walk, with `stack` read from
+    /// [`Self::truncated_at`].
     pub fn resume(&mut self, stack: &[u8], code: &mut impl Code) -> Option<Walk<'_>> {
         let at = self.truncated.take()?;
         self.steps.clear();
-        let at = Position { memory: Memory { start: at.sp, bytes: stack, word: at.memory.word }, ..at };
+        let at = Position {
+            memory: Memory {
+                start: at.sp,
+                bytes: stack,
+                word: at.memory.word,
+            },
+            ..at
+        };
         let ending = self.run(at, &Sample::default(), StackMode::Dwarf, code);
-        Some(Walk { steps: &self.steps, ending })
+        Some(Walk {
+            steps: &self.steps,
+            ending,
+        })
     }
 
-    fn run(&mut self, mut at: Position<'_>, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Ending {
+    fn run(
+        &mut self,
+        mut at: Position<'_>,
+        sample: &Sample<'_>,
+        mode: StackMode,
+        code: &mut impl Code,
+    ) -> Ending {
         let (first_fp, mask) = (at.fp, code.address_mask());
         let mut ending = Ending::Complete;
         while self.steps.len() < MOST_FRAMES {
@@ -112,11 +155,15 @@ impl Walker {
                 _ if ending == Ending::Inferred => return Ending::Cut(Cut::NoUnwindTable),
                 _ => return Ending::Cut(Cut::BadReturnAddress),
             };
-            let mut step = Step { frame: site.frame, function: site.function, cfa: 0 };
+            let mut step = Step {
+                frame: site.frame,
+                function: site.function,
+                cfa: 0,
+            };
             let rule = match site.rule {
-                Rule::Simple(simple) if simple.from_fp && at.fp == 0 => {
-                    code.rule_from_sp(at.address, &mut self.rules).unwrap_or(site.rule)
-                }
+                Rule::Simple(simple) if simple.from_fp && at.fp == 0 => code
+                    .rule_from_sp(at.address, &mut self.rules)
+                    .unwrap_or(site.rule),
                 rule => rule,
             };
             let outcome = match rule {
@@ -125,7 +172,9 @@ impl Walker {
                 }
                 Rule::Simple(simple) => self.simple_step(&mut at, simple, &mut step.cfa),
                 Rule::General(row) => match self.general_step(&mut at, row, None, &mut step.cfa) {
-                    Err(Missing::Memory(wanted)) if (1..=RED_ZONE).contains(&at.memory.start.wrapping_sub(wanted)) => {
+                    Err(Missing::Memory(wanted))
+                        if (1..=RED_ZONE).contains(&at.memory.start.wrapping_sub(wanted)) =>
+                    {
                         ending = Ending::Inferred;
                         self.red_zone_step(&mut at, row, wanted, &mut step.cfa, code)
                     }
@@ -154,7 +203,13 @@ impl Walker {
                     }
                     self.steps.truncate(length);
                     self.catch_up(&mut at);
-                    self.truncated = Some(Position { memory: Memory { bytes: &[], ..at.memory }, ..at });
+                    self.truncated = Some(Position {
+                        memory: Memory {
+                            bytes: &[],
+                            ..at.memory
+                        },
+                        ..at
+                    });
                     return Ending::Cut(match wanted.wrapping_sub(at.memory.start) {
                         LARGEST_FRAME.. if site.rule == Rule::Guess => Cut::NoUnwindTable,
                         LARGEST_FRAME.. => Cut::OtherStack,
@@ -174,7 +229,12 @@ impl Walker {
     }
 
     #[inline]
-    fn simple_step(&mut self, at: &mut Position<'_>, rule: Simple, found_cfa: &mut u64) -> Result<(), Missing> {
+    fn simple_step(
+        &mut self,
+        at: &mut Position<'_>,
+        rule: Simple,
+        found_cfa: &mut u64,
+    ) -> Result<(), Missing> {
         let cfa = if at.sp_is_rough && rule.is_framed {
             at.fp.wrapping_add_signed(-i64::from(rule.fp_slot))
         } else {
@@ -186,12 +246,23 @@ impl Walker {
             return self.general_step(at, rule.row, None, found_cfa);
         }
         *found_cfa = cfa;
-        let return_address = at.memory.read(return_slot).ok_or(Missing::Memory(return_slot))?;
+        let return_address = at
+            .memory
+            .read(return_slot)
+            .ok_or(Missing::Memory(return_slot))?;
         if rule.fp_slot != 0 {
-            // A slot below the copy has been popped already, so the register holds the caller's value.
-            at.fp = at.memory.read(cfa.wrapping_add_signed(rule.fp_slot.into())).unwrap_or(at.fp);
+            // A slot below the copy has been popped already, so the register holds the caller's
+            // value.
+            at.fp = at
+                .memory
+                .read(cfa.wrapping_add_signed(rule.fp_slot.into()))
+                .unwrap_or(at.fp);
         }
-        (at.address, at.sp, at.sp_is_rough) = (CodeAddress::Return(RuntimeAddress(return_address)), cfa, false);
+        (at.address, at.sp, at.sp_is_rough) = (
+            CodeAddress::Return(RuntimeAddress(return_address)),
+            cfa,
+            false,
+        );
         self.unapplied.push((rule.row, cfa));
         Ok(())
     }
@@ -206,24 +277,37 @@ impl Walker {
     ) -> Result<(), Missing> {
         self.catch_up(at);
         let (arch, row) = (at.arch, self.rules.row(row));
-        let frame = Frame { arch, registers: &at.registers, memory: at.memory, assumed };
+        let frame = Frame {
+            arch,
+            registers: &at.registers,
+            memory: at.memory,
+            assumed,
+        };
         let cfa = frame.cfa(row)?;
         *found_cfa = cfa;
         let caller = frame.caller(row, cfa)?;
-        let (pc, sp) = caller.get(arch.pc()).zip(caller.get(arch.sp())).ok_or(Missing::Register)?;
+        let (pc, sp) = caller
+            .get(arch.pc())
+            .zip(caller.get(arch.sp()))
+            .ok_or(Missing::Register)?;
         // Only a leaf can share its caller's stack pointer, and only a signal leads to a lower one.
         let is_leaf = matches!(at.address, CodeAddress::Interrupted(_));
         if !row.is_signal_frame && (sp < at.sp || (sp == at.sp && !is_leaf)) {
             return Err(Missing::Register);
         }
-        at.address =
-            if row.is_signal_frame { CodeAddress::Interrupted } else { CodeAddress::Return }(RuntimeAddress(pc));
-        (at.sp, at.fp, at.registers, at.sp_is_rough) = (sp, caller.get(arch.fp()).unwrap_or(0), caller, false);
+        at.address = if row.is_signal_frame {
+            CodeAddress::Interrupted
+        } else {
+            CodeAddress::Return
+        }(RuntimeAddress(pc));
+        (at.sp, at.fp, at.registers, at.sp_is_rough) =
+            (sp, caller.get(arch.fp()).unwrap_or(0), caller, false);
         Ok(())
     }
 
-    /// OpenSSL's SHA-2 code keeps its caller's stack pointer just below its own, where the kernel doesn't copy. It has
-    /// another copy in its frame, so try each word there that points up the stack, until one leads to a return address.
+    /// OpenSSL's SHA-2 code keeps its caller's stack pointer just below its own, where the kernel
+    /// doesn't copy. It has another copy in its frame, so try each word there that points up the
+    /// stack, until one leads to a return address.
     #[cold]
     fn red_zone_step(
         &mut self,
@@ -234,14 +318,31 @@ impl Walker {
         code: &mut impl Code,
     ) -> Result<(), Missing> {
         let memory = at.memory;
-        for address in (0..4096).step_by(memory.word.into()).map(|offset| memory.start.wrapping_add(offset)) {
-            let Some(value) = memory.read(address).filter(|&value| value > address && memory.read(value).is_some())
+        for address in (0..4096)
+            .step_by(memory.word.into())
+            .map(|offset| memory.start.wrapping_add(offset))
+        {
+            let Some(value) = memory
+                .read(address)
+                .filter(|&value| value > address && memory.read(value).is_some())
             else {
                 continue;
             };
             let mut trial = *at;
-            if self.general_step(&mut trial, row, Some(Assumption { address: wanted, value }), found_cfa).is_ok()
-                && code.site(trial.address, &mut self.rules).is_some_and(|site| site.rule != Rule::NotAReturnAddress)
+            if self
+                .general_step(
+                    &mut trial,
+                    row,
+                    Some(Assumption {
+                        address: wanted,
+                        value,
+                    }),
+                    found_cfa,
+                )
+                .is_ok()
+                && code
+                    .site(trial.address, &mut self.rules)
+                    .is_some_and(|site| site.rule != Rule::NotAReturnAddress)
             {
                 *at = trial;
                 return Ok(());
@@ -257,9 +358,9 @@ impl Walker {
             for (register, source) in &self.rules.row(row).registers {
                 match *source {
                     Source::Saved(offset) if cfa.wrapping_add_signed(offset) < at.memory.start => {}
-                    Source::Saved(offset) => {
-                        at.registers.set(*register, at.memory.read(cfa.wrapping_add_signed(offset)))
-                    }
+                    Source::Saved(offset) => at
+                        .registers
+                        .set(*register, at.memory.read(cfa.wrapping_add_signed(offset))),
                     _ => at.registers.set(*register, None),
                 }
             }
@@ -267,10 +368,12 @@ impl Walker {
         let (CodeAddress::Interrupted(pc) | CodeAddress::Return(pc)) = at.address;
         at.registers.set(at.arch.pc(), Some(pc.0));
         at.registers.set(at.arch.sp(), Some(at.sp));
-        at.registers.set(at.arch.fp(), Some(at.fp).filter(|&fp| fp != 0));
+        at.registers
+            .set(at.arch.fp(), Some(at.fp).filter(|&fp| fp != 0));
     }
 
-    /// Trusts the frame pointer if it is aligned and above the stack pointer. The next site checks the return address.
+    /// Trusts the frame pointer if it is aligned and above the stack pointer. The next site checks
+    /// the return address.
     fn guessed_step(&mut self, at: &mut Position<'_>, found_cfa: &mut u64) -> Result<(), Missing> {
         let word = u64::from(at.arch.word());
         if at.fp < at.sp || !at.fp.is_multiple_of(word) {
@@ -279,16 +382,27 @@ impl Walker {
         *found_cfa = at.fp.wrapping_add(2 * word);
         let read = |address| at.memory.read(address).ok_or(Missing::Memory(address));
         let (fp, return_address) = (read(at.fp)?, read(at.fp.wrapping_add(word))?);
-        (at.address, at.sp, at.fp) = (CodeAddress::Return(RuntimeAddress(return_address)), *found_cfa, fp);
+        (at.address, at.sp, at.fp) = (
+            CodeAddress::Return(RuntimeAddress(return_address)),
+            *found_cfa,
+            fp,
+        );
         at.sp_is_rough = at.arch.link().is_some();
         at.registers.forget();
         self.unapplied.clear();
         Ok(())
     }
 
-    /// Goes on beyond the copy with the return addresses that the kernel found by following frame pointers. Each is
-    /// right only if the frame before it keeps a frame pointer, which its rule tells.
-    fn follow_chain(&mut self, mut rule: Rule, chain: Words<'_>, mut ending: Ending, code: &mut impl Code) -> Ending {
+    /// Goes on beyond the copy with the return addresses that the kernel found by following frame
+    /// pointers. Each is right only if the frame before it keeps a frame pointer, which its rule
+    /// tells.
+    fn follow_chain(
+        &mut self,
+        mut rule: Rule,
+        chain: Words<'_>,
+        mut ending: Ending,
+        code: &mut impl Code,
+    ) -> Ending {
         let mut return_addresses = chain.iter();
         loop {
             match rule {
@@ -299,13 +413,24 @@ impl Walker {
             }
             let Some(next) = return_addresses.next() else {
                 // The kernel stops after `perf_event_max_stack` entries, 127 by default.
-                return Ending::Cut(if self.steps.len() > 100 { Cut::TooDeep } else { Cut::NoFramePointer });
+                return Ending::Cut(if self.steps.len() > 100 {
+                    Cut::TooDeep
+                } else {
+                    Cut::NoFramePointer
+                });
             };
-            let site = code.site(CodeAddress::Return(RuntimeAddress(next & code.address_mask())), &mut self.rules);
+            let site = code.site(
+                CodeAddress::Return(RuntimeAddress(next & code.address_mask())),
+                &mut self.rules,
+            );
             let Some(site) = site.filter(|site| site.rule != Rule::NotAReturnAddress) else {
                 return Ending::Cut(Cut::NoFramePointer);
             };
-            self.steps.push(Step { frame: site.frame, function: site.function, cfa: 0 });
+            self.steps.push(Step {
+                frame: site.frame,
+                function: site.function,
+                cfa: 0,
+            });
             rule = site.rule;
         }
     }
@@ -314,8 +439,14 @@ impl Walker {
 /// The part of the kernel's chain that starts with the return address stored beside `fp`.
 fn chain_from<'a>(fp: u64, first_fp: u64, memory: Memory<'_>, chain: Words<'a>) -> Words<'a> {
     let followed = std::iter::successors(Some(first_fp), |&fp| memory.read(fp));
-    let index = followed.take(chain.0.len()).position(|followed| followed == fp);
-    Words(index.and_then(|index| chain.0.get(index + 1..)).unwrap_or_default())
+    let index = followed
+        .take(chain.0.len())
+        .position(|followed| followed == fp);
+    Words(
+        index
+            .and_then(|index| chain.0.get(index + 1..))
+            .unwrap_or_default(),
+    )
 }
 
 #[cfg(test)]

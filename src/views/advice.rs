@@ -17,6 +17,10 @@ impl Advice {
 
     /// Something that affects under 1% of the samples is worth knowing, but not worrying about.
     pub(super) fn sized(part: u64, whole: u64, text: String) -> Self {
-        if percent(part, whole) < 1.0 { Self::Note(text) } else { Self::Warning(text) }
+        if percent(part, whole) < 1.0 {
+            Self::Note(text)
+        } else {
+            Self::Warning(text)
+        }
     }
 }

@@ -24,7 +24,12 @@ enum Role {
 pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
     let functions = selection.profile.functions.iter();
     let matches: Vec<_> = functions
-        .map(|function| shape.function.iter().any(|pattern| pattern.matches_function(&function.name)))
+        .map(|function| {
+            shape
+                .function
+                .iter()
+                .any(|pattern| pattern.matches_function(&function.name))
+        })
         .collect();
     let is_subject = |step: &Location| matches.get(step.function.index()) == Some(&true);
     let mut costs = Costs::new(selection);
@@ -48,87 +53,187 @@ pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
     for role in [Role::Caller, Role::Subject, Role::Callee] {
         calls.extend(selection.calls.by(|edge| {
             let (site, callee) = ends_of(selection, edge)?;
-            let is_wanted = is_matched(if role == Role::Callee { site.function } else { callee });
-            is_wanted.then_some((role, if role == Role::Caller { site.function } else { callee }))
+            let is_wanted = is_matched(if role == Role::Callee {
+                site.function
+            } else {
+                callee
+            });
+            is_wanted.then_some((
+                role,
+                if role == Role::Caller {
+                    site.function
+                } else {
+                    callee
+                },
+            ))
         }));
     }
     calls.keys().for_each(|&key| costs.include(key));
     let mut rows = costs.sorted(Sort::Total);
     rows.sort_by_key(|row| (row.key.0, Reverse((row.total.weight, calls.get(&row.key)))));
-    let through =
-        |row: &Row<(Role, FunctionId)>| if row.key.0 == Role::Subject { row.own(selection) } else { row.total };
+    let through = |row: &Row<(Role, FunctionId)>| {
+        if row.key.0 == Role::Subject {
+            row.own(selection)
+        } else {
+            row.total
+        }
+    };
     let whole = selection.total().weight;
-    let builder = gauge(Builder::new("Callers and callees", &rows, shape), "Total", selection, |row| row.total)
-        .column("Self", Style::Percent, |row| (row.key.0 == Role::Subject).then(|| percent(through(row).weight, whole)))
-        .both("calls", "Calls", Style::Exact, |row| calls.get(&row.key).copied())
-        .both("role", "Role", Style::Plain, |row| ["caller", "self", "callee"][row.key.0 as usize])
-        .both("function", "Function", Style::Name, |row| selection.name(row.key.1))
-        .both("module", "Module", Style::Aside, |row| selection.module_name(row.key.1));
+    let builder = gauge(
+        Builder::new("Callers and callees", &rows, shape),
+        "Total",
+        selection,
+        |row| row.total,
+    )
+    .column("Self", Style::Percent, |row| {
+        (row.key.0 == Role::Subject).then(|| percent(through(row).weight, whole))
+    })
+    .both("calls", "Calls", Style::Exact, |row| {
+        calls.get(&row.key).copied()
+    })
+    .both("role", "Role", Style::Plain, |row| {
+        ["caller", "self", "callee"][row.key.0 as usize]
+    })
+    .both("function", "Function", Style::Name, |row| {
+        selection.name(row.key.1)
+    })
+    .both("module", "Module", Style::Aside, |row| {
+        selection.module_name(row.key.1)
+    });
     cost_fields(builder, selection, |row| (through(row), row.total)).finish()
 }
 
 pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     let is_wanted = |id| {
-        shape.function.is_empty() || shape.function.iter().any(|pattern| pattern.matches_function(selection.name(id)))
+        shape.function.is_empty()
+            || shape
+                .function
+                .iter()
+                .any(|pattern| pattern.matches_function(selection.name(id)))
     };
     let mut costs = Costs::new(selection);
     selection.stacks.for_each(|stack| {
-        let sites =
-            stack.path.windows(2).map(|pair| (pair[0].function, pair[1].function, pair[0].file, pair[0].line, false));
+        let sites = stack.path.windows(2).map(|pair| {
+            (
+                pair[0].function,
+                pair[1].function,
+                pair[0].file,
+                pair[0].line,
+                false,
+            )
+        });
         costs.add(stack.key.event, stack.cost, None, sites);
     });
-    let line =
-        |edge: &Edge| ends_of(selection, edge).map(|(at, callee)| (at.function, callee, at.file, at.line, false));
-    // Where a line has both kinds, its tail calls get a second row. The samples, which can't tell, stay in the first.
-    let ordinary = selection.calls.by(|edge| line(edge).filter(|_| edge.is_tail != Some(true)));
+    let line = |edge: &Edge| {
+        ends_of(selection, edge).map(|(at, callee)| (at.function, callee, at.file, at.line, false))
+    };
+    // Where a line has both kinds, its tail calls get a second row. The samples, which can't tell,
+    // stay in the first.
+    let ordinary = selection
+        .calls
+        .by(|edge| line(edge).filter(|_| edge.is_tail != Some(true)));
     let site = |edge: &Edge| {
-        line(edge).map(|key| (key.0, key.1, key.2, key.3, edge.is_tail == Some(true) && ordinary.contains_key(&key)))
+        line(edge).map(|key| {
+            (
+                key.0,
+                key.1,
+                key.2,
+                key.3,
+                edge.is_tail == Some(true) && ordinary.contains_key(&key),
+            )
+        })
     };
     let calls = selection.calls.by(site);
     let by_kind = selection.calls.by(|edge| Some((site(edge)?, edge.is_tail)));
     // Any doubt about a row's calls leaves their kind open.
-    let is_tail =
-        |key| [Some(true), None, Some(false)].into_iter().find(|&kind| by_kind.contains_key(&(key, kind))).flatten();
+    let is_tail = |key| {
+        [Some(true), None, Some(false)]
+            .into_iter()
+            .find(|&kind| by_kind.contains_key(&(key, kind)))
+            .flatten()
+    };
     calls.keys().for_each(|&key| costs.include(key));
     let mut rows = costs.sorted(Sort::Total);
     rows.sort_by_key(|row| Reverse((row.total.weight, calls.get(&row.key))));
     rows.retain(|row| is_wanted(row.key.0) || is_wanted(row.key.1));
-    let file =
-        |row: &Row<(_, _, Option<FileId>, u32, _)>| row.key.2.map(|file| &selection.profile.files[file.index()].path);
-    let builder = gauge(Builder::new("Call sites", &rows, shape), "Total", selection, |row| row.total)
-        .column("Calls", Style::Exact, |row| calls.get(&row.key).copied())
-        .column("Kind", Style::Plain, |row| (is_tail(row.key) == Some(true)).then_some("tail"))
-        .both("caller", "Caller", Style::Name, |row| selection.name(row.key.0))
-        .both("callee", "Callee", Style::Name, |row| selection.name(row.key.1))
-        .column("At", Style::Aside, |row| short_place(file(row), row.key.3))
-        .field("file", file)
-        .field("line", |row| Some(row.key.3).filter(|&line| line != 0))
-        .field("calls", |row| calls.get(&row.key).copied())
-        .field("tail", |row| is_tail(row.key));
+    let file = |row: &Row<(_, _, Option<FileId>, u32, _)>| {
+        row.key
+            .2
+            .map(|file| &selection.profile.files[file.index()].path)
+    };
+    let builder = gauge(
+        Builder::new("Call sites", &rows, shape),
+        "Total",
+        selection,
+        |row| row.total,
+    )
+    .column("Calls", Style::Exact, |row| calls.get(&row.key).copied())
+    .column("Kind", Style::Plain, |row| {
+        (is_tail(row.key) == Some(true)).then_some("tail")
+    })
+    .both("caller", "Caller", Style::Name, |row| {
+        selection.name(row.key.0)
+    })
+    .both("callee", "Callee", Style::Name, |row| {
+        selection.name(row.key.1)
+    })
+    .column("At", Style::Aside, |row| short_place(file(row), row.key.3))
+    .field("file", file)
+    .field("line", |row| Some(row.key.3).filter(|&line| line != 0))
+    .field("calls", |row| calls.get(&row.key).copied())
+    .field("tail", |row| is_tail(row.key));
     cost_fields(builder, selection, |row| (row.total, row.total)).finish()
 }
 
 /// Recursion spreads one sequence of calls over many depths, so it is folded first.
 pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let tree = CallTree::new(selection, Layout { fold_recursion: true, ..Layout::default() });
+    let tree = CallTree::new(
+        selection,
+        Layout {
+            fold_recursion: true,
+            ..Layout::default()
+        },
+    );
     let rows = tree.costliest_stack();
     let whole = selection.total().weight;
     let calls = selection.calls.by_function();
     let place = |id| {
-        selection
-            .function(id)
-            .and_then(|it| short_place(it.file.map(|file| &selection.profile.files[file.index()].path), it.line))
+        selection.function(id).and_then(|it| {
+            short_place(
+                it.file
+                    .map(|file| &selection.profile.files[file.index()].path),
+                it.line,
+            )
+        })
     };
-    let builder = gauge(Builder::new("Critical path", &rows, shape), "Total", selection, |row| row.total)
-        .column("Self", Style::Percent, |row| percent(row.ending.weight, whole))
-        .both("calls", "Calls", Style::Exact, |row| calls.get(&row.function).copied())
-        .both("function", "Function", Style::Name, |row| selection.name(row.function))
-        .both("module", "Module", Style::Aside, |row| selection.module_name(row.function))
-        .column("Source", Style::Aside, |row| place(row.function));
+    let builder = gauge(
+        Builder::new("Critical path", &rows, shape),
+        "Total",
+        selection,
+        |row| row.total,
+    )
+    .column("Self", Style::Percent, |row| {
+        percent(row.ending.weight, whole)
+    })
+    .both("calls", "Calls", Style::Exact, |row| {
+        calls.get(&row.function).copied()
+    })
+    .both("function", "Function", Style::Name, |row| {
+        selection.name(row.function)
+    })
+    .both("module", "Module", Style::Aside, |row| {
+        selection.module_name(row.function)
+    })
+    .column("Source", Style::Aside, |row| place(row.function));
     cost_fields(builder, selection, |row| (row.ending, row.total)).finish()
 }
 
 /// The call site as a stack would show it, and the callee.
 pub fn ends_of(selection: &Selection<'_>, edge: &Edge) -> Option<(Location, FunctionId)> {
-    selection.stacks.steps.of(Item::Frame(edge.caller)).pop().zip(selection.profile.physical_function(edge.callee))
+    selection
+        .stacks
+        .steps
+        .of(Item::Frame(edge.caller))
+        .pop()
+        .zip(selection.profile.physical_function(edge.callee))
 }

@@ -54,17 +54,30 @@ struct TreeBuilder<'a> {
 impl TreeBuilder<'_> {
     fn child(&mut self, parent: u32, function: FunctionId) -> u32 {
         *self.children.entry((parent, function)).or_insert_with(|| {
-            self.branches.push(Branch { function, ending: Cost::default(), total: Cost::default(), parent });
+            self.branches.push(Branch {
+                function,
+                ending: Cost::default(),
+                total: Cost::default(),
+                parent,
+            });
             self.branches.len() as u32 - 1
         })
     }
 
     /// The labels that the layout puts above and below a stack.
     fn labels(&self, key: Key) -> [Option<FunctionId>; 2] {
-        let (profile, steps, layout) = (self.selection.profile, &self.selection.stacks.steps, self.layout);
+        let (profile, steps, layout) = (
+            self.selection.profile,
+            &self.selection.stacks.steps,
+            self.layout,
+        );
         [
-            layout.with_process.then(|| steps.process_label(profile.threads[key.thread.index()].process)),
-            key.cause.filter(|_| layout.with_waits).map(|cause| steps.wait_label(cause)),
+            layout
+                .with_process
+                .then(|| steps.process_label(profile.threads[key.thread.index()].process)),
+            key.cause
+                .filter(|_| layout.with_waits)
+                .map(|cause| steps.wait_label(cause)),
         ]
     }
 
@@ -78,7 +91,12 @@ impl TreeBuilder<'_> {
             functions.extend(process);
             for step in stack.path {
                 if self.layout.fold_recursion {
-                    functions.truncate(functions.iter().position(|&it| it == step.function).unwrap_or(usize::MAX));
+                    functions.truncate(
+                        functions
+                            .iter()
+                            .position(|&it| it == step.function)
+                            .unwrap_or(usize::MAX),
+                    );
                 }
                 functions.push(step.function);
             }
@@ -87,7 +105,9 @@ impl TreeBuilder<'_> {
                 functions.reverse();
             }
             last.truncate(
-                std::iter::zip(&last, &functions).take_while(|((known, _), function)| known == *function).count(),
+                std::iter::zip(&last, &functions)
+                    .take_while(|((known, _), function)| known == *function)
+                    .count(),
             );
             let mut at = last.last().map_or(0, |&(_, index)| index);
             for &function in &functions[last.len()..] {
@@ -98,18 +118,33 @@ impl TreeBuilder<'_> {
         });
     }
 
-    /// From the top down, stacks that start alike start with the same branches. So this places each node of the
-    /// recording's own tree about once, however many stacks pass through it.
+    /// From the top down, stacks that start alike start with the same branches. So this places each
+    /// node of the recording's own tree about once, however many stacks pass through it.
     fn add_nodes(&mut self) {
         let selection @ &Selection { profile, event, .. } = self.selection;
         let (steps, recover) = (&selection.stacks.steps, selection.stacks.recover);
         // By stack: the branch that it last started from, and the one that it led to.
         let (mut placed, mut new) = (vec![(u32::MAX, 0); profile.stack_count()], Vec::new());
-        for &(key, cost) in selection.stacks.entries().iter().filter(|(key, _)| key.event == event) {
-            let ([process, wait], cut) = (self.labels(key), steps.cut_label(profile.verdict(key.stack, recover)));
-            let top = process.into_iter().chain(cut).fold(0, |at, label| self.child(at, label));
+        for &(key, cost) in selection
+            .stacks
+            .entries()
+            .iter()
+            .filter(|(key, _)| key.event == event)
+        {
+            let ([process, wait], cut) = (
+                self.labels(key),
+                steps.cut_label(profile.verdict(key.stack, recover)),
+            );
+            let top = process
+                .into_iter()
+                .chain(cut)
+                .fold(0, |at, label| self.child(at, label));
             let mut at = top;
-            for part in profile.callers_of(key.stack, recover).into_iter().chain([key.stack]) {
+            for part in profile
+                .callers_of(key.stack, recover)
+                .into_iter()
+                .chain([key.stack])
+            {
                 let start = at;
                 for (stack, frame) in profile.climb(part) {
                     if placed[stack.index()].0 == start {
@@ -119,11 +154,17 @@ impl TreeBuilder<'_> {
                     new.push((stack, frame));
                 }
                 while let Some((stack, frame)) = new.pop() {
-                    at = steps.of_frame(frame).iter().fold(at, |at, step| self.child(at, step.function));
+                    at = steps
+                        .of_frame(frame)
+                        .iter()
+                        .fold(at, |at, step| self.child(at, step.function));
                     placed[stack.index()] = (start, at);
                 }
             }
-            let below = (at == top).then(|| steps.hidden_label()).into_iter().chain(wait);
+            let below = (at == top)
+                .then(|| steps.hidden_label())
+                .into_iter()
+                .chain(wait);
             let end = below.fold(at, |at, label| self.child(at, label));
             self.branches[end as usize].ending += cost;
         }
@@ -132,13 +173,31 @@ impl TreeBuilder<'_> {
 
 impl CallTree {
     pub fn new(selection: &Selection<'_>, layout: Layout) -> Self {
-        let add = if layout.reverse || layout.fold_recursion { TreeBuilder::add_paths } else { TreeBuilder::add_nodes };
+        let add = if layout.reverse || layout.fold_recursion {
+            TreeBuilder::add_paths
+        } else {
+            TreeBuilder::add_nodes
+        };
         Self::grown(selection, layout, add)
     }
 
-    fn grown<'a>(selection: &'a Selection<'a>, layout: Layout, add: fn(&mut TreeBuilder<'a>)) -> Self {
-        let root = Branch { function: FunctionId(0), ending: Cost::default(), total: Cost::default(), parent: 0 };
-        let mut growth = TreeBuilder { selection, layout, branches: vec![root], children: FxHashMap::default() };
+    fn grown<'a>(
+        selection: &'a Selection<'a>,
+        layout: Layout,
+        add: fn(&mut TreeBuilder<'a>),
+    ) -> Self {
+        let root = Branch {
+            function: FunctionId(0),
+            ending: Cost::default(),
+            total: Cost::default(),
+            parent: 0,
+        };
+        let mut growth = TreeBuilder {
+            selection,
+            layout,
+            branches: vec![root],
+            children: FxHashMap::default(),
+        };
         add(&mut growth);
         let mut branches = growth.branches;
         for index in (0..branches.len()).rev() {
@@ -154,14 +213,24 @@ impl CallTree {
 
     /// Visits each branch of at least `least` weight, before its children and the costliest first.
     pub fn walk<'a>(&'a self, least: u64, mut visit: impl FnMut(Visit<'a>)) {
-        let mut kept: Vec<_> = (1..self.0.len()).filter(|&index| self.0[index].total.weight >= least).collect();
+        let mut kept: Vec<_> = (1..self.0.len())
+            .filter(|&index| self.0[index].total.weight >= least)
+            .collect();
         kept.sort_unstable_by_key(|&index| {
-            (self.0[index].parent, Reverse(self.0[index].total.weight), self.0[index].function)
+            (
+                self.0[index].parent,
+                Reverse(self.0[index].total.weight),
+                self.0[index].function,
+            )
         });
         let children = |parent: usize| {
             let start = kept.partition_point(|&index| (self.0[index].parent as usize) < parent);
             &kept[start
-                ..start + kept[start..].iter().take_while(|&&index| self.0[index].parent as usize == parent).count()]
+                ..start
+                    + kept[start..]
+                        .iter()
+                        .take_while(|&&index| self.0[index].parent as usize == parent)
+                        .count()]
         };
         let mut open = vec![(children(0), children(0).len())];
         while let Some((siblings, count)) = open.last_mut() {
@@ -170,8 +239,9 @@ impl CallTree {
                 continue;
             };
             let (branch, below) = (&self.0[index], children(index));
-            let shown =
-                below.iter().fold(branch.ending.weight, |sum, &child| sum.saturating_add(self.0[child].total.weight));
+            let shown = below.iter().fold(branch.ending.weight, |sum, &child| {
+                sum.saturating_add(self.0[child].total.weight)
+            });
             let (is_last, is_only) = (siblings.is_empty(), *count == 1);
             visit(Visit {
                 branch,
@@ -186,8 +256,12 @@ impl CallTree {
 
     /// The branches, from the top, of the stack that costs most.
     pub fn costliest_stack(&self) -> Vec<&Branch> {
-        let end = (1..self.0.len()).rev().max_by_key(|&index| self.0[index].ending.weight);
-        let climb = std::iter::successors(end, |&index| Some(self.0[index].parent as usize).filter(|&above| above > 0));
+        let end = (1..self.0.len())
+            .rev()
+            .max_by_key(|&index| self.0[index].ending.weight);
+        let climb = std::iter::successors(end, |&index| {
+            Some(self.0[index].parent as usize).filter(|&above| above > 0)
+        });
         let mut branches: Vec<_> = climb.map(|index| &self.0[index]).collect();
         branches.reverse();
         branches

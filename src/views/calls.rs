@@ -36,16 +36,32 @@ fn called(selection: &Selection<'_>, shape: &Shape) -> Table {
     let (profile, by_function) = (selection.profile, selection.calls.by_function());
     let mut costs = Costs::new(selection);
     selection.stacks.for_each_of_every_event(|stack| {
-        if selection.calls.is_counted(profile.threads[stack.key.thread.index()].process) {
-            let functions = stack.frames.iter().rev().filter_map(|&frame| profile.physical_function(frame));
-            costs.add(stack.key.event, stack.cost, functions.clone().next_back(), functions);
+        if selection
+            .calls
+            .is_counted(profile.threads[stack.key.thread.index()].process)
+        {
+            let functions = stack
+                .frames
+                .iter()
+                .rev()
+                .filter_map(|&frame| profile.physical_function(frame));
+            costs.add(
+                stack.key.event,
+                stack.cost,
+                functions.clone().next_back(),
+                functions,
+            );
         }
     });
     let called: FxHashSet<_> = match selection.calls.edges() {
         Some(_) => by_function.keys().copied().collect(),
-        None => {
-            selection.calls.recorded.edges.iter().filter_map(|edge| profile.physical_function(edge.callee)).collect()
-        }
+        None => selection
+            .calls
+            .recorded
+            .edges
+            .iter()
+            .filter_map(|edge| profile.physical_function(edge.callee))
+            .collect(),
     };
     called.iter().for_each(|&function| costs.include(function));
     let row = |row: super::costs::Row<FunctionId>| Row {
@@ -55,8 +71,12 @@ fn called(selection: &Selection<'_>, shape: &Shape) -> Table {
         total: row.total,
         total_wait: row.total_wait,
     };
-    let mut rows: Vec<_> =
-        costs.sorted(shape.sort).into_iter().filter(|row| called.contains(&row.key)).map(row).collect();
+    let mut rows: Vec<_> = costs
+        .sorted(shape.sort)
+        .into_iter()
+        .filter(|row| called.contains(&row.key))
+        .map(row)
+        .collect();
     rows.sort_by_key(|row| match shape.sort {
         Sort::Own => Reverse((row.own.weight, row.calls)),
         Sort::Total => Reverse((row.total.weight, row.calls)),
@@ -64,7 +84,11 @@ fn called(selection: &Selection<'_>, shape: &Shape) -> Table {
     });
     let (unit, whole) = (selection.chosen().unit, selection.total().weight);
     let each = |cost: Cost, row: &Row| row.calls.map(|calls| cost.weight as f64 / calls as f64);
-    let shown = |cost: Cost, row: &Row| each(cost, row).filter(|_| cost.samples > 0).map(|each| show_each(each, unit));
+    let shown = |cost: Cost, row: &Row| {
+        each(cost, row)
+            .filter(|_| cost.samples > 0)
+            .map(|each| show_each(each, unit))
+    };
     let mut builder = Builder::new("Calls", &rows, shape)
         .field("function", |row| selection.name(row.function))
         .field("module", |row| selection.module_name(row.function))
@@ -77,13 +101,18 @@ fn called(selection: &Selection<'_>, shape: &Shape) -> Table {
         .column("total time", Style::Weight(unit), |row| row.total.weight)
         .column("a call ", Style::Id, |row| shown(row.total, row));
     if selection.wait_event().is_some() {
-        builder = builder.both("total_wait", "total wait", Style::Weight(Unit::Nanoseconds), |row| row.total_wait);
+        builder = builder.both(
+            "total_wait",
+            "total wait",
+            Style::Weight(Unit::Nanoseconds),
+            |row| row.total_wait,
+        );
     }
-    let builder = builder.column("Function", Style::Name, |row| selection.name(row.function)).column(
-        "Module",
-        Style::Aside,
-        |row| selection.module_name(row.function),
-    );
+    let builder = builder
+        .column("Function", Style::Name, |row| selection.name(row.function))
+        .column("Module", Style::Aside, |row| {
+            selection.module_name(row.function)
+        });
     cost_fields(builder, selection, |row| (row.own, row.total)).finish()
 }
 
@@ -98,32 +127,73 @@ fn show_each(weight: f64, unit: Unit) -> String {
 /// Needs [`Calls::add_entry_frames`] to have been called, and those frames to have been named.
 fn uncalled(selection: &Selection<'_>, shape: &Shape) -> Table {
     let (profile, called) = (selection.profile, selection.calls.by_function());
-    let frames = Calls::entry_frames(profile).map(FrameId::new).filter(|_| selection.calls.edges().is_some());
+    let frames = Calls::entry_frames(profile)
+        .map(FrameId::new)
+        .filter(|_| selection.calls.edges().is_some());
     // A function can run where it was inlined, while the copy that is counted never does.
     let mut seen = FxHashSet::default();
-    let callers = selection.calls.edges().into_iter().flatten().map(|edge| edge.caller);
-    seen.extend(callers.flat_map(|frame| profile.locations(frame)).map(|location| location.function));
+    let callers = selection
+        .calls
+        .edges()
+        .into_iter()
+        .flatten()
+        .map(|edge| edge.caller);
+    seen.extend(
+        callers
+            .flat_map(|frame| profile.locations(frame))
+            .map(|location| location.function),
+    );
     selection.stacks.for_each(|stack| {
-        seen.extend(stack.frames.iter().flat_map(|&frame| profile.locations(frame)).map(|location| location.function));
+        seen.extend(
+            stack
+                .frames
+                .iter()
+                .flat_map(|&frame| profile.locations(frame))
+                .map(|location| location.function),
+        );
     });
     let mut rows: Vec<_> = frames
         .filter_map(|frame| profile.physical_function(frame))
         .filter(|id| !called.contains_key(id) && !seen.contains(id))
         .map(|id| (id, ()))
         .collect();
-    listing("Functions that were never called, unless inlined", &mut rows, selection, shape)
-        .field("calls", |_| 0_u64)
-        .finish()
+    listing(
+        "Functions that were never called, unless inlined",
+        &mut rows,
+        selection,
+        shape,
+    )
+    .field("calls", |_| 0_u64)
+    .finish()
 }
 
 fn skipped(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let all = selection.calls.recorded.modules.values().flat_map(|coverage| &coverage.skipped);
+    let all = selection
+        .calls
+        .recorded
+        .modules
+        .values()
+        .flat_map(|coverage| &coverage.skipped);
     let mut rows: Vec<_> = all
-        .filter_map(|skipped| Some((selection.profile.physical_function(skipped.frame)?, skipped.obstacle)))
+        .filter_map(|skipped| {
+            Some((
+                selection.profile.physical_function(skipped.frame)?,
+                skipped.obstacle,
+            ))
+        })
         .collect();
-    let builder =
-        listing("Functions that couldn't be counted", &mut rows, selection, shape).field("calls", |_| None::<u64>);
-    builder.both("reason", "Reason", Style::Plain, |(_, obstacle)| obstacle.reason()).finish()
+    let builder = listing(
+        "Functions that couldn't be counted",
+        &mut rows,
+        selection,
+        shape,
+    )
+    .field("calls", |_| None::<u64>);
+    builder
+        .both("reason", "Reason", Style::Plain, |(_, obstacle)| {
+            obstacle.reason()
+        })
+        .finish()
 }
 
 fn listing<'a, T>(
@@ -135,12 +205,13 @@ fn listing<'a, T>(
     rows.retain(|&(id, _)| selection.keeps_module[selection.profile.function(id).module.index()]);
     rows.sort_by_cached_key(|&(id, _)| (selection.module_name(id), selection.name(id), id));
     rows.dedup_by_key(|&mut (id, _)| id);
-    Builder::new(title, rows, shape).both("function", "Function", Style::Name, |&(id, _)| selection.name(id)).both(
-        "module",
-        "Module",
-        Style::Aside,
-        |&(id, _)| selection.module_name(id),
-    )
+    Builder::new(title, rows, shape)
+        .both("function", "Function", Style::Name, |&(id, _)| {
+            selection.name(id)
+        })
+        .both("module", "Module", Style::Aside, |&(id, _)| {
+            selection.module_name(id)
+        })
 }
 
 struct CountingCost {
@@ -151,32 +222,68 @@ struct CountingCost {
 }
 
 fn overhead(selection: &Selection<'_>) -> Option<CountingCost> {
-    let (profile, calls) =
-        (selection.profile, selection.calls.edges()?.iter().map(|edge| edge.count).fold(0, u64::saturating_add));
+    let (profile, calls) = (
+        selection.profile,
+        selection
+            .calls
+            .edges()?
+            .iter()
+            .map(|edge| edge.count)
+            .fold(0, u64::saturating_add),
+    );
     let (mut counting, mut all) = (Cost::default(), Cost::default());
     selection.stacks.for_each(|stack| {
-        let frames = stack.frames.iter().map(|frame| profile.frames[frame.index()]);
-        let user = frames.into_iter().find(|frame| selection.module(frame.module).kind != ModuleKind::Kernel);
-        if let Some(frame) = user.filter(|frame| selection.module(frame.module).kind == ModuleKind::Instrumentation) {
+        let frames = stack
+            .frames
+            .iter()
+            .map(|frame| profile.frames[frame.index()]);
+        let user = frames
+            .into_iter()
+            .find(|frame| selection.module(frame.module).kind != ModuleKind::Kernel);
+        if let Some(frame) =
+            user.filter(|frame| selection.module(frame.module).kind == ModuleKind::Instrumentation)
+        {
             all += stack.cost;
-            counting += if frame.address == Overhead::Counting as u64 { stack.cost } else { Cost::default() };
+            counting += if frame.address == Overhead::Counting as u64 {
+                stack.cost
+            } else {
+                Cost::default()
+            };
         }
     });
-    Some(CountingCost { calls, counting, all })
+    Some(CountingCost {
+        calls,
+        counting,
+        all,
+    })
 }
 
 pub fn describe(selection: &Selection<'_>) -> Option<String> {
-    let (CountingCost { calls, counting, all }, functions) =
-        (overhead(selection)?, selection.calls.recorded.counted_functions());
+    let (
+        CountingCost {
+            calls,
+            counting,
+            all,
+        },
+        functions,
+    ) = (
+        overhead(selection)?,
+        selection.calls.recorded.counted_functions(),
+    );
     let cost = match counting.samples {
         0 => "no sample landed in the counting".to_owned(),
         _ => format!(
             "counting cost about {} a call",
-            show_each(counting.weight as f64 / calls.max(1) as f64, selection.chosen().unit)
+            show_each(
+                counting.weight as f64 / calls.max(1) as f64,
+                selection.chosen().unit
+            )
         ),
     };
-    let (share, weight) =
-        (percent(all.weight, selection.total().weight), show_weight(all.weight, selection.chosen().unit));
+    let (share, weight) = (
+        percent(all.weight, selection.total().weight),
+        show_weight(all.weight, selection.chosen().unit),
+    );
     Some(format!(
         "{} in {}; {cost}; overhead {weight} ({share:.1}%)",
         show_count(calls),
@@ -205,9 +312,14 @@ pub fn problems(profile: &Profile) -> impl Iterator<Item = Advice> {
             counted(calls.missed, "call")
         )
     });
-    let is_partial = !calls.is_empty() && profile.recordings.iter().any(|recording| !recording.progress.finished);
-    let partial =
-        is_partial.then(|| "the call counts of an unfinished recording may cover only its first half".to_owned());
+    let is_partial = !calls.is_empty()
+        && profile
+            .recordings
+            .iter()
+            .any(|recording| !recording.progress.finished);
+    let partial = is_partial.then(|| {
+        "the call counts of an unfinished recording may cover only its first half".to_owned()
+    });
     calls
         .problems
         .iter()
@@ -221,14 +333,20 @@ pub fn advise(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
     let calls = selection.calls.recorded;
     if !calls.is_empty() && selection.calls.edges().is_none() {
         advice.push(Advice::Note(
-            "calls are counted for whole processes, so only --pid, --process and --module keep the counts".to_owned(),
+            "calls are counted for whole processes, so only --pid, --process and --module keep \
+             the counts"
+                .to_owned(),
         ));
     }
-    let stripped = calls.modules.iter().filter(|(_, it)| it.level == Level::Exports && it.counted.is_empty());
+    let stripped = calls
+        .modules
+        .iter()
+        .filter(|(_, it)| it.level == Level::Exports && it.counted.is_empty());
     for (&module, _) in stripped {
         let name = selection.module(module).name();
         advice.push(Advice::Note(format!(
-            "{name} is stripped and exports nothing; --calls={name}=all-functions counts its unnamed functions"
+            "{name} is stripped and exports nothing; --calls={name}=all-functions counts its \
+             unnamed functions"
         )));
     }
     if let skipped @ 1.. = calls.skipped_functions() {

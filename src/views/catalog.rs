@@ -40,8 +40,22 @@ impl PartialEq for View {
     }
 }
 
-const fn view(name: &'static str, aliases: &'static [&'static str], help: &'static str, build: Build) -> View {
-    View { name, aliases, help, build, apart: Apart::Nothing, event: None, shows_idle: false, is_ranking: true }
+const fn view(
+    name: &'static str,
+    aliases: &'static [&'static str],
+    help: &'static str,
+    build: Build,
+) -> View {
+    View {
+        name,
+        aliases,
+        help,
+        build,
+        apart: Apart::Nothing,
+        event: None,
+        shows_idle: false,
+        is_ranking: true,
+    }
 }
 
 #[rustfmt::skip]
@@ -95,7 +109,13 @@ static VIEWS: [View; 15] = [
 
 impl Choices for View {
     fn choices() -> Vec<Choice<Self>> {
-        VIEWS.iter().map(|&view| Choice { aliases: view.aliases, ..Choice::new(view, view.name, view.help) }).collect()
+        VIEWS
+            .iter()
+            .map(|&view| Choice {
+                aliases: view.aliases,
+                ..Choice::new(view, view.name, view.help)
+            })
+            .collect()
     }
 }
 
@@ -127,22 +147,36 @@ pub struct Answer {
 
 impl Query {
     pub fn select<'a>(&self, profile: &'a Profile) -> Result<Selection<'a>> {
-        let Self { view, filters, shape } = self;
+        let Self {
+            view,
+            filters,
+            shape,
+        } = self;
         if view.name == "calls" && Calls::of(profile).is_empty() {
             bail!(
-                "the recording has no call counts\nhint: make one with `sampler record --calls -- COMMAND`, where any --process matches a program"
+                "the recording has no call counts\nhint: make one with `sampler record --calls -- \
+                 COMMAND`, where any --process matches a program"
             );
         }
         let event = filters.event.clone().or(view.event.map(str::to_owned));
-        let filters = Filters { event, with_idle: filters.with_idle || view.shows_idle, ..filters.clone() };
+        let filters = Filters {
+            event,
+            with_idle: filters.with_idle || view.shows_idle,
+            ..filters.clone()
+        };
         let mut selection = Selection::new(profile, &filters, view.apart)?;
-        selection.warnings.extend(unmatched("function", &shape.function, profile));
+        selection
+            .warnings
+            .extend(unmatched("function", &shape.function, profile));
         Ok(selection)
     }
 
     pub fn answer(&self, profile: &Profile) -> Result<Answer> {
         let selection = self.select(profile)?;
         let report = self.view.build(&selection, &self.shape)?;
-        Ok(Answer { report, advice: shortcomings::advise(&selection, self.shape.by == By::Line) })
+        Ok(Answer {
+            report,
+            advice: shortcomings::advise(&selection, self.shape.by == By::Line),
+        })
     }
 }

@@ -33,7 +33,8 @@ pub struct Costs<'a, K> {
     wait_event: Option<u16>,
     rows: Vec<Row<K>>,
     index: FxHashMap<K, usize>,
-    /// The key and row last seen at each depth. Neighbouring stacks mostly agree, which saves the lookup.
+    /// The key and row last seen at each depth. Neighbouring stacks mostly agree, which saves the
+    /// lookup.
     recent: Vec<(K, usize)>,
     stacks: usize,
 }
@@ -68,20 +69,34 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
         self.row(key);
     }
 
-    /// Charges one stack: to `own` as self cost, and once to each of `passes_through` as total cost.
-    pub fn add(&mut self, event: u16, cost: Cost, own: Option<K>, passes_through: impl IntoIterator<Item = K>) {
+    /// Charges one stack: to `own` as self cost, and once to each of `passes_through` as total
+    /// cost.
+    pub fn add(
+        &mut self,
+        event: u16,
+        cost: Cost,
+        own: Option<K>,
+        passes_through: impl IntoIterator<Item = K>,
+    ) {
         if let Some(own) = own {
             let at = self.row(own);
             self.rows[at].own[usize::from(event)] += cost;
         }
-        let (is_chosen, is_wait) = (event == self.selection.event, Some(event) == self.wait_event);
+        let (is_chosen, is_wait) = (
+            event == self.selection.event,
+            Some(event) == self.wait_event,
+        );
         if !is_chosen && !is_wait {
             return;
         }
         self.stacks += 1;
         let stack = self.stacks;
         for (depth, key) in passes_through.into_iter().enumerate() {
-            if self.recent.get(depth).is_none_or(|(recent, _)| *recent != key) {
+            if self
+                .recent
+                .get(depth)
+                .is_none_or(|(recent, _)| *recent != key)
+            {
                 let found = (key, self.row(key));
                 self.recent.resize(self.recent.len().max(depth + 1), found);
                 self.recent[depth] = found;
@@ -89,7 +104,9 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
             let row = &mut self.rows[self.recent[depth].1];
             if std::mem::replace(&mut row.last_stack, stack) != stack {
                 row.total += if is_chosen { cost } else { Cost::default() };
-                row.total_wait = row.total_wait.saturating_add(if is_wait { cost.weight } else { 0 });
+                row.total_wait =
+                    row.total_wait
+                        .saturating_add(if is_wait { cost.weight } else { 0 });
             }
         }
     }
@@ -97,8 +114,14 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
     pub fn sorted(mut self, sort: Sort) -> Vec<Row<K>> {
         let event = usize::from(self.selection.event);
         self.rows.sort_unstable_by_key(|row| match sort {
-            Sort::Own | Sort::Calls => (Reverse((row.own[event].weight, row.total.weight, row.total_wait)), row.key),
-            Sort::Total => (Reverse((row.total.weight, row.own[event].weight, row.total_wait)), row.key),
+            Sort::Own | Sort::Calls => (
+                Reverse((row.own[event].weight, row.total.weight, row.total_wait)),
+                row.key,
+            ),
+            Sort::Total => (
+                Reverse((row.total.weight, row.own[event].weight, row.total_wait)),
+                row.key,
+            ),
         });
         self.rows
     }
@@ -113,7 +136,10 @@ impl<K> Row<K> {
 /// The heading of a column of weights.
 pub fn weight_heading(selection: &Selection<'_>) -> String {
     match selection.chosen() {
-        Event { unit: Unit::Nanoseconds, .. } if selection.totals.len() == 1 => "Time".to_owned(),
+        Event {
+            unit: Unit::Nanoseconds,
+            ..
+        } if selection.totals.len() == 1 => "Time".to_owned(),
         event => printable(&event.name).into_owned(),
     }
 }
@@ -127,9 +153,15 @@ pub fn gauge<'a, R>(
 ) -> Builder<'a, R> {
     let whole = selection.total().weight;
     builder
-        .column(heading, Style::Percent, |row| percent(cost(row).weight, whole))
+        .column(heading, Style::Percent, |row| {
+            percent(cost(row).weight, whole)
+        })
         .column("", Style::Bar, |row| percent(cost(row).weight, whole))
-        .column(&weight_heading(selection), Style::Weight(selection.chosen().unit), |row| cost(row).weight)
+        .column(
+            &weight_heading(selection),
+            Style::Weight(selection.chosen().unit),
+            |row| cost(row).weight,
+        )
 }
 
 /// The fields that every row of costs ends with.
@@ -148,8 +180,8 @@ pub fn cost_fields<'a, R>(
         .field("total_percent", |row| percent(costs(row).1.weight, whole))
 }
 
-/// Builds a table of costs around the columns and fields that `identify` adds. `has_total` is false where a row calls
-/// nothing, so that its total is its self cost.
+/// Builds a table of costs around the columns and fields that `identify` adds. `has_total` is false
+/// where a row calls nothing, so that its total is its self cost.
 pub fn table<'a, K>(
     title: &str,
     rows: &'a [Row<K>],
@@ -161,38 +193,68 @@ pub fn table<'a, K>(
     let by_total = has_total && shape.sort == Sort::Total;
     let first = |row: &Row<K>| if by_total { row.total } else { row.own(selection) }.weight;
     let second = |row: &Row<K>| if by_total { row.own(selection) } else { row.total }.weight;
-    let headings = if by_total { ["Total", "Self"] } else { [if has_total { "Self" } else { "Share" }, "Total"] };
+    let headings = if by_total {
+        ["Total", "Self"]
+    } else {
+        [if has_total { "Self" } else { "Share" }, "Total"]
+    };
     let has_waits = selection.wait_event().is_some();
     let mut builder = Builder::new(title, rows, shape)
-        .column(headings[0], Style::Percent, |row| percent(first(row), whole))
+        .column(headings[0], Style::Percent, |row| {
+            percent(first(row), whole)
+        })
         .column("", Style::Bar, |row| percent(first(row), whole))
-        .column(&weight_heading(selection), Style::Weight(selection.chosen().unit), first);
+        .column(
+            &weight_heading(selection),
+            Style::Weight(selection.chosen().unit),
+            first,
+        );
     if has_total {
-        builder = builder.column(headings[1], Style::Percent, |row| percent(second(row), whole));
+        builder = builder.column(headings[1], Style::Percent, |row| {
+            percent(second(row), whole)
+        });
     }
     if has_total && has_waits && !by_total {
         builder = builder.column("total time", Style::Weight(selection.chosen().unit), second);
     }
     let more_events = |mut builder: Builder<'a, Row<K>>| {
         for (index, event) in events.iter().enumerate().filter(|_| events.len() > 1) {
-            let is_redundant = index == usize::from(selection.event) || (has_total && event.name == Event::WALL);
+            let is_redundant =
+                index == usize::from(selection.event) || (has_total && event.name == Event::WALL);
             if !shape.for_people || (!is_redundant && selection.totals[index].samples > 0) {
-                builder = builder
-                    .both(&event.name, &printable(&event.name), Style::Weight(event.unit), |row| row.own[index].weight);
+                builder = builder.both(
+                    &event.name,
+                    &printable(&event.name),
+                    Style::Weight(event.unit),
+                    |row| row.own[index].weight,
+                );
             }
         }
-        if has_total && has_waits && (!shape.for_people || selection.wait_event() != Some(selection.event)) {
-            builder = builder.both("total_wait", "total wait", Style::Weight(Unit::Nanoseconds), |row| row.total_wait);
+        if has_total
+            && has_waits
+            && (!shape.for_people || selection.wait_event() != Some(selection.event))
+        {
+            builder = builder.both(
+                "total_wait",
+                "total wait",
+                Style::Weight(Unit::Nanoseconds),
+                |row| row.total_wait,
+            );
         }
         for ratio in ratios(events) {
-            builder = builder.both(&ratio.field, &ratio.heading, ratio.style, |row| ratio.of(&row.own));
+            builder = builder.both(&ratio.field, &ratio.heading, ratio.style, |row| {
+                ratio.of(&row.own)
+            });
         }
         builder
     };
     if shape.for_people {
         return identify(more_events(builder)).finish();
     }
-    more_events(cost_fields(identify(builder), selection, |row| (row.own(selection), row.total))).finish()
+    more_events(cost_fields(identify(builder), selection, |row| {
+        (row.own(selection), row.total)
+    }))
+    .finish()
 }
 
 /// A figure derived from two events.
@@ -213,7 +275,14 @@ impl Ratio {
     }
 
     pub fn between(&self, dividend: u64, divisor: u64) -> Option<f64> {
-        (divisor > 0).then(|| dividend as f64 / divisor as f64 * if self.style == Style::Percent { 100.0 } else { 1.0 })
+        (divisor > 0).then(|| {
+            dividend as f64 / divisor as f64
+                * if self.style == Style::Percent {
+                    100.0
+                } else {
+                    1.0
+                }
+        })
     }
 }
 
@@ -226,19 +295,40 @@ pub fn ratios(events: &[Event]) -> Vec<Ratio> {
     let ratio = |(dividend, event)| {
         let (name, modes) = split(event);
         let (divisor, field, heading) = match (name.as_str(), name.strip_suffix("-misses")) {
-            ("cycles", _) => ("instructions".to_owned(), "cpi".to_owned(), "CPI".to_owned()),
+            ("cycles", _) => (
+                "instructions".to_owned(),
+                "cpi".to_owned(),
+                "CPI".to_owned(),
+            ),
             (_, Some(subject)) => {
                 let accesses = match subject {
                     "cache" => "cache-references".to_owned(),
-                    _ => format!("{subject}{}", if subject.ends_with("ch") { "es" } else { "s" }),
+                    _ => format!(
+                        "{subject}{}",
+                        if subject.ends_with("ch") { "es" } else { "s" }
+                    ),
                 };
-                (accesses, format!("{}_miss_percent", subject.replace('-', "_")), format!("{subject} miss"))
+                (
+                    accesses,
+                    format!("{}_miss_percent", subject.replace('-', "_")),
+                    format!("{subject} miss"),
+                )
             }
             _ => return None,
         };
-        let divisor = events.iter().position(|other| split(other) == (divisor.clone(), modes.clone()))?;
-        let suffix = if modes.is_empty() { modes } else { format!(":{modes}") };
-        let style = if name == "cycles" { Style::Ratio } else { Style::Percent };
+        let divisor = events
+            .iter()
+            .position(|other| split(other) == (divisor.clone(), modes.clone()))?;
+        let suffix = if modes.is_empty() {
+            modes
+        } else {
+            format!(":{modes}")
+        };
+        let style = if name == "cycles" {
+            Style::Ratio
+        } else {
+            Style::Percent
+        };
         Some(Ratio {
             field: field + &suffix,
             heading: printable(&(heading + &suffix)).into_owned(),

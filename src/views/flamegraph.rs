@@ -1,8 +1,9 @@
 //! Draws a flame graph with inferno, behind an adapter that keeps any name from being misread.
 //!
-//! inferno splits on every `;`, reads a trailing number as a count, passes control characters into its XML, and sorts
-//! lines as plain text, which puts `foo::bar` between `foo` and `foo;baz`. So each name is made printable, has its `;`
-//! swapped for a stand-in, and ends in one of the tags that inferno removes again before it shows the name.
+//! inferno splits on every `;`, reads a trailing number as a count, passes control characters into
+//! its XML, and sorts lines as plain text, which puts `foo::bar` between `foo` and `foo;baz`. So
+//! each name is made printable, has its `;` swapped for a stand-in, and ends in one of the tags
+//! that inferno removes again before it shows the name.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -46,8 +47,9 @@ impl Origin {
             Self::Gap => ([160, 160, 166], [160, 160, 166]),
         };
         let shade = crc32fast::hash(name.as_bytes()) % 256;
-        let [r, g, b] =
-            [0, 1, 2].map(|at| ((u32::from(dark[at]) * (255 - shade) + u32::from(light[at]) * shade) / 255) as u8);
+        let [r, g, b] = [0, 1, 2].map(|at| {
+            ((u32::from(dark[at]) * (255 - shade) + u32::from(light[at]) * shade) / 255) as u8
+        });
         Color { r, g, b }
     }
 }
@@ -66,13 +68,20 @@ impl Stacks {
         let total = selection.total().weight;
         let (mut line, mut lengths, mut drawn) = (String::new(), vec![0], 0_u64);
         CallTree::new(selection, layout).walk((total as f64 * NARROWEST / 100.0) as u64, |visit| {
-            let (name, origin) =
-                (selection.name(visit.branch.function).to_string(), Origin::of(selection, visit.branch.function));
+            let (name, origin) = (
+                selection.name(visit.branch.function).to_string(),
+                Origin::of(selection, visit.branch.function),
+            );
             // inferno trims each line, and takes one that starts with `# ` for a comment.
-            let name = if visit.depth == 0 { name.replace("# ", "#\u{a0}") } else { name };
+            let name = if visit.depth == 0 {
+                name.replace("# ", "#\u{a0}")
+            } else {
+                name
+            };
             let frame = name.trim_start().replace(';', SEMICOLON) + origin.tag();
             self.palette.insert(&frame, origin.color(&name));
-            self.origins.extend(Some(origin).filter(|origin| !self.origins.contains(origin)));
+            self.origins
+                .extend(Some(origin).filter(|origin| !self.origins.contains(origin)));
             lengths.truncate(visit.depth + 1);
             line.truncate(lengths[visit.depth]);
             line.extend([if visit.depth > 0 { ";" } else { "" }, &frame]);
@@ -81,7 +90,11 @@ impl Stacks {
             self.charge(&line, weight);
             drawn = drawn.saturating_add(weight);
         });
-        let rest = if total == 0 { "[no samples]_[w]" } else { "[too narrow to draw]_[w]" };
+        let rest = if total == 0 {
+            "[no samples]_[w]"
+        } else {
+            "[too narrow to draw]_[w]"
+        };
         self.palette.insert(rest, Origin::Gap.color(""));
         self.charge(rest, total.saturating_sub(drawn).max((total == 0).into()));
     }
@@ -96,9 +109,21 @@ impl Stacks {
     }
 }
 
-pub fn flamegraph(selection: &Selection<'_>, reverse: bool, output: &mut dyn Write) -> io::Result<()> {
+pub fn flamegraph(
+    selection: &Selection<'_>,
+    reverse: bool,
+    output: &mut dyn Write,
+) -> io::Result<()> {
     let mut stacks = Stacks::default();
-    stacks.add(selection, Layout { reverse, with_process: true, with_waits: true, fold_recursion: false });
+    stacks.add(
+        selection,
+        Layout {
+            reverse,
+            with_process: true,
+            with_waits: true,
+            fold_recursion: false,
+        },
+    );
     let key = [
         (Origin::Program, "orange: program"),
         (Origin::Library, "green: libraries"),
@@ -107,41 +132,79 @@ pub fn flamegraph(selection: &Selection<'_>, reverse: bool, output: &mut dyn Wri
         (Origin::Wait, "pink: waiting"),
     ];
     let samples = selection.total().samples;
-    let mut subtitle = vec![format!("{} of {}", counted(samples, "sample"), printable(&selection.chosen().name))];
+    let mut subtitle = vec![format!(
+        "{} of {}",
+        counted(samples, "sample"),
+        printable(&selection.chosen().name)
+    )];
     subtitle.extend((samples > 0).then(|| quality::verdict(selection)));
-    subtitle
-        .extend(key.iter().filter(|(origin, _)| stacks.origins.contains(origin)).map(|(_, text)| (*text).to_owned()));
+    subtitle.extend(
+        key.iter()
+            .filter(|(origin, _)| stacks.origins.contains(origin))
+            .map(|(_, text)| (*text).to_owned()),
+    );
     stacks.palette.insert("", Origin::Process.color(""));
     let mut options = Options::default();
     options.subtitle = Some(subtitle.join(" · "));
-    options.direction = if reverse { Direction::Inverted } else { Direction::Straight };
+    options.direction = if reverse {
+        Direction::Inverted
+    } else {
+        Direction::Straight
+    };
     options.palette_map = Some(&mut stacks.palette);
-    draw(selection, options, stacks.lines.iter().map(|(line, weight)| format!("{line} {weight}")).collect(), output)
+    draw(
+        selection,
+        options,
+        stacks
+            .lines
+            .iter()
+            .map(|(line, weight)| format!("{line} {weight}"))
+            .collect(),
+        output,
+    )
 }
 
-/// The new runs' graph, coloured by how each stack's own cost changed. Processes are left out, as rebuilds rename them.
+/// The new runs' graph, coloured by how each stack's own cost changed. Processes are left out, as
+/// rebuilds rename them.
 pub fn differential(sides: [&[Selection<'_>]; 2], output: &mut dyn Write) -> io::Result<()> {
     let [old, new] = sides.map(|runs| {
         let mut stacks = Stacks::default();
-        runs.iter().for_each(|run| stacks.add(run, Layout { with_waits: true, ..Layout::default() }));
-        stacks.lines.values_mut().for_each(|weight| *weight = weight.div_ceil(runs.len() as u64));
+        runs.iter().for_each(|run| {
+            stacks.add(
+                run,
+                Layout {
+                    with_waits: true,
+                    ..Layout::default()
+                },
+            )
+        });
+        stacks
+            .lines
+            .values_mut()
+            .for_each(|weight| *weight = weight.div_ceil(runs.len() as u64));
         stacks.lines
     });
     // The variance of a mean weight, for each unit of it.
     let [old_noise, new_noise] = sides.map(|runs| diff::resolution(&runs[0]) / runs.len() as f64);
     let line = |(line, &new): (&String, &u64)| {
         let old = old.get(line).copied().unwrap_or(0);
-        let is_noise = old.abs_diff(new) as f64 <= 3.0 * (old as f64 * old_noise + new as f64 * new_noise).sqrt();
+        let is_noise = old.abs_diff(new) as f64
+            <= 3.0 * (old as f64 * old_noise + new as f64 * new_noise).sqrt();
         format!("{line} {} {new}", if is_noise { new } else { old })
     };
     let lines = new.iter().map(line).collect();
     let mut options = Options::default();
     options.subtitle = Some(
-        "widths: a new run · red: costs more than in an old run · blue: costs less · white: within sampling error"
+        "widths: a new run · red: costs more than in an old run · blue: costs less · white: \
+         within sampling error"
             .to_owned(),
     );
     // A frame that didn't change is white.
-    options.bgcolors = Some(BackgroundColor::Flat(Color { r: 226, g: 226, b: 222 }));
+    options.bgcolors = Some(BackgroundColor::Flat(Color {
+        r: 226,
+        g: 226,
+        b: 222,
+    }));
     draw(&sides[1][0], options, lines, output)
 }
 
@@ -151,16 +214,33 @@ fn draw(
     lines: Vec<String>,
     output: &mut dyn Write,
 ) -> io::Result<()> {
-    options.title = selection.profile.recordings[0].run.target.to_string().chars().take(90).collect();
+    options.title = selection.profile.recordings[0]
+        .run
+        .target
+        .to_string()
+        .chars()
+        .take(90)
+        .collect();
     (options.count_name, options.factor) = match selection.chosen().unit {
         Unit::Nanoseconds => ("µs".to_owned(), 1e-3),
         Unit::Count => (printable(&selection.chosen().name).into_owned(), 1.0),
     };
     options.text_truncate_direction = TextTruncateDirection::Right;
-    options.bgcolors.get_or_insert(BackgroundColor::Flat(Color { r: 252, g: 252, b: 250 }));
+    options.bgcolors.get_or_insert(BackgroundColor::Flat(Color {
+        r: 252,
+        g: 252,
+        b: 250,
+    }));
     options.min_width = 0.0;
     let mut svg = Vec::new();
     inferno::flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut svg)?;
     let svg = String::from_utf8_lossy(&svg).replace(SEMICOLON, ";");
-    output.write_all(svg.replacen("text-anchor:end; opacity:0.1;", "text-anchor:end; opacity:0.7;", 1).as_bytes())
+    output.write_all(
+        svg.replacen(
+            "text-anchor:end; opacity:0.1;",
+            "text-anchor:end; opacity:0.7;",
+            1,
+        )
+        .as_bytes(),
+    )
 }

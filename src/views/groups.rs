@@ -10,7 +10,10 @@ use crate::profile::{Event, FrameId, ModuleId, ProcessId, ThreadId, Unit, WaitKi
 use crate::query::{Key, Selection};
 use crate::text::hex;
 
-fn grouped<'a, K: Copy + Ord + Hash>(selection: &'a Selection<'a>, group: impl Fn(&Key) -> K) -> Costs<'a, K> {
+fn grouped<'a, K: Copy + Ord + Hash>(
+    selection: &'a Selection<'a>,
+    group: impl Fn(&Key) -> K,
+) -> Costs<'a, K> {
     let mut costs = Costs::new(selection);
     for (key, cost) in selection.stacks.entries() {
         costs.add(key.event, *cost, Some(group(key)), [group(key)]);
@@ -26,7 +29,9 @@ pub fn processes(selection: &Selection<'_>, shape: &Shape) -> Table {
     );
     calls.keys().for_each(|&process| costs.include(process));
     let rows = costs.sorted(shape.sort);
-    let is_counted = |row: &Row<ProcessId>| selection.calls.edges().is_some() && selection.calls.is_counted(row.key);
+    let is_counted = |row: &Row<ProcessId>| {
+        selection.calls.edges().is_some() && selection.calls.is_counted(row.key)
+    };
     let process = |row: &Row<ProcessId>| &profile.processes[row.key.index()];
     costs::table("Processes", &rows, (selection, shape), false, |table| {
         table
@@ -45,27 +50,50 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
     // Running, blocked and preempted.
     let mut states = vec![[0_u64; 3]; profile.threads.len()];
     let wall = Event::find_measured(&profile.events, Event::WALL);
-    for (key, cost) in selection.stacks.entries().iter().filter(|(key, _)| Some(key.event) == wall) {
-        let state =
-            key.cause.map_or(0, |cause| if profile.causes[cause.index()].kind == WaitKind::Preempted { 2 } else { 1 });
-        states[key.thread.index()][state] = states[key.thread.index()][state].saturating_add(cost.weight);
+    for (key, cost) in selection
+        .stacks
+        .entries()
+        .iter()
+        .filter(|(key, _)| Some(key.event) == wall)
+    {
+        let state = key.cause.map_or(0, |cause| {
+            if profile.causes[cause.index()].kind == WaitKind::Preempted {
+                2
+            } else {
+                1
+            }
+        });
+        states[key.thread.index()][state] =
+            states[key.thread.index()][state].saturating_add(cost.weight);
     }
     costs::table("Threads", &rows, (selection, shape), false, |mut table| {
-        for (state, name) in ["running", "blocked", "preempted"].into_iter().enumerate().filter(|_| wall.is_some()) {
-            table = table.both(name, name, Style::Weight(Unit::Nanoseconds), |row| states[row.key.index()][state]);
+        for (state, name) in ["running", "blocked", "preempted"]
+            .into_iter()
+            .enumerate()
+            .filter(|_| wall.is_some())
+        {
+            table = table.both(name, name, Style::Weight(Unit::Nanoseconds), |row| {
+                states[row.key.index()][state]
+            });
         }
         table
-            .both("pid", "PID", Style::Id, |row| profile.process_of(row.key).pid)
+            .both("pid", "PID", Style::Id, |row| {
+                profile.process_of(row.key).pid
+            })
             .both("tid", "TID", Style::Id, |row| thread(row).tid)
             .both("thread", "Thread", Style::Name, |row| &thread(row).name)
-            .both("process", "Process", Style::Aside, |row| &profile.process_of(row.key).name)
+            .both("process", "Process", Style::Aside, |row| {
+                &profile.process_of(row.key).name
+            })
     })
 }
 
 pub fn cpus(selection: &Selection<'_>, shape: &Shape) -> Table {
     let rows = grouped(selection, |key| key.cpu).sorted(shape.sort);
     costs::table("CPUs", &rows, (selection, shape), false, |table| {
-        table.both("cpu", "CPU", Style::Id, |row| Some(row.key).filter(|&cpu| cpu != UNKNOWN_CPU))
+        table.both("cpu", "CPU", Style::Id, |row| {
+            Some(row.key).filter(|&cpu| cpu != UNKNOWN_CPU)
+        })
     })
 }
 
@@ -75,22 +103,43 @@ pub fn modules(selection: &Selection<'_>, shape: &Shape) -> Table {
     selection.stacks.for_each_of_every_event(|stack| {
         let module = |frame: &FrameId| profile.frames[frame.index()].module;
         let runs = stack.frames.chunk_by(|a, b| module(a) == module(b));
-        costs.add(stack.key.event, stack.cost, stack.frames.first().map(module), runs.map(|run| module(&run[0])));
+        costs.add(
+            stack.key.event,
+            stack.cost,
+            stack.frames.first().map(module),
+            runs.map(|run| module(&run[0])),
+        );
     });
-    let calls = selection.calls.by(|edge| Some(profile.frames[edge.callee.index()].module));
+    let calls = selection
+        .calls
+        .by(|edge| Some(profile.frames[edge.callee.index()].module));
     calls.keys().for_each(|&module| costs.include(module));
-    let level = |row: &Row<ModuleId>| selection.calls.recorded.modules.get(&row.key).map(|coverage| coverage.level);
+    let level = |row: &Row<ModuleId>| {
+        selection
+            .calls
+            .recorded
+            .modules
+            .get(&row.key)
+            .map(|coverage| coverage.level)
+    };
     let rows = costs.sorted(shape.sort);
     let module = |row: &Row<ModuleId>| selection.module(row.key);
-    let source =
-        |row: &Row<ModuleId>| profile.name_sources[row.key.index()].as_ref().map(|source| source.description.as_str());
+    let source = |row: &Row<ModuleId>| {
+        profile.name_sources[row.key.index()]
+            .as_ref()
+            .map(|source| source.description.as_str())
+    };
     costs::table("Modules", &rows, (selection, shape), true, |table| {
         table
             .both("calls", "Calls", Style::Exact, |row| {
-                level(row).and(selection.calls.edges()).map(|_| calls.get(&row.key).copied().unwrap_or(0))
+                level(row)
+                    .and(selection.calls.edges())
+                    .map(|_| calls.get(&row.key).copied().unwrap_or(0))
             })
             .both("module", "Module", Style::Name, |row| module(row).name())
-            .both("level", "Counted", Style::Aside, |row| level(row).map(|level| level.name()))
+            .both("level", "Counted", Style::Aside, |row| {
+                level(row).map(|level| level.name())
+            })
             .field("path", |row| &module(row).path)
             .field("build_id", |row| {
                 (module(row).path.bytes() != b"[kernel]" && !module(row).build_id.is_empty())

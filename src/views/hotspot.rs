@@ -25,7 +25,9 @@ impl Spot {
     /// A function's is where it is defined.
     fn source(self, selection: &Selection<'_>) -> (Option<FileId>, u32) {
         match self {
-            Self::Function(id) => selection.function(id).map_or((None, 0), |function| (function.file, function.line)),
+            Self::Function(id) => selection
+                .function(id)
+                .map_or((None, 0), |function| (function.file, function.line)),
             Self::File(_, file) => (file, 0),
             Self::Line(_, file, line) => (file, line),
         }
@@ -35,11 +37,21 @@ impl Spot {
 /// `name.c:12`, or as much of that as is known.
 pub fn short_place(file: Option<&Text>, line: u32) -> Option<Text> {
     let name = file?.base_name();
-    Some(if line == 0 { name } else { [name.bytes(), format!(":{line}").as_bytes()].concat().into() })
+    Some(if line == 0 {
+        name
+    } else {
+        [name.bytes(), format!(":{line}").as_bytes()]
+            .concat()
+            .into()
+    })
 }
 
 pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let spot = |&Location { function, file, line }: &Location| match (shape.by, selection.function(function)) {
+    let spot = |&Location {
+                    function,
+                    file,
+                    line,
+                }: &Location| match (shape.by, selection.function(function)) {
         (By::Line, _) => Spot::Line(function, file, line),
         (By::File, Some(function)) => Spot::File(function.module, file),
         // A frame that marks a cut has no file, and keeps a row of its own.
@@ -47,12 +59,19 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
     };
     let mut costs = Costs::new(selection);
     let mut add = |stack: &Stack<'_>, passes_through: &[Location]| {
-        costs.add(stack.key.event, stack.cost, stack.path.last().map(spot), passes_through.iter().map(spot));
+        costs.add(
+            stack.key.event,
+            stack.cost,
+            stack.path.last().map(spot),
+            passes_through.iter().map(spot),
+        );
     };
     if shape.self_only {
         selection.stacks.for_each_leaf(|stack| add(stack, &[]));
     } else {
-        selection.stacks.for_each_of_every_event(|stack| add(stack, stack.path));
+        selection
+            .stacks
+            .for_each_of_every_event(|stack| add(stack, stack.path));
     }
     let rows = costs.sorted(shape.sort);
     let function = |row: &Row<Spot>| row.key.function().map(|function| selection.name(function));
@@ -60,7 +79,12 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
         Spot::File(module, _) => Some(selection.module(module).name()),
         Spot::Function(function) | Spot::Line(function, ..) => selection.module_name(function),
     };
-    let file = |row: &Row<Spot>| row.key.source(selection).0.map(|file| &selection.profile.files[file.index()].path);
+    let file = |row: &Row<Spot>| {
+        row.key
+            .source(selection)
+            .0
+            .map(|file| &selection.profile.files[file.index()].path)
+    };
     let line = |row: &Row<Spot>| row.key.source(selection).1;
     let place = |row: &Row<Spot>| short_place(file(row), line(row));
     let title = match shape.by {
@@ -68,26 +92,37 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
         By::File => "Hotspots by file",
         By::Line => "Hotspots by line",
     };
-    costs::table(title, &rows, (selection, shape), !shape.self_only, |table| {
-        let table = table
-            .field("function", function)
-            .field("module", module)
-            .field("file", file)
-            .field("line", |row| Some(line(row)).filter(|&line| line != 0));
-        match shape.by {
-            By::Function => table
-                .column("Function", Style::Name, function)
-                .column("Module", Style::Aside, module)
-                .column("Source", Style::Aside, place),
-            By::File => table
-                .column("File", Style::Name, |row| {
-                    file(row).or(function(row)).cloned().unwrap_or_else(|| "[no source]".into())
-                })
-                .column("Module", Style::Aside, module),
-            By::Line => table
-                .column("Line", Style::Name, |row| place(row).unwrap_or_else(|| "[no source]".into()))
-                .column("Function", Style::Name, function)
-                .column("Module", Style::Aside, module),
-        }
-    })
+    costs::table(
+        title,
+        &rows,
+        (selection, shape),
+        !shape.self_only,
+        |table| {
+            let table = table
+                .field("function", function)
+                .field("module", module)
+                .field("file", file)
+                .field("line", |row| Some(line(row)).filter(|&line| line != 0));
+            match shape.by {
+                By::Function => table
+                    .column("Function", Style::Name, function)
+                    .column("Module", Style::Aside, module)
+                    .column("Source", Style::Aside, place),
+                By::File => table
+                    .column("File", Style::Name, |row| {
+                        file(row)
+                            .or(function(row))
+                            .cloned()
+                            .unwrap_or_else(|| "[no source]".into())
+                    })
+                    .column("Module", Style::Aside, module),
+                By::Line => table
+                    .column("Line", Style::Name, |row| {
+                        place(row).unwrap_or_else(|| "[no source]".into())
+                    })
+                    .column("Function", Style::Name, function)
+                    .column("Module", Style::Aside, module),
+            }
+        },
+    )
 }

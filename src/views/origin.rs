@@ -31,7 +31,9 @@ impl Origin {
             ModuleKind::Unknown | ModuleKind::NoStack | ModuleKind::Instrumentation => Self::Gap,
             ModuleKind::Vdso => Self::Library,
             _ if module.is_library()
-                || function.file.is_some_and(|file| is_system_source(&selection.profile.files[file.index()].path)) =>
+                || function.file.is_some_and(|file| {
+                    is_system_source(&selection.profile.files[file.index()].path)
+                }) =>
             {
                 Self::Library
             }

@@ -7,7 +7,11 @@ use crate::query::Selection;
 use crate::units::{percent, show_count};
 
 pub fn to_json(selection: &Selection<'_>) -> Value {
-    let (profile, quality, calls) = (selection.profile, &selection.quality, selection.calls.recorded);
+    let (profile, quality, calls) = (
+        selection.profile,
+        &selection.quality,
+        selection.calls.recorded,
+    );
     json!({
         "finished": profile.recordings.iter().all(Recording::is_whole),
         "lost": sum(profile, |recording| recording.progress.lost),
@@ -19,7 +23,11 @@ pub fn to_json(selection: &Selection<'_>) -> Value {
 }
 
 pub fn sum(profile: &Profile, field: impl Fn(&Recording) -> u64) -> u64 {
-    profile.recordings.iter().map(field).fold(0, u64::saturating_add)
+    profile
+        .recordings
+        .iter()
+        .map(field)
+        .fold(0, u64::saturating_add)
 }
 
 /// Never rounds a little to nothing, or nearly all to all.
@@ -48,5 +56,8 @@ pub fn verdict(selection: &Selection<'_>) -> String {
         0 => "none".to_owned(),
         lost => show_count(lost),
     };
-    format!("{stacks}, {} of samples named, {lost} lost", share(samples - quality.unresolved(), samples))
+    format!(
+        "{stacks}, {} of samples named, {lost} lost",
+        share(samples - quality.unresolved(), samples)
+    )
 }

@@ -20,13 +20,21 @@ pub struct Report {
 impl Report {
     /// A report that isn't about a recording.
     pub fn plain(view: &str, table: Table) -> Self {
-        let header = [("schema", json!(1)), ("view", json!(view))].map(|(name, value)| (name.to_owned(), value));
-        Self { header: header.into_iter().collect(), facts: Vec::new(), tables: vec![table] }
+        let header = [("schema", json!(1)), ("view", json!(view))]
+            .map(|(name, value)| (name.to_owned(), value));
+        Self {
+            header: header.into_iter().collect(),
+            facts: Vec::new(),
+            tables: vec![table],
+        }
     }
 
     pub fn of(view: &str, selection: &Selection<'_>, mut table: Table) -> Self {
         let (event, total) = (selection.chosen(), selection.total());
-        let (samples, weight) = (counted(total.samples, "sample"), show_weight(total.weight, event.unit));
+        let (samples, weight) = (
+            counted(total.samples, "sample"),
+            show_weight(total.weight, event.unit),
+        );
         table.title += &format!(": {samples} of {}, {weight} in all", printable(&event.name));
         let mut report = Self::plain(view, table);
         report.set("event", json!(event.name));

@@ -37,7 +37,11 @@ impl Choices for Sort {
         vec![
             Choice::new(Self::Own, "self", "By the cost of the row itself"),
             Choice::new(Self::Total, "total", "By its cost with everything it calls"),
-            Choice::new(Self::Calls, "calls", "By the number of calls, in the calls view"),
+            Choice::new(
+                Self::Calls,
+                "calls",
+                "By the number of calls, in the calls view",
+            ),
         ]
     }
 }

@@ -20,7 +20,11 @@ pub enum Cell {
 
 /// As `key=value, key=value`.
 pub fn join_pairs(pairs: &[(Text, Text)]) -> String {
-    pairs.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
+    pairs
+        .iter()
+        .map(|(key, value)| format!("{key}={value}"))
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 macro_rules! cells {
@@ -92,7 +96,8 @@ impl Table {
     }
 }
 
-/// A view declares its columns for people and its fields for programs. Only those that are wanted get computed.
+/// A view declares its columns for people and its fields for programs. Only those that are wanted
+/// get computed.
 pub struct Builder<'a, R> {
     rows: &'a [R],
     for_people: bool,
@@ -102,16 +107,30 @@ pub struct Builder<'a, R> {
 impl<'a, R> Builder<'a, R> {
     pub fn new(title: &str, rows: &'a [R], shape: &Shape) -> Self {
         let (rows, left_out) = rows.split_at(shape.limit.unwrap_or(usize::MAX).min(rows.len()));
-        let footer = (!left_out.is_empty())
-            .then(|| format!("{} not shown; --limit 0 shows all", counted(left_out.len() as u64, "more row")));
+        let footer = (!left_out.is_empty()).then(|| {
+            format!(
+                "{} not shown; --limit 0 shows all",
+                counted(left_out.len() as u64, "more row")
+            )
+        });
         Self {
             rows,
             for_people: shape.for_people,
-            table: Table { title: title.to_owned(), columns: Vec::new(), footer },
+            table: Table {
+                title: title.to_owned(),
+                columns: Vec::new(),
+                footer,
+            },
         }
     }
 
-    fn add<C: Into<Cell>>(mut self, is_wanted: bool, name: &str, style: Style, cell: impl Fn(&'a R) -> C) -> Self {
+    fn add<C: Into<Cell>>(
+        mut self,
+        is_wanted: bool,
+        name: &str,
+        style: Style,
+        cell: impl Fn(&'a R) -> C,
+    ) -> Self {
         if is_wanted {
             self.table.columns.push(Column {
                 name: name.to_owned(),
@@ -122,7 +141,12 @@ impl<'a, R> Builder<'a, R> {
         self
     }
 
-    pub fn column<C: Into<Cell>>(self, heading: &str, style: Style, cell: impl Fn(&'a R) -> C) -> Self {
+    pub fn column<C: Into<Cell>>(
+        self,
+        heading: &str,
+        style: Style,
+        cell: impl Fn(&'a R) -> C,
+    ) -> Self {
         let is_wanted = self.for_people;
         self.add(is_wanted, heading, style, cell)
     }
@@ -132,7 +156,13 @@ impl<'a, R> Builder<'a, R> {
         self.add(is_wanted, name, Style::Plain, cell)
     }
 
-    pub fn both<C: Into<Cell>>(self, name: &str, heading: &str, style: Style, cell: impl Fn(&'a R) -> C) -> Self {
+    pub fn both<C: Into<Cell>>(
+        self,
+        name: &str,
+        heading: &str,
+        style: Style,
+        cell: impl Fn(&'a R) -> C,
+    ) -> Self {
         let name = if self.for_people { heading } else { name };
         self.add(true, name, style, cell)
     }

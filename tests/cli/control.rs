@@ -10,7 +10,11 @@ fn a_delay_and_a_duration_bound_the_samples_and_the_command_runs_on() {
     let ran = scratch.run("sampler record -e cpu-clock --delay 300ms --duration 400ms -- sh -c './split 1200; exit 3'");
     assert_eq!(ran.status, 3, "{}", ran.stderr);
     let samples = |flags| scratch.report(flags)["samples"].as_u64().unwrap();
-    assert!(samples("--time ..299ms") == 0 && (40..=520).contains(&samples("")), "{} samples", samples(""));
+    assert!(
+        samples("--time ..299ms") == 0 && (40..=520).contains(&samples("")),
+        "{} samples",
+        samples("")
+    );
 }
 
 #[test]
@@ -20,14 +24,18 @@ fn a_sample_limit_is_exact_and_kill_ends_the_whole_command() {
     scratch
         .ok("sampler record --max-samples 150 --kill -- sh -c './split 60000 > /dev/null 2>&1 & echo $! > pid; wait'");
     assert_eq!(scratch.report("")["samples"], 150);
-    scratch.ok("pid=$(grep . pid); cat /proc/$pid/status > state || true; not grep '^State:.[RS]' state");
+    scratch.ok(
+        "pid=$(grep . pid); cat /proc/$pid/status > state || true; not grep '^State:.[RS]' state",
+    );
 }
 
 #[test]
 fn a_size_limit_holds() {
     let scratch = Scratch::after(BUILD);
     scratch.ok("sampler record -F 4000 --max-size 16K --kill -- ./split 60000");
-    let size = std::fs::metadata(scratch.path("sampler.data")).unwrap().len();
+    let size = std::fs::metadata(scratch.path("sampler.data"))
+        .unwrap()
+        .len();
     assert!((8 << 10..=16 << 10).contains(&size), "{size} bytes");
 }
 
@@ -37,11 +45,17 @@ fn only_what_runs_while_resumed_is_sampled_and_it_has_its_names() {
     let printed = scratch.ok("sampler record --paused -- sh -ec './split 100; sampler control status
              sampler control resume; ./chain; sampler control pause
              ./split 100; sampler control stop; sampler report --format json > at-stop; ./split 100'");
-    let states: Vec<_> = printed.stdout.lines().map(|line| line.split(':').next().unwrap()).collect();
+    let states: Vec<_> = printed
+        .stdout
+        .lines()
+        .map(|line| line.split(':').next().unwrap())
+        .collect();
     assert_eq!(states, ["paused", "recording", "paused", "stopped"]);
     assert_eq!(scratch.json("cat at-stop")["quality"]["finished"], true);
     scratch.shares("").expect_no("half");
-    scratch.stacks("--process chain").expect(&[";main;outer;middle;"]);
+    scratch
+        .stacks("--process chain")
+        .expect(&[";main;outer;middle;"]);
     scratch.fails("sampler control status", 1, "no recorder is writing");
 }
 

@@ -4,7 +4,12 @@ use crate::scratch::{Fields, SPLIT, Scratch};
 
 fn is_supported(scratch: &Scratch, event: &str) -> bool {
     let listing = scratch.json("sampler events --format json");
-    listing["rows"].as_array().unwrap().iter().find(|row| row["event"] == event).unwrap()["supported"]
+    listing["rows"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|row| row["event"] == event)
+        .unwrap()["supported"]
         .as_bool()
         .unwrap()
 }
@@ -20,7 +25,11 @@ fn two_events_are_kept_apart_and_counted_exactly() {
             .expect(&[("touch_many", 3000.0), ("touch_few", 1000.0)], 25.0);
     }
     scratch
-        .column("--view hotspot --event cpu-clock", "function", "page-faults")
+        .column(
+            "--view hotspot --event cpu-clock",
+            "function",
+            "page-faults",
+        )
         .expect(&[("touch_many", 3000.0)], 5.0);
     let events = &scratch.report("")["events"];
     assert_eq!(events[1].number("count"), events[1].number("samples"));
@@ -35,21 +44,37 @@ fn a_named_event_is_used_or_refused_but_never_swapped() {
         scratch.ok("sampler record -e cache-misses -- true");
         assert_eq!(scratch.report("")["event"], "cache-misses");
     } else {
-        scratch.fails("sampler record -e cache-misses -- touch ran", 125, "cache-misses is not supported");
+        scratch.fails(
+            "sampler record -e cache-misses -- touch ran",
+            125,
+            "cache-misses is not supported",
+        );
     }
-    scratch.fails("sampler record -e cpu-clok -- touch ran", 125, "did you mean `cpu-clock`");
+    scratch.fails(
+        "sampler record -e cpu-clok -- touch ran",
+        125,
+        "did you mean `cpu-clock`",
+    );
     assert!(!scratch.path("ran").exists());
 }
 
 #[test]
 fn the_default_uses_counters_where_there_are_any() {
     let scratch = Scratch::new();
-    let said = scratch.ok("build split.c; DEFAULT_EVENTS=1 sampler record -- ./split 800").stderr;
+    let said = scratch
+        .ok("build split.c; DEFAULT_EVENTS=1 sampler record -- ./split 800")
+        .stderr;
     let report = scratch.report("--view hotspot");
     if is_supported(&scratch, "cycles") {
-        assert!(report["event"] == "cycles" && report["rows"][0]["cpi"].as_f64().unwrap() > 0.1, "{report}");
+        assert!(
+            report["event"] == "cycles" && report["rows"][0]["cpi"].as_f64().unwrap() > 0.1,
+            "{report}"
+        );
     } else {
-        assert!(report["event"] == "cpu-clock" && said.contains("no hardware counters"), "{said}");
+        assert!(
+            report["event"] == "cpu-clock" && said.contains("no hardware counters"),
+            "{said}"
+        );
     }
     scratch.shares("").expect(&SPLIT, 7.0);
     assert!(scratch.shares("").of("main") > 95.0);

@@ -14,31 +14,47 @@ fn a_replaced_recording_is_kept_and_other_files_are_left_alone() {
     scratch.fails("sampler record -o notes -- true", 125, "not a recording");
     scratch.fails("sampler record -o second -- true", 125, "second.old exists");
     scratch.fails("sampler flamegraph -o second", 1, "is a recording");
-    scratch.fails("sampler record -o missing/file -- true", 125, "can't write missing/file");
-    scratch.ok("[ $(cat notes second.old | grep -c mine) = 2 ]; cmp second sampler.data; absent *.new");
+    scratch.fails(
+        "sampler record -o missing/file -- true",
+        125,
+        "can't write missing/file",
+    );
+    scratch.ok(
+        "[ $(cat notes second.old | grep -c mine) = 2 ]; cmp second sampler.data; absent *.new",
+    );
     scratch.ok("ln -s /dev/null device; sampler record -o device -- true; [ -c device ]; [ ! -e device.old ]");
 }
 
 #[test]
 fn a_file_that_is_being_recorded_can_be_read_but_not_replaced() {
     let scratch = Scratch::new();
-    scratch.fails("sampler record -- sh -c 'sampler report && sampler record -- true'", 125, "still being recorded");
+    scratch.fails(
+        "sampler record -- sh -c 'sampler report && sampler record -- true'",
+        125,
+        "still being recorded",
+    );
     assert_eq!(scratch.report("")["quality"]["finished"], true);
 }
 
 #[test]
 fn a_full_disk_gives_an_error_and_a_readable_file_and_spares_the_command() {
     let scratch = Scratch::after("build split.c");
-    let script = "ulimit -f 5; sampler record -F 2000 --buffer-size 4K -- sh -c './split 1500; touch done'";
+    let script =
+        "ulimit -f 5; sampler record -F 2000 --buffer-size 4K -- sh -c './split 1500; touch done'";
     scratch.fails(script, 125, "can't write sampler.data");
     assert!(scratch.path("done").exists());
     let report = scratch.report("");
-    assert!(report["samples"].as_u64().unwrap() > 50 && report["quality"]["finished"] == false, "{report}");
+    assert!(
+        report["samples"].as_u64().unwrap() > 50 && report["quality"]["finished"] == false,
+        "{report}"
+    );
 }
 
 #[test]
 fn names_outlive_the_binary() {
-    let scratch = Scratch::after("build split.c; sampler record -- ./split 500; build chain.c; mv chain split");
+    let scratch = Scratch::after(
+        "build split.c; sampler record -- ./split 500; build chain.c; mv chain split",
+    );
     scratch.shares("").expect(&SPLIT, 5.0);
 }
 
@@ -55,8 +71,9 @@ fn a_binary_that_is_deleted_or_rebuilt_while_it_runs_keeps_its_names() {
 
 #[test]
 fn what_is_not_a_recording_is_explained() {
-    let scratch =
-        Scratch::after(r"touch empty; echo some other file > text; mkfifo pipe; printf 'SAMPLER\0\143\0\0\0' > future");
+    let scratch = Scratch::after(
+        r"touch empty; echo some other file > text; mkfifo pipe; printf 'SAMPLER\0\143\0\0\0' > future",
+    );
     for (file, cause) in [
         ("absent", "sampler record -- COMMAND"),
         ("empty", "is empty"),
@@ -79,10 +96,19 @@ fn any_prefix_or_corruption_reads_with_a_warning_or_fails_with_a_reason() {
         for bytes in [&whole[..at], &flipped] {
             std::fs::write(scratch.path("broken"), bytes).unwrap();
             let ran = scratch.run("sampler report -i broken --format json");
-            let said = if ran.status == 0 { ["unfinished", "damaged"] } else { ["hint: ", "hint: "] };
-            assert!(ran.status <= 1 && said.iter().any(|word| ran.stderr.contains(word)), "at {at}: {}", ran.stderr);
+            let said = if ran.status == 0 {
+                ["unfinished", "damaged"]
+            } else {
+                ["hint: ", "hint: "]
+            };
+            assert!(
+                ran.status <= 1 && said.iter().any(|word| ran.stderr.contains(word)),
+                "at {at}: {}",
+                ran.stderr
+            );
             most = most.max(
-                serde_json::from_str::<serde_json::Value>(&ran.stdout).map_or(0, |it| it["samples"].as_u64().unwrap()),
+                serde_json::from_str::<serde_json::Value>(&ran.stdout)
+                    .map_or(0, |it| it["samples"].as_u64().unwrap()),
             );
         }
     }
@@ -102,22 +128,44 @@ fn the_recording_of_format_2_opens_whole() {
 fn fixture_of_format(version: u32) -> String {
     let scratch = Scratch::after(&format!("cp $F/format-{version}.data sampler.data"));
     let ran = scratch.ok("sampler dump --rows; sampler report --view requests");
-    assert!(ran.stdout.contains(r#" name="slow_path" "#) && !ran.stderr.contains("doesn't know"), "{}", ran.stderr);
+    assert!(
+        ran.stdout.contains(r#" name="slow_path" "#) && !ran.stderr.contains("doesn't know"),
+        "{}",
+        ran.stderr
+    );
     let report = scratch.report("");
-    assert_eq!((&report["quality"]["finished"], &report["quality"]["stacks"]["cut"]), (&true.into(), &0.into()));
+    assert_eq!(
+        (
+            &report["quality"]["finished"],
+            &report["quality"]["stacks"]["cut"]
+        ),
+        (&true.into(), &0.into())
+    );
     // It has every kind of data. Later versions may add columns, so these are named.
     let views = [
         ("--by line", "function line weight total_weight"),
         ("--view waits", "kind function count weight"),
         ("--view call-site", "caller callee line calls"),
-        ("--view requests --request r7", "span elapsed on_cpu error fields"),
+        (
+            "--view requests --request r7",
+            "span elapsed on_cpu error fields",
+        ),
         ("--sum", "point count elapsed"),
     ];
     let show = |(flags, fields): (&str, &str)| {
         let line = |row: &serde_json::Value| {
-            fields.split(' ').map(|field| format!("{} ", row.at(field))).collect::<String>() + "\n"
+            fields
+                .split(' ')
+                .map(|field| format!("{} ", row.at(field)))
+                .collect::<String>()
+                + "\n"
         };
-        scratch.report(&format!("{flags} -n 8"))["rows"].as_array().unwrap().iter().map(line).collect::<String>()
+        scratch.report(&format!("{flags} -n 8"))["rows"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(line)
+            .collect::<String>()
     };
     views.map(show).join("\n")
 }

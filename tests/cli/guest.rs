@@ -1,6 +1,7 @@
 //! Hardware events and aarch64, in an emulated machine whose kernel samples from a working PMU.
 //!
-//! `.ci/guest` prepares the folder that `SAMPLER_GUEST` names: the kernel, busybox, and our binary for aarch64.
+//! `.ci/guest` prepares the folder that `SAMPLER_GUEST` names: the kernel, busybox, and our binary
+//! for aarch64.
 
 use crate::scratch::{CHAIN, Fields, SPLIT, Scratch, line_of};
 
@@ -46,23 +47,40 @@ sed '1,/BEGIN$/d; /^END$/,$d' console | base64 -d | tar xz
 fn check_timer(scratch: &Scratch) {
     let text = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
     assert!(
-        text("timer.txt").contains("perf_event_paranoid is 3") && scratch.report("-i timer.data")["engine"] == "timer"
+        text("timer.txt").contains("perf_event_paranoid is 3")
+            && scratch.report("-i timer.data")["engine"] == "timer"
     );
     scratch.shares("-i timer.data").expect(&SPLIT, 3.0);
-    scratch.stacks("-i timer.data").expect(&[";_start;", ";main;"]);
+    scratch
+        .stacks("-i timer.data")
+        .expect(&[";_start;", ";main;"]);
     assert_eq!([text("waits.txt"), text("signals.txt")], ["fine\n"; 2]);
-    assert!(text("dd.txt").contains("100+0 records in"), "{}", text("dd.txt"));
+    assert!(
+        text("dd.txt").contains("100+0 records in"),
+        "{}",
+        text("dd.txt")
+    );
     assert!(scratch.report("-i dd.data")["samples"].as_u64() > Some(20));
     // Only some kernels tell which buffer or which of several descriptors a call had.
-    assert_ne!(text("transfers.txt") == "fine\n", text("transfers.log").contains("couldn't be resumed"));
-    scratch.column("-i marked.data --view spans", "span", "count").expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
-    scratch.column("-i marked.data --view waits", "kind", "weight").expect(&[("sleep", 160e6)], 15e6);
+    assert_ne!(
+        text("transfers.txt") == "fine\n",
+        text("transfers.log").contains("couldn't be resumed")
+    );
+    scratch
+        .column("-i marked.data --view spans", "span", "count")
+        .expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
+    scratch
+        .column("-i marked.data --view waits", "kind", "weight")
+        .expect(&[("sleep", 160e6)], 15e6);
     assert!(
-        text("yama.txt").contains("ptrace_scope=1") && text("yama.txt").contains("sampler record -- COMMAND"),
+        text("yama.txt").contains("ptrace_scope=1")
+            && text("yama.txt").contains("sampler record -- COMMAND"),
         "{}",
         text("yama.txt")
     );
-    scratch.stacks("-i daemon.data --process chain").expect(&[CHAIN]);
+    scratch
+        .stacks("-i daemon.data --process chain")
+        .expect(&[CHAIN]);
 }
 
 #[test]
@@ -72,9 +90,15 @@ fn hardware_events_on_aarch64() {
     std::fs::write(scratch.path("init"), INIT).unwrap();
     scratch.ok(BOOT);
     let text = |name| std::fs::read_to_string(scratch.path(name)).unwrap();
-    assert!(text("paranoid.txt").contains("is 3") && text("paranoid.txt").contains("kernel.perf_event_paranoid=2"));
+    assert!(
+        text("paranoid.txt").contains("is 3")
+            && text("paranoid.txt").contains("kernel.perf_event_paranoid=2")
+    );
     check_timer(&scratch);
-    assert!(text("cache-misses.txt").contains("cache-misses is not supported") && !scratch.path("refused").exists());
+    assert!(
+        text("cache-misses.txt").contains("cache-misses is not supported")
+            && !scratch.path("refused").exists()
+    );
     assert!(text("events.json").contains(r#"{"event":"instructions","supported":true"#));
     assert!(
         text("annotate.txt").contains("eor x") && text("annotate.txt").contains("  loop"),
@@ -85,30 +109,58 @@ fn hardware_events_on_aarch64() {
     for input in ["-i default.data", "-i user.data", "-i period.data"] {
         let report = scratch.report(&format!("--view hotspot {input}"));
         let (shares, top) = (scratch.shares(input), &report["rows"][0]);
-        let cpi =
-            top.as_object().unwrap().iter().find(|(field, _)| field.starts_with("cpi")).unwrap().1.as_f64().unwrap();
+        let cpi = top
+            .as_object()
+            .unwrap()
+            .iter()
+            .find(|(field, _)| field.starts_with("cpi"))
+            .unwrap()
+            .1
+            .as_f64()
+            .unwrap();
         println!(
             "{input}: {:?}, CPI {cpi:.3}, {}",
             SPLIT.map(|(name, _)| shares.of(name)),
             report["quality"]["stacks"]
         );
         shares.expect(&SPLIT, 2.0);
-        assert!((0.95..1.05).contains(&cpi) && report["quality"]["stacks"]["cut"] == 0, "{report}");
+        assert!(
+            (0.95..1.05).contains(&cpi) && report["quality"]["stacks"]["cut"] == 0,
+            "{report}"
+        );
         assert_eq!(top["line"].to_string(), line_of("steps.c", "void half"));
     }
     let exact = scratch.report("-i period.data")["events"][1].clone();
     println!("{exact}");
-    assert_eq!(exact.number("samples"), (exact.number("count") / 1e6).floor());
-    assert!(scratch.ok("sampler report -i default.data --by line").stderr.contains("skid"));
+    assert_eq!(
+        exact.number("samples"),
+        (exact.number("count") / 1e6).floor()
+    );
+    assert!(
+        scratch
+            .ok("sampler report -i default.data --by line")
+            .stderr
+            .contains("skid")
+    );
 
     let shared = scratch.report("-i shared.data")["events"][4].clone();
     println!("{shared}");
     let scaled = shared["count"].as_f64().unwrap() / exact["count"].as_f64().unwrap();
-    assert!(shared["multiplexed"] == true && (0.9..1.15).contains(&scaled), "{shared}");
-    assert!(scratch.ok("sampler report -i shared.data").stderr.contains("multiplexed"));
+    assert!(
+        shared["multiplexed"] == true && (0.9..1.15).contains(&scaled),
+        "{shared}"
+    );
+    assert!(
+        scratch
+            .ok("sampler report -i shared.data")
+            .stderr
+            .contains("multiplexed")
+    );
 
     scratch.stacks("-i chain.data").expect(&[";_start;", CHAIN]);
-    scratch.stacks("-i signal.data").expect(&[";main;mode_signal;", ";handler;leaf;"]);
+    scratch
+        .stacks("-i signal.data")
+        .expect(&[";main;mode_signal;", ";handler;leaf;"]);
     scratch.stacks("-i vdso.data").expect(&[";main;mode_vdso;"]);
     scratch.stacks("-i plt.data").expect(&[";main;mode_plt;"]);
     assert!(scratch.shares("-i plt.data").of("labs@plt") > 0.0);

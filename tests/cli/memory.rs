@@ -2,11 +2,14 @@
 
 use crate::scratch::{SPLIT, Scratch};
 
-const BUILD: &str = "id=-Wl,--build-id=0xd00dd00dd00dd00d0000000000000000; mkdir bins; build restless.c $id";
+const BUILD: &str =
+    "id=-Wl,--build-id=0xd00dd00dd00dd00d0000000000000000; mkdir bins; build restless.c $id";
 
 /// The ways to record that open a program's file.
 fn modes() -> impl Iterator<Item = &'static str> {
-    ["", "--engine timer", "--calls"].into_iter().filter(|&flags| cfg!(target_arch = "x86_64") || flags != "--calls")
+    ["", "--engine timer", "--calls"]
+        .into_iter()
+        .filter(|&flags| cfg!(target_arch = "x86_64") || flags != "--calls")
 }
 
 #[test]
@@ -17,7 +20,13 @@ fn a_deleted_program_is_let_go_of_and_keeps_its_names() {
             "{BUILD}; sampler record {flags} -- sh -ec './restless programs 100 0; touch ran; until [ -e go ]; do sleep 0.05; done' &
              until_true 'test -e ran'; until_true 'not grep bins/copy /proc/$!/maps'; touch go; wait $!"
         ));
-        let share = scratch.column("--view hotspot --process 'copy*'", "function", "total_samples").of("in_copy");
+        let share = scratch
+            .column(
+                "--view hotspot --process 'copy*'",
+                "function",
+                "total_samples",
+            )
+            .of("in_copy");
         assert!(share >= 10.0, "{flags}: {share} samples");
     }
 }
@@ -26,8 +35,9 @@ fn a_deleted_program_is_let_go_of_and_keeps_its_names() {
 #[ignore = "needs root"]
 fn deleted_programs_do_not_fill_the_disk() {
     for flags in modes() {
-        let run =
-            format!("mount -t tmpfs -o size=200m none bins; sampler record {flags} -- ./restless programs 400 1000000");
+        let run = format!(
+            "mount -t tmpfs -o size=200m none bins; sampler record {flags} -- ./restless programs 400 1000000"
+        );
         Scratch::after(&format!("{BUILD}; unshare --mount bash -ec '{run}'"));
     }
 }
@@ -62,7 +72,8 @@ fn exports_of_many_markers_are_not_built_in_memory() {
 #[test]
 #[ignore = "needs root"]
 fn recording_the_whole_machine_under_load_keeps_memory_and_descriptors_steady() {
-    let seconds: usize = std::env::var("SAMPLER_SOAK").map_or(45, |seconds| seconds.parse().unwrap());
+    let seconds: usize =
+        std::env::var("SAMPLER_SOAK").map_or(45, |seconds| seconds.parse().unwrap());
     let script = format!(
         "{BUILD}; build split.c
          (until [ -e stop ]; do ./split 100; ./restless programs 30 0; ./restless frames 1; done) & one=$!
@@ -74,15 +85,24 @@ fn recording_the_whole_machine_under_load_keeps_memory_and_descriptors_steady() 
          sampler control stop > /dev/null; touch stop; wait $one $other $recorder"
     );
     let scratch = Scratch::new();
-    let output = scratch.command_for(&script, 100 + seconds as u32).output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    let output = scratch
+        .command_for(&script, 100 + seconds as u32)
+        .output()
+        .unwrap();
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     let lines: Vec<_> = str::from_utf8(&output.stdout).unwrap().lines().collect();
     for (column, what) in ["descriptors", "mappings", "KiB"].into_iter().enumerate() {
         // Memory rises and falls with each segment, and the first third is for reaching its level.
         let level = |third: usize| {
             let part = &lines[lines.len() * third / 3..lines.len() * (third + 1) / 3];
-            let mut values: Vec<f64> =
-                part.iter().map(|line| line.split(' ').nth(column).unwrap().parse().unwrap()).collect();
+            let mut values: Vec<f64> = part
+                .iter()
+                .map(|line| line.split(' ').nth(column).unwrap().parse().unwrap())
+                .collect();
             values.sort_by(f64::total_cmp);
             values[values.len() * 3 / 4]
         };

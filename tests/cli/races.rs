@@ -1,4 +1,5 @@
-//! What must hold while other threads, forks and signal handlers are at work: a process's first marker, and a launch.
+//! What must hold while other threads, forks and signal handlers are at work: a process's first
+//! marker, and a launch.
 
 use std::sync::mpsc;
 use std::time::Duration;
@@ -9,7 +10,8 @@ use sampler::sampler::{Child, Command, Signals};
 
 use crate::scratch::Scratch;
 
-/// Builds `racers` and its libraries: two of the header, two of the crate, and one of the header as it was released.
+/// Builds `racers` and its libraries: two of the header, two of the crate, and one of the header as
+/// it was released.
 fn racers() -> Scratch {
     Scratch::after(
         r#"build racers.c -rdynamic
@@ -25,8 +27,19 @@ fn racers() -> Scratch {
 fn first_markers_that_race_share_one_memory_and_none_is_lost() {
     let (scratch, mut failures) = (racers(), Vec::new());
     let within_a_library = ["./c ./c", "./rust ./rust"];
-    let pairs = ["./c ./c", "./rust ./rust", "./c ./other-c", "./rust ./other-rust", "./c ./rust"];
-    let with_released = ["./released ./c", "./c ./released", "./released ./rust", "./rust ./released"];
+    let pairs = [
+        "./c ./c",
+        "./rust ./rust",
+        "./c ./other-c",
+        "./rust ./other-rust",
+        "./c ./rust",
+    ];
+    let with_released = [
+        "./released ./c",
+        "./c ./released",
+        "./released ./rust",
+        "./rust ./released",
+    ];
     for (how, pairs, spans) in [
         ("threads", &pairs[..], 8.0),
         ("no-proc", &within_a_library, 8.0),
@@ -35,11 +48,16 @@ fn first_markers_that_race_share_one_memory_and_none_is_lost() {
         ("in-turn", &with_released, 2.0),
     ] {
         for pair in pairs {
-            let memories =
-                scratch.ok(&format!("./racers {how} {pair}; sampler record -- ./racers {how} {pair}")).stdout;
+            let memories = scratch
+                .ok(&format!(
+                    "./racers {how} {pair}; sampler record -- ./racers {how} {pair}"
+                ))
+                .stdout;
             let count = scratch.column("--view spans", "span", "count").of("racer");
             if memories != "1 1\n1 1\n" || count != spans {
-                failures.push(format!("{how} {pair}: {count} spans, and memories {memories:?}"));
+                failures.push(format!(
+                    "{how} {pair}: {count} spans, and memories {memories:?}"
+                ));
             }
         }
     }
@@ -59,24 +77,51 @@ fn a_stalled_thread_or_a_released_header_in_the_race_costs_no_marker() {
         ("stall ./released ./rust", 2.0),
     ] {
         scratch.ok(&format!("sampler record -- ./racers {arguments}"));
-        assert_eq!(scratch.column("--view spans", "span", "count").of("racer"), spans, "{arguments}");
+        assert_eq!(
+            scratch.column("--view spans", "span", "count").of("racer"),
+            spans,
+            "{arguments}"
+        );
     }
 }
 
 #[test]
 fn a_command_is_started_without_the_heap() {
-    let scratch = Scratch::after("build no_heap_in_fork.c -shared -fPIC; echo 'exit 3' > bare; chmod +x bare");
-    let status = |rest| scratch.run(&format!("LD_PRELOAD=$PWD/no_heap_in_fork sampler record {rest}")).status;
-    assert_eq!(["-- true", "--user $(id -u) -- true", "-- ./bare", "-- missing"].map(status), [0, 0, 3, 127]);
+    let scratch = Scratch::after(
+        "build no_heap_in_fork.c -shared -fPIC; echo 'exit 3' > bare; chmod +x bare",
+    );
+    let status = |rest| {
+        scratch
+            .run(&format!(
+                "LD_PRELOAD=$PWD/no_heap_in_fork sampler record {rest}"
+            ))
+            .status
+    };
+    assert_eq!(
+        [
+            "-- true",
+            "--user $(id -u) -- true",
+            "-- ./bare",
+            "-- missing"
+        ]
+        .map(status),
+        [0, 0, 3, 127]
+    );
 }
 
 #[test]
 fn commands_that_threads_hold_at_once_start_one_by_one() {
     let signals = Signals::block(|| ()).unwrap();
-    let command = Command { arguments: vec!["true".into()], environment: Vec::new(), user: None };
+    let command = Command {
+        arguments: vec!["true".into()],
+        environment: Vec::new(),
+        user: None,
+    };
     for _ in 0..30 {
         let children = std::thread::scope(|scope| {
-            [(); 8].map(|()| scope.spawn(|| Child::hold(&command, &signals).unwrap())).map(|one| one.join().unwrap())
+            [(); 8]
+                .map(|()| scope.spawn(|| Child::hold(&command, &signals).unwrap()))
+                .map(|one| one.join().unwrap())
         });
         let (pids, (sender, started)) = (children.each_ref().map(Child::pid), mpsc::channel());
         std::thread::spawn(move || {
@@ -84,7 +129,8 @@ fn commands_that_threads_hold_at_once_start_one_by_one() {
             let _ = sender.send(released);
         });
         let Ok(children) = started.recv_timeout(Duration::from_secs(20)) else {
-            pids.into_iter().for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
+            pids.into_iter()
+                .for_each(|pid| _ = kill(Pid::from_raw(pid), Signal::SIGKILL));
             panic!("starting one command waited for another");
         };
         for mut child in children.map(Result::unwrap) {

@@ -1,4 +1,5 @@
-//! What is sampled: running processes, the machine, cgroups, containers, and chosen parts of a command.
+//! What is sampled: running processes, the machine, cgroups, containers, and chosen parts of a
+//! command.
 
 use crate::scratch::{SPLIT, Scratch};
 
@@ -29,14 +30,22 @@ fn six_hundred_changing_threads_without_a_main_thread_are_each_sampled_once() {
     );
     scratch.stacks("").expect(&[";crowd;", ";spin;"]);
     // Each worker runs for 20 ms, so one that was sampled twice over would have 40 samples.
-    let mut workers: Vec<_> = scratch.column("--view thread", "tid", "samples").0.into_values().collect();
+    let mut workers: Vec<_> = scratch
+        .column("--view thread", "tid", "samples")
+        .0
+        .into_values()
+        .collect();
     workers.sort_by(f64::total_cmp);
-    assert!((15.0..=26.0).contains(&workers[workers.len() / 2]), "{workers:?}");
+    assert!(
+        (15.0..=26.0).contains(&workers[workers.len() / 2]),
+        "{workers:?}"
+    );
 }
 
 #[test]
 fn two_hundred_short_children_all_have_their_mappings() {
-    let scratch = Scratch::after("sampler record -F 4000 -- sh -c 'for i in $(seq 200); do env true; done'");
+    let scratch =
+        Scratch::after("sampler record -F 4000 -- sh -c 'for i in $(seq 200); do env true; done'");
     let modules = scratch.column("--view module", "module", "samples");
     modules.expect_no("[unknown]");
     assert!(modules.0.values().sum::<f64>() > 100.0, "{:?}", modules.0);
@@ -50,13 +59,36 @@ fn each_rank_gets_its_own_file_and_they_read_as_one() {
     );
     let inputs = "-i rank0-$(uname -n) -i rank1-$(uname -n)";
     assert_eq!(
-        Vec::from_iter(scratch.column(&format!("--view process {inputs}"), "process", "samples").0.keys()),
+        Vec::from_iter(
+            scratch
+                .column(&format!("--view process {inputs}"), "process", "samples")
+                .0
+                .keys()
+        ),
         ["split"]
     );
-    assert_eq!(scratch.report(&format!("--view process {inputs}"))["rows"].as_array().unwrap().len(), 2);
+    assert_eq!(
+        scratch.report(&format!("--view process {inputs}"))["rows"]
+            .as_array()
+            .unwrap()
+            .len(),
+        2
+    );
     let rows = scratch.report(&format!("--view hotspot {inputs}"));
-    assert_eq!(rows["rows"].as_array().unwrap().iter().filter(|row| row["function"] == "half").count(), 1);
-    scratch.fails("sampler record -o '%q{UNSET_VARIABLE}' -- true", 125, "UNSET_VARIABLE");
+    assert_eq!(
+        rows["rows"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|row| row["function"] == "half")
+            .count(),
+        1
+    );
+    scratch.fails(
+        "sampler record -o '%q{UNSET_VARIABLE}' -- true",
+        125,
+        "UNSET_VARIABLE",
+    );
 }
 
 #[test]
@@ -75,7 +107,11 @@ fn the_cargo_recipes_work() {
                 .keys()
                 .all(|name| name.starts_with("mycrate-"))
         );
-        assert!(scratch.shares(input).of("mycrate::spins") > 80.0, "{:?}", scratch.shares(input).0);
+        assert!(
+            scratch.shares(input).of("mycrate::spins") > 80.0,
+            "{:?}",
+            scratch.shares(input).0
+        );
     }
 }
 
@@ -86,7 +122,9 @@ fn the_mpirun_recipe_works() {
         "build split.c; export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_oob_tcp_if_include=lo
          mpirun --oversubscribe -n 2 sampler record -q -o 'rank%q{OMPI_COMM_WORLD_RANK}.data' -- ./split 300",
     );
-    scratch.shares("-i rank0.data -i rank1.data").expect(&SPLIT, 5.0);
+    scratch
+        .shares("-i rank0.data -i rank1.data")
+        .expect(&SPLIT, 5.0);
 }
 
 #[test]
@@ -98,7 +136,15 @@ fn the_whole_machine_or_one_cpu_of_it() {
     );
     let pid = scratch.report("--view process --module $PWD/split")["rows"][0]["pid"].clone();
     scratch.shares(&format!("--pid {pid}")).expect(&SPLIT, 6.0);
-    assert_eq!(Vec::from_iter(scratch.column("-i one --view cpu", "cpu", "samples").0.keys()), ["1"]);
+    assert_eq!(
+        Vec::from_iter(
+            scratch
+                .column("-i one --view cpu", "cpu", "samples")
+                .0
+                .keys()
+        ),
+        ["1"]
+    );
     scratch.fails("sampler record --all --cpu 99999", 125, "not online");
 }
 
@@ -124,6 +170,8 @@ fn a_program_in_a_container_gets_its_own_names_and_map() {
            inside='mount --bind generated app; mount -t tmpfs none /tmp; exec ./app map'
            sampler record -- unshare --mount --pid --fork sh -ec "$inside""#,
     );
-    scratch.shares("--process app").expect(&[("run", 100.0), ("first", 50.0)], 25.0);
+    scratch
+        .shares("--process app")
+        .expect(&[("run", 100.0), ("first", 50.0)], 25.0);
     scratch.shares("--process app").expect_no("outer");
 }

@@ -16,9 +16,21 @@ fn in_terminal(
     columns: u16,
     mut watch: impl FnMut(&vt100::Screen),
 ) -> (String, Vec<u8>) {
-    let pty = openpty(&Winsize { ws_row: ROWS, ws_col: columns, ws_xpixel: 0, ws_ypixel: 0 }, None).unwrap();
+    let pty = openpty(
+        &Winsize {
+            ws_row: ROWS,
+            ws_col: columns,
+            ws_xpixel: 0,
+            ws_ypixel: 0,
+        },
+        None,
+    )
+    .unwrap();
     let mut command = scratch.command(&format!("{script}; printf '\\4'"));
-    command.env("TERM", "xterm").stdout(pty.slave.try_clone().unwrap()).stderr(pty.slave);
+    command
+        .env("TERM", "xterm")
+        .stdout(pty.slave.try_clone().unwrap())
+        .stderr(pty.slave);
     let mut child = command.spawn().unwrap();
     drop(command);
     let (mut master, mut parser, mut all) = (
@@ -28,7 +40,9 @@ fn in_terminal(
     );
     let mut piece = [0; 4096];
     // Other tests' children can hold the terminal open, so the script marks its own end.
-    while let Some(length @ 1..) = (all.last() != Some(&4)).then(|| master.read(&mut piece).unwrap_or(0)) {
+    while let Some(length @ 1..) =
+        (all.last() != Some(&4)).then(|| master.read(&mut piece).unwrap_or(0))
+    {
         parser.process(&piece[..length]);
         all.extend(&piece[..length]);
         watch(parser.screen());
@@ -45,20 +59,52 @@ fn the_status_line_stays_out_of_the_commands_output() {
         let rows: Vec<_> = screen.rows(0, 100).collect();
         has_status |= rows[usize::from(ROWS) - 1].contains("sampler: recording");
         has_all |= rows.iter().any(|row| row == "line 19");
-        let numbers: Vec<u32> = rows.iter().filter_map(|row| row.strip_prefix("line ")?.parse().ok()).collect();
-        assert!(numbers.windows(2).all(|pair| pair[0] + 1 == pair[1]), "{rows:#?}");
-        assert!(rows[..usize::from(ROWS) - 1].iter().all(|row| !row.contains("sampler: ")), "{rows:#?}");
+        let numbers: Vec<u32> = rows
+            .iter()
+            .filter_map(|row| row.strip_prefix("line ")?.parse().ok())
+            .collect();
+        assert!(
+            numbers.windows(2).all(|pair| pair[0] + 1 == pair[1]),
+            "{rows:#?}"
+        );
+        assert!(
+            rows[..usize::from(ROWS) - 1]
+                .iter()
+                .all(|row| !row.contains("sampler: ")),
+            "{rows:#?}"
+        );
     });
-    assert!(has_status && has_all && !last.contains("sampler: recording"), "{last}");
+    assert!(
+        has_status && has_all && !last.contains("sampler: recording"),
+        "{last}"
+    );
 }
 
 #[test]
 fn tables_fit_and_colour_can_be_refused() {
     let scratch = Scratch::after("cp $F/format-1.data sampler.data");
-    let (_, coloured) = in_terminal(&scratch, "sampler report --view hotspot 2>/dev/null", 44, |screen| {
-        assert!((0..ROWS).all(|row| !screen.row_wrapped(row)), "{}", screen.contents());
-    });
-    let (_, plain) = in_terminal(&scratch, "NO_COLOR=1 sampler report --view hotspot", 80, |_| {});
-    assert!([&coloured, &plain].iter().all(|shown| String::from_utf8_lossy(shown).contains("slow_path")));
+    let (_, coloured) = in_terminal(
+        &scratch,
+        "sampler report --view hotspot 2>/dev/null",
+        44,
+        |screen| {
+            assert!(
+                (0..ROWS).all(|row| !screen.row_wrapped(row)),
+                "{}",
+                screen.contents()
+            );
+        },
+    );
+    let (_, plain) = in_terminal(
+        &scratch,
+        "NO_COLOR=1 sampler report --view hotspot",
+        80,
+        |_| {},
+    );
+    assert!(
+        [&coloured, &plain]
+            .iter()
+            .all(|shown| String::from_utf8_lossy(shown).contains("slow_path"))
+    );
     assert!(coloured.contains(&0x1b) && !plain.contains(&0x1b));
 }

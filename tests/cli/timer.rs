@@ -3,7 +3,8 @@
 use crate::scratch::{CHAIN, SPLIT, Scratch};
 
 /// `timed` is `sampler record` with the default events, where perf events are refused.
-const TIMED: &str = "[ -e confined ] || build confined.c; timed() { ./confined sampler \"record\" \"$@\"; }";
+const TIMED: &str =
+    "[ -e confined ] || build confined.c; timed() { ./confined sampler \"record\" \"$@\"; }";
 
 fn after(script: &str) -> Scratch {
     Scratch::after(&format!("{TIMED}; {script}"))
@@ -17,16 +18,39 @@ fn number(report: &serde_json::Value, field: &str) -> f64 {
 fn it_takes_over_without_a_flag_and_says_so_once() {
     let scratch = Scratch::new();
     for flags in ["", "-static"] {
-        let said = scratch.ok(&format!("{TIMED}; build split.c {flags}; timed -- ./split 2000")).stderr;
-        assert!(said.matches("timer").count() == 1 && said.contains("seccomp"), "{said}");
+        let said = scratch
+            .ok(&format!(
+                "{TIMED}; build split.c {flags}; timed -- ./split 2000"
+            ))
+            .stderr;
+        assert!(
+            said.matches("timer").count() == 1 && said.contains("seccomp"),
+            "{said}"
+        );
         let summary = scratch.report("");
-        assert!(summary["engine"] == "timer" && summary["event"] == "cpu-clock", "{summary}");
-        assert!((number(&summary, "weight") / 2e9 - 1.0).abs() < 0.05, "{summary}");
-        assert!((number(&summary, "cpu_time") / 2e9 - 1.0).abs() < 0.03, "{summary}");
+        assert!(
+            summary["engine"] == "timer" && summary["event"] == "cpu-clock",
+            "{summary}"
+        );
+        assert!(
+            (number(&summary, "weight") / 2e9 - 1.0).abs() < 0.05,
+            "{summary}"
+        );
+        assert!(
+            (number(&summary, "cpu_time") / 2e9 - 1.0).abs() < 0.03,
+            "{summary}"
+        );
         scratch.shares("").expect(&SPLIT, 7.0);
         scratch.stacks("").expect(&[";_start;", ";main;"]);
     }
-    assert_eq!(scratch.ok("sampler report").stderr.matches("no kernel frames").count(), 1);
+    assert_eq!(
+        scratch
+            .ok("sampler report")
+            .stderr
+            .matches("no kernel frames")
+            .count(),
+        1
+    );
     scratch.ok("sampler record -- true");
     assert_eq!(scratch.report("")["engine"], "perf");
 }
@@ -35,11 +59,16 @@ fn it_takes_over_without_a_flag_and_says_so_once() {
 fn stacks_are_unwound_as_ever() {
     let scratch = after("build chain.c; build tricky.c; timed -F 1000 -- ./chain");
     scratch.stacks("").expect(&[CHAIN]);
-    for (mode, parts) in [("signal", [";main;mode_signal;", ";handler;leaf;"]), ("vdso", [";main;", ";mode_vdso;"])] {
+    for (mode, parts) in [
+        ("signal", [";main;mode_signal;", ";handler;leaf;"]),
+        ("vdso", [";main;", ";mode_vdso;"]),
+    ] {
         scratch.ok(&format!("{TIMED}; timed -F 1000 -- ./tricky {mode}"));
         scratch.stacks("").expect(&parts);
     }
-    scratch.ok(&format!("{TIMED}; build split.c -fno-omit-frame-pointer; timed -F 1000 --stacks fp -- ./split 400"));
+    scratch.ok(&format!(
+        "{TIMED}; build split.c -fno-omit-frame-pointer; timed -F 1000 --stacks fp -- ./split 400"
+    ));
     assert!(scratch.shares("").of("main") > 90.0);
 }
 
@@ -62,9 +91,16 @@ fn threads_forks_execs_and_daemons_are_followed() {
          timed -F 1000 -- sh -c '(setsid sh -c \"./chain; touch done\" &); ./family ./split; until [ -e done ]; do sleep 0.1; done'",
     );
     let time = scratch.column("--view hotspot", "function", "total_weight");
-    time.expect(&[("in_fork", 3e8), ("in_left", 3e8), ("in_right", 3e8)], 0.6e8);
-    scratch.column("--view process", "process", "weight").expect(&[("split", 3e8), ("family", 9e8)], 1.2e8);
-    scratch.column("--view thread", "thread", "weight").expect(&[("left", 3e8), ("right", 3e8)], 0.6e8);
+    time.expect(
+        &[("in_fork", 3e8), ("in_left", 3e8), ("in_right", 3e8)],
+        0.6e8,
+    );
+    scratch
+        .column("--view process", "process", "weight")
+        .expect(&[("split", 3e8), ("family", 9e8)], 1.2e8);
+    scratch
+        .column("--view thread", "thread", "weight")
+        .expect(&[("left", 3e8), ("right", 3e8)], 0.6e8);
     assert!(scratch.shares("--process chain").of("core") > 80.0);
 }
 
@@ -72,14 +108,23 @@ fn threads_forks_execs_and_daemons_are_followed() {
 fn short_bursts_get_their_share_and_frequent_system_calls_no_more() {
     let scratch = Scratch::new();
     assert_eq!(
-        scratch.ok(&format!("{TIMED}; build bursts.c; timed -F 1000 -- ./bursts")).stdout,
+        scratch
+            .ok(&format!(
+                "{TIMED}; build bursts.c; timed -F 1000 -- ./bursts"
+            ))
+            .stdout,
         "0\n",
         "waits were interrupted"
     );
     let shares = scratch.shares("");
     let short = shares.of("short_burst") / (shares.of("short_burst") + shares.of("long_burst"));
-    assert!((0.15..0.35).contains(&short) && shares.of("main") > 95.0, "{:?}", shares.0);
-    // Stopping threads from another CPU gives it 80% in a virtual machine, and the kernel's own samples about 6%.
+    assert!(
+        (0.15..0.35).contains(&short) && shares.of("main") > 95.0,
+        "{:?}",
+        shares.0
+    );
+    // Stopping threads from another CPU gives it 80% in a virtual machine, and the kernel's own
+    // samples about 6%.
     assert!(shares.of("clock_ms") < 45.0, "{:?}", shares.0);
 }
 
@@ -87,13 +132,32 @@ fn short_bursts_get_their_share_and_frequent_system_calls_no_more() {
 fn the_program_notices_nothing() {
     let scratch = after("build touchy.c");
     for mode in ["waits", "transfers", "signals", "tracing"] {
-        assert_eq!(scratch.run(&format!("./touchy {mode} 100")).stdout, "fine\n", "{mode}, alone");
+        assert_eq!(
+            scratch.run(&format!("./touchy {mode} 100")).stdout,
+            "fine\n",
+            "{mode}, alone"
+        );
         let ran = scratch.run(&format!("{TIMED}; timed -F 2000 -- ./touchy {mode} 1500"));
-        assert_eq!((ran.status, &*ran.stdout), (0, "fine\n"), "{mode}: {}", ran.stderr);
+        assert_eq!(
+            (ran.status, &*ran.stdout),
+            (0, "fine\n"),
+            "{mode}: {}",
+            ran.stderr
+        );
         assert!(number(&scratch.report(""), "samples") > 20.0, "{mode}");
     }
-    assert!(scratch.ok("sampler report").stderr.contains("is tracing it already"));
-    assert_eq!(scratch.run(&format!("{TIMED}; timed -F 2000 -- sh -c 'kill -35 $$'")).status, 128 + 35);
+    assert!(
+        scratch
+            .ok("sampler report")
+            .stderr
+            .contains("is tracing it already")
+    );
+    assert_eq!(
+        scratch
+            .run(&format!("{TIMED}; timed -F 2000 -- sh -c 'kill -35 $$'"))
+            .status,
+        128 + 35
+    );
 }
 
 #[test]
@@ -122,27 +186,51 @@ fn attaching_finds_changing_threads_and_leaves_them_untraced() {
 #[test]
 fn waits_add_up_to_each_functions_time() {
     let scratch = Scratch::new();
-    crate::waits::expect_waits(&scratch, &format!("{TIMED}; build waits.c; timed --wall -- ./waits"));
-    let ran = scratch.ok(&format!("{TIMED}; build switches.c; timed --wall -- ./switches 40000"));
-    let lived: f64 = ran.stdout.split_whitespace().nth(1).unwrap().parse().unwrap();
+    crate::waits::expect_waits(
+        &scratch,
+        &format!("{TIMED}; build waits.c; timed --wall -- ./waits"),
+    );
+    let ran = scratch.ok(&format!(
+        "{TIMED}; build switches.c; timed --wall -- ./switches 40000"
+    ));
+    let lived: f64 = ran
+        .stdout
+        .split_whitespace()
+        .nth(1)
+        .unwrap()
+        .parse()
+        .unwrap();
     let echo = &scratch.report("--view thread --thread echo --event wall")["rows"][0];
-    assert!((number(echo, "weight") - lived).abs() < 0.05 * lived + 5e7, "{echo} against {lived}");
+    assert!(
+        (number(echo, "weight") - lived).abs() < 0.05 * lived + 5e7,
+        "{echo} against {lived}"
+    );
 }
 
 #[test]
 fn markers_are_all_kept_even_of_threads_that_no_tick_meets() {
     let scratch = after("build marked.c; timed --wall -- ./marked");
-    scratch.column("--view spans", "span", "count").expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
-    assert!(scratch.column("--view spans", "span", "off_cpu").of("query") >= 90e6);
+    scratch
+        .column("--view spans", "span", "count")
+        .expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
+    assert!(
+        scratch
+            .column("--view spans", "span", "off_cpu")
+            .of("query")
+            >= 90e6
+    );
     assert!(scratch.shares("--request r7").of("slow_path") > 70.0);
     // One request alone may meet no tick.
-    scratch.shares("--request 'r[0-689]'").expect_no("slow_path");
+    scratch
+        .shares("--request 'r[0-689]'")
+        .expect_no("slow_path");
     scratch.ok(&format!(
         "{TIMED}; CC=c++ build unruly.cc -DPLUGIN -shared -fPIC; mv unruly plugin.so; CC=c++ build unruly.cc; timed -- ./unruly crowd"
     ));
-    scratch
-        .column("--view spans", "span", "count")
-        .expect(&[("thread", 1500.0), ("child", 1.0), ("plugin", 2000.0)], 0.0);
+    scratch.column("--view spans", "span", "count").expect(
+        &[("thread", 1500.0), ("child", 1.0), ("plugin", 2000.0)],
+        0.0,
+    );
 }
 
 #[test]
@@ -151,41 +239,85 @@ fn a_library_never_gets_the_names_of_the_one_that_it_replaced() {
         "build churn.c; for name in a b; do build visitor.c -shared -fPIC -DNAME=from_$name -DTIMES=$([ $name = a ] && echo 3 || echo 1); mv visitor $name.so; done
          timed -F 2000 -- ./churn loads",
     );
-    scratch.shares("--focus in_library").expect(&[("from_a", 75.0), ("from_b", 25.0)], 10.0);
+    scratch
+        .shares("--focus in_library")
+        .expect(&[("from_a", 75.0), ("from_b", 25.0)], 10.0);
 }
 
 #[test]
 #[cfg(target_arch = "x86_64")]
 fn calls_are_counted_in_programs_that_no_tick_meets() {
-    let scratch = after("build churn.c; timed --calls -- sh -c 'for i in $(seq 50); do ./churn child; done'");
-    scratch.column("--view calls", "function", "calls").expect(&[("in_process", 50.0)], 0.0);
+    let scratch =
+        after("build churn.c; timed --calls -- sh -c 'for i in $(seq 50); do ./churn child; done'");
+    scratch
+        .column("--view calls", "function", "calls")
+        .expect(&[("in_process", 50.0)], 0.0);
 }
 
 #[test]
 fn pauses_and_repeats_work() {
     let scratch = after("build split.c; timed -F 1000 --repeat 3 -- ./split 200");
     assert_eq!(scratch.column("--view process", "pid", "weight").0.len(), 3);
-    scratch.ok(&format!("{TIMED}; timed --delay 200ms --duration 300ms --kill -- ./split 60000"));
+    scratch.ok(&format!(
+        "{TIMED}; timed --delay 200ms --duration 300ms --kill -- ./split 60000"
+    ));
     assert!((1e7..3.6e8).contains(&number(&scratch.report(""), "cpu_time")));
 }
 
 #[test]
 fn what_needs_perf_events_is_still_refused() {
     let scratch = after("true");
-    for flags in ["-e cycles", "-e page-faults", "-e cpu-clock:k", "--all", "--engine perf"] {
-        scratch.fails(&format!("{TIMED}; timed {flags} -- touch ran"), 125, "--cap-add");
+    for flags in [
+        "-e cycles",
+        "-e page-faults",
+        "-e cpu-clock:k",
+        "--all",
+        "--engine perf",
+    ] {
+        scratch.fails(
+            &format!("{TIMED}; timed {flags} -- touch ran"),
+            125,
+            "--cap-add",
+        );
     }
-    scratch.fails("sampler record --engine timer -e page-faults -- touch ran", 125, "only samples time");
-    scratch.fails("sampler record --engine timer --all -- touch ran", 125, "only samples a command or --pid");
+    scratch.fails(
+        "sampler record --engine timer -e page-faults -- touch ran",
+        125,
+        "only samples time",
+    );
+    scratch.fails(
+        "sampler record --engine timer --all -- touch ran",
+        125,
+        "only samples a command or --pid",
+    );
     let listing = scratch.json("./confined sampler events --format json");
-    let supported = listing["rows"].as_array().unwrap().iter().filter(|row| row["supported"] == true);
-    assert_eq!(Vec::from_iter(supported.map(|row| &row["event"])), ["cpu-clock", "task-clock"]);
+    let supported = listing["rows"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|row| row["supported"] == true);
+    assert_eq!(
+        Vec::from_iter(supported.map(|row| &row["event"])),
+        ["cpu-clock", "task-clock"]
+    );
     assert!(
-        scratch.ok("./confined sampler doctor").stdout.starts_with("ok  your own programs   allowed, with a timer")
+        scratch
+            .ok("./confined sampler doctor")
+            .stdout
+            .starts_with("ok  your own programs   allowed, with a timer")
     );
 
-    scratch.fails(&format!("build confined.c -DALSO=SYS_ptrace; {TIMED}; timed -- touch ran"), 125, "forbids ptrace");
-    assert!(scratch.ok("./confined sampler doctor").stdout.starts_with("no  your own programs"));
+    scratch.fails(
+        &format!("build confined.c -DALSO=SYS_ptrace; {TIMED}; timed -- touch ran"),
+        125,
+        "forbids ptrace",
+    );
+    assert!(
+        scratch
+            .ok("./confined sampler doctor")
+            .stdout
+            .starts_with("no  your own programs")
+    );
     assert!(!scratch.path("ran").exists());
 }
 
@@ -210,6 +342,8 @@ fn a_setuid_program_keeps_its_privileges() {
 #[ignore = "needs Go"]
 fn go_has_whole_stacks() {
     let stacks = after("go build -o garbage $F/garbage.go; timed -F 1000 -- ./garbage").stacks("");
-    assert!(stacks.share(|stack| stack.contains(";runtime.goexit;main.main.func1;main.churn;")) > 30.0);
+    assert!(
+        stacks.share(|stack| stack.contains(";runtime.goexit;main.main.func1;main.churn;")) > 30.0
+    );
     assert!(stacks.share(|stack| stack.contains("[cut")) < 3.0);
 }

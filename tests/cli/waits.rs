@@ -2,7 +2,8 @@
 
 use crate::scratch::Scratch;
 
-/// The program times its own functions. Each must get that much wall time, and its waits the right kind and object.
+/// The program times its own functions. Each must get that much wall time, and its waits the right
+/// kind and object.
 pub fn expect_waits(scratch: &Scratch, script: &str) {
     let truth = scratch.json(script);
     let wall = scratch.column("--view hotspot --event wall", "function", "total_weight");
@@ -10,7 +11,10 @@ pub fn expect_waits(scratch: &Scratch, script: &str) {
     for (function, milliseconds) in truth.as_object().unwrap() {
         // On a busy machine, the recorder can miss a few of the naps.
         let (wanted, got) = (milliseconds.as_f64().unwrap(), wall.of(function) / 1e6);
-        assert!((got - wanted).abs() < 0.25 * wanted, "{script}: {function} has {got} ms of {wanted}");
+        assert!(
+            (got - wanted).abs() < 0.25 * wanted,
+            "{script}: {function} has {got} ms of {wanted}"
+        );
     }
     let waits = scratch.report("--view waits");
     let row = |function: &str, kind: &str| {
@@ -22,10 +26,18 @@ pub fn expect_waits(scratch: &Scratch, script: &str) {
             .unwrap_or_else(|| panic!("{waits}"))
     };
     assert_eq!(
-        (&row("wants_lock", "lock")["object"], &row("wants_lock", "lock")["count"]),
+        (
+            &row("wants_lock", "lock")["object"],
+            &row("wants_lock", "lock")["count"]
+        ),
         (&"table_lock".into(), &1.into())
     );
-    assert!(row("reads_pipe", "io")["object"].as_str().unwrap().starts_with("pipe:["));
+    assert!(
+        row("reads_pipe", "io")["object"]
+            .as_str()
+            .unwrap()
+            .starts_with("pipe:[")
+    );
     assert!((45..=60).contains(&row("naps", "sleep")["count"].as_u64().unwrap()));
 }
 
@@ -33,16 +45,32 @@ pub fn expect_waits(scratch: &Scratch, script: &str) {
 fn waits_have_stacks_kinds_and_objects_with_or_without_frame_pointers() {
     for flags in ["", "-fno-omit-frame-pointer", "-O0"] {
         let scratch = Scratch::new();
-        expect_waits(&scratch, &format!("build waits.c {flags}; sampler record --wall -- ./waits"));
-        assert!(scratch.column("--view hotspot", "function", "total_wait").of("wants_lock") > 3e8);
-        assert!(scratch.ok("sampler flamegraph --event wall -o -").stdout.contains("[wait: lock table_lock]"));
+        expect_waits(
+            &scratch,
+            &format!("build waits.c {flags}; sampler record --wall -- ./waits"),
+        );
+        assert!(
+            scratch
+                .column("--view hotspot", "function", "total_wait")
+                .of("wants_lock")
+                > 3e8
+        );
+        assert!(
+            scratch
+                .ok("sampler flamegraph --event wall -o -")
+                .stdout
+                .contains("[wait: lock table_lock]")
+        );
     }
 }
 
 #[test]
 #[ignore = "needs root"]
 fn an_ordinary_user_gets_the_same() {
-    expect_waits(&Scratch::shared(), "build waits.c; nobody sampler record --wall -- ./waits");
+    expect_waits(
+        &Scratch::shared(),
+        "build waits.c; nobody sampler record --wall -- ./waits",
+    );
 }
 
 #[test]
@@ -53,8 +81,14 @@ fn a_wait_that_began_before_attaching_is_found_and_not_interrupted() {
          sampler record --wall --pid $! --duration 1s; wait $!",
     );
     let waits = scratch.column("--view waits", "kind", "weight");
-    assert!((0.99e9..1.2e9).contains(&waits.of("sleep")), "{:?}", waits.0);
-    scratch.column("--view waits --time 200ms..700ms", "kind", "weight").expect(&[("sleep", 5e8)], 1.0);
+    assert!(
+        (0.99e9..1.2e9).contains(&waits.of("sleep")),
+        "{:?}",
+        waits.0
+    );
+    scratch
+        .column("--view waits --time 200ms..700ms", "kind", "weight")
+        .expect(&[("sleep", 5e8)], 1.0);
 }
 
 #[test]
@@ -66,7 +100,9 @@ fn a_stack_that_may_not_be_read_keeps_its_duration() {
            nobody sampler record --wall -- ./private"#,
     );
     assert!(said.stderr.contains("forbade reading"), "{}", said.stderr);
-    scratch.column("--view waits", "function", "weight").expect(&[("[not allowed to read the stack]", 3.2e8)], 0.3e8);
+    scratch
+        .column("--view waits", "function", "weight")
+        .expect(&[("[not allowed to read the stack]", 3.2e8)], 0.3e8);
 }
 
 #[test]
@@ -81,19 +117,34 @@ fn many_switches_add_up_in_a_small_file_and_idle_threads_are_set_apart() {
         .parse()
         .unwrap();
     let echo = scratch.report("--view thread --thread echo --event wall")["rows"][0].clone();
-    let parts: f64 = ["running", "blocked", "preempted"].iter().map(|part| echo[part].as_f64().unwrap()).sum();
+    let parts: f64 = ["running", "blocked", "preempted"]
+        .iter()
+        .map(|part| echo[part].as_f64().unwrap())
+        .sum();
     // The thread can't time its own wait to start.
     assert!(
         parts >= lived && parts < 1.01 * lived + 3e7 && echo["weight"].as_f64() == Some(parts),
         "{echo} against {lived}"
     );
-    let count: f64 = scratch.column("--view waits", "kind", "count").0.values().sum();
+    let count: f64 = scratch
+        .column("--view waits", "kind", "count")
+        .0
+        .values()
+        .sum();
     assert!(
         count > 30_000.0
-            && std::fs::metadata(scratch.path("sampler.data")).unwrap().len() < 80_000 + lived as u64 / 20_000,
+            && std::fs::metadata(scratch.path("sampler.data"))
+                .unwrap()
+                .len()
+                < 80_000 + lived as u64 / 20_000,
         "{count} waits"
     );
-    assert!(scratch.ok("sampler report --view waits").stderr.contains("3 threads that sat idle"));
+    assert!(
+        scratch
+            .ok("sampler report --view waits")
+            .stderr
+            .contains("3 threads that sat idle")
+    );
     let idle = |flags| scratch.column(&format!("--view waits {flags}"), "function", "weight");
     idle("").expect_no("idles");
     assert!(idle("--idle").of("idles") > 2.7 * lived);
@@ -102,11 +153,23 @@ fn many_switches_add_up_in_a_small_file_and_idle_threads_are_set_apart() {
 #[test]
 fn time_that_samples_can_t_see_is_not_given_to_the_next_function() {
     let scratch = Scratch::after("build blind.c; sampler record --wall -e cpu-clock:u -- ./blind");
-    let [wall, waits] = ["wall", "wait"].map(|field| scratch.column("--view hotspot --event wall", "function", field));
+    let [wall, waits] = ["wall", "wait"]
+        .map(|field| scratch.column("--view hotspot --event wall", "function", field));
     let running = |function| wall.of(function) - waits.of(function);
-    assert!((1.5e8..2.7e8).contains(&running("computes")) && running("[ran without samples]") > 3.3e8, "{:?}", wall.0);
-    assert!(scratch.ok("sampler report --event wall").stderr.contains("wasn't sampled"));
-    let window = scratch.report("--event wall --time 100ms..500ms")["weight"].as_f64().unwrap();
+    assert!(
+        (1.5e8..2.7e8).contains(&running("computes")) && running("[ran without samples]") > 3.3e8,
+        "{:?}",
+        wall.0
+    );
+    assert!(
+        scratch
+            .ok("sampler report --event wall")
+            .stderr
+            .contains("wasn't sampled")
+    );
+    let window = scratch.report("--event wall --time 100ms..500ms")["weight"]
+        .as_f64()
+        .unwrap();
     assert!((3.6e8..4.4e8).contains(&window), "{window}");
 }
 
@@ -119,9 +182,16 @@ fn a_joined_thread_is_not_idle_and_each_kind_of_wait_has_its_object() {
         mkfifo fifo; sampler record --wall -- ./joins & until_true 'sampler control status'; sleep 0.6; sleep 0.2 > fifo; wait $!"#,
     );
     let waits = scratch.report("--view waits")["rows"].take();
-    let objects = waits.as_array().unwrap().iter().filter(|row| row["function"] == "opens" && row["kind"] == "io");
+    let objects = waits
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|row| row["function"] == "opens" && row["kind"] == "io");
     let objects: Vec<_> = objects.map(|row| row["object"].as_str().unwrap()).collect();
-    assert!(objects.len() == 2 && objects.iter().all(|object| object.ends_with("fifo")), "{waits}");
+    assert!(
+        objects.len() == 2 && objects.iter().all(|object| object.ends_with("fifo")),
+        "{waits}"
+    );
 }
 
 #[test]
@@ -129,7 +199,8 @@ fn the_summary_has_cpu_time_and_the_waits_view_needs_wall() {
     let scratch = Scratch::after("build split.c; sampler record -- sh -c './split 300; sleep 0.3'");
     let summary = scratch.report("");
     assert!(
-        (2.9e8..4e8).contains(&summary["cpu_time"].as_f64().unwrap()) && summary["busy_cpus"].as_f64().unwrap() < 0.6,
+        (2.9e8..4e8).contains(&summary["cpu_time"].as_f64().unwrap())
+            && summary["busy_cpus"].as_f64().unwrap() < 0.6,
         "{summary}"
     );
     scratch.fails("sampler report --view waits", 1, "record --wall");

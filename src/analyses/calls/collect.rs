@@ -6,7 +6,9 @@ use std::sync::Arc;
 use indexmap::IndexSet;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::streams::{CallLoss, CountedFunction, CountedModule, CountedProcess, Edge, SkippedFunction};
+use super::streams::{
+    CallLoss, CountedFunction, CountedModule, CountedProcess, Edge, SkippedFunction,
+};
 use crate::collect::{Analysis, Context, OpenModule, Sampled, Segment, Settings, new_serial};
 use crate::instrument::{Level, Plan, Spot};
 use crate::machine;
@@ -34,7 +36,8 @@ struct Counting {
     processes: FxHashMap<u32, FxHashMap<i32, Option<ProcessRow>>>,
     /// Those that this segment has as counted.
     counted: FxHashSet<ProcessId>,
-    /// Updates overtake the records that announce their processes, so each waits for those up to its time.
+    /// Updates overtake the records that announce their processes, so each waits for those up to
+    /// its time.
     waiting: VecDeque<(u64, Arc<CallUpdate>)>,
     problems: IndexSet<String>,
 }
@@ -42,17 +45,30 @@ struct Counting {
 impl Counting {
     fn receive(&mut self, update: Arc<CallUpdate>, context: &mut Context) {
         match &*update {
-            CallUpdate::Module { number, binary, plan } => {
+            CallUpdate::Module {
+                number,
+                binary,
+                plan,
+            } => {
                 let module = Arc::new(OpenModule::of_binary(binary.clone()));
-                context.modules.add_stubs(*number, module.clone(), plan.clone());
-                let mut planned = Planned { module, plan: plan.clone(), id: None };
+                context
+                    .modules
+                    .add_stubs(*number, module.clone(), plan.clone());
+                let mut planned = Planned {
+                    module,
+                    plan: plan.clone(),
+                    id: None,
+                };
                 if plan.level != Level::Minimal {
                     planned.id(&mut context.segment);
                 }
                 self.planned.insert(*number, planned);
             }
             CallUpdate::Problem(text) if self.problems.insert(text.clone()) => {
-                context.segment.push(CallLoss { missed: 0, problem: Some(text.clone()) });
+                context.segment.push(CallLoss {
+                    missed: 0,
+                    problem: Some(text.clone()),
+                });
             }
             CallUpdate::Problem(_) => {}
             CallUpdate::Counts(counts) => self.waiting.push_back((counts.time, update.clone())),
@@ -88,28 +104,58 @@ impl Counting {
 
     fn write(&mut self, counts: &Counts, context: &mut Context) {
         if counts.missed > 0 {
-            context.segment.push(CallLoss { missed: counts.missed, problem: None });
+            context.segment.push(CallLoss {
+                missed: counts.missed,
+                problem: None,
+            });
         }
         let processes = self.processes.entry(counts.table).or_default();
         // No tick of the timer engine may have met a short program.
-        let unseen = || Some(ProcessRow { serial: new_serial(), process: counts.first.clone() });
-        let first = processes.entry(counts.first.pid).or_insert_with(unseen).clone();
+        let unseen = || {
+            Some(ProcessRow {
+                serial: new_serial(),
+                process: counts.first.clone(),
+            })
+        };
+        let first = processes
+            .entry(counts.first.pid)
+            .or_insert_with(unseen)
+            .clone();
         let time = context.segment.time(counts.time);
         for &(ref edge, count) in &counts.edges {
-            // A fork in a pid namespace of its own only knows its number there, and counts for its ancestor.
-            let Some(row) = processes.get(&edge.pid).unwrap_or(&first) else { continue };
-            let Context { segment, modules, .. } = context;
+            // A fork in a pid namespace of its own only knows its number there, and counts for its
+            // ancestor.
+            let Some(row) = processes.get(&edge.pid).unwrap_or(&first) else {
+                continue;
+            };
+            let Context {
+                segment, modules, ..
+            } = context;
             let mut frame = |spot| frame_of(&mut self.planned, spot, segment);
-            let (caller, Some(callee)) = (edge.caller.and_then(&mut frame), frame(edge.callee)) else { continue };
+            let (caller, Some(callee)) = (edge.caller.and_then(&mut frame), frame(edge.callee))
+            else {
+                continue;
+            };
             let caller = caller.unwrap_or_else(|| modules.unknown_frame(segment));
             let process = process_id(row, &mut self.counted, segment);
-            segment.push(Edge { time, process, caller, callee, is_tail: edge.is_tail, count });
+            segment.push(Edge {
+                time,
+                process,
+                caller,
+                callee,
+                is_tail: edge.is_tail,
+                count,
+            });
             context.write_if_full();
         }
     }
 }
 
-fn process_id(row: &ProcessRow, counted: &mut FxHashSet<ProcessId>, segment: &mut Segment) -> ProcessId {
+fn process_id(
+    row: &ProcessRow,
+    counted: &mut FxHashSet<ProcessId>,
+    segment: &mut Segment,
+) -> ProcessId {
     let id = segment.process(row);
     if counted.insert(id) {
         segment.push(CountedProcess(id));
@@ -117,7 +163,11 @@ fn process_id(row: &ProcessRow, counted: &mut FxHashSet<ProcessId>, segment: &mu
     id
 }
 
-fn frame_of(planned: &mut FxHashMap<u32, Planned>, (number, address): Spot, segment: &mut Segment) -> Option<FrameId> {
+fn frame_of(
+    planned: &mut FxHashMap<u32, Planned>,
+    (number, address): Spot,
+    segment: &mut Segment,
+) -> Option<FrameId> {
     let planned = planned.get_mut(&number)?;
     let id = planned.id(segment);
     Some(segment.frame(&planned.module, id, address.0))
@@ -127,7 +177,15 @@ impl Planned {
     /// A segment that has the module also says which of its functions are counted.
     fn id(&mut self, segment: &mut Segment) -> ModuleId {
         *self.id.get_or_insert_with(|| {
-            let (module, Plan { level, counted, skipped, .. }) = (segment.module(&self.module), &*self.plan);
+            let (
+                module,
+                Plan {
+                    level,
+                    counted,
+                    skipped,
+                    ..
+                },
+            ) = (segment.module(&self.module), &*self.plan);
             if *level != Level::Minimal {
                 segment.push(CountedModule {
                     module,
@@ -135,7 +193,9 @@ impl Planned {
                     counted: counted.len() as u32,
                     skipped: skipped.len() as u32,
                 });
-                counted.iter().for_each(|entry| segment.push(CountedFunction(entry.0)));
+                counted
+                    .iter()
+                    .for_each(|entry| segment.push(CountedFunction(entry.0)));
                 for &(entry, obstacle) in skipped {
                     let frame = segment.frame(&self.module, module, entry.0);
                     segment.push(SkippedFunction { frame, obstacle });
@@ -151,7 +211,11 @@ impl Analysis for Counting {
         self.catch_up(stamp.time, context);
         let table = match *record {
             Record::Data(Data(ref data)) => {
-                return data.clone().downcast().into_iter().for_each(|update| self.receive(update, context));
+                return data
+                    .clone()
+                    .downcast()
+                    .into_iter()
+                    .for_each(|update| self.receive(update, context));
             }
             Record::Map(ref map) => map.numbered(AGENT_NAME),
             Record::Fork { parent_pid, .. } if parent_pid != stamp.pid => {
@@ -164,7 +228,9 @@ impl Analysis for Counting {
             }
             _ => None,
         };
-        table.into_iter().for_each(|table| self.add_process(table, stamp.pid, context));
+        table
+            .into_iter()
+            .for_each(|table| self.add_process(table, stamp.pid, context));
     }
 
     fn sampled(&mut self, sample: &Sampled, context: &mut Context) {
@@ -178,8 +244,15 @@ impl Analysis for Counting {
 
     fn open_segment(&mut self, _: &Segment, context: &mut Context) {
         self.counted.clear();
-        self.planned.values_mut().for_each(|planned| planned.id = None);
-        self.problems.iter().for_each(|text| context.segment.push(CallLoss { missed: 0, problem: Some(text.clone()) }));
+        self.planned
+            .values_mut()
+            .for_each(|planned| planned.id = None);
+        self.problems.iter().for_each(|text| {
+            context.segment.push(CallLoss {
+                missed: 0,
+                problem: Some(text.clone()),
+            })
+        });
     }
 
     fn finish(&mut self, context: &mut Context) {

@@ -66,7 +66,11 @@ impl Row for CountedModule {
     const STREAM: &'static str = "counted_modules";
 
     fn columns(columns: &mut impl Columns<Self>) {
-        let levels = &[(Level::AllFunctions, "all"), (Level::Exports, "exports"), (Level::Minimal, "minimal")];
+        let levels = &[
+            (Level::AllFunctions, "all"),
+            (Level::Exports, "exports"),
+            (Level::Minimal, "minimal"),
+        ];
         columns.plain("module", |row| &mut row.module);
         columns.word("level", levels, |row| &mut row.level);
         columns.plain("counted", |row| &mut row.counted);
@@ -97,8 +101,11 @@ impl Row for SkippedFunction {
     const STREAM: &'static str = "uncounted";
 
     fn columns(columns: &mut impl Columns<Self>) {
-        let reasons =
-            &[(Obstacle::TooShort, "short"), (Obstacle::JumpedInto, "jumped_into"), (Obstacle::Unmovable, "unmovable")];
+        let reasons = &[
+            (Obstacle::TooShort, "short"),
+            (Obstacle::JumpedInto, "jumped_into"),
+            (Obstacle::Unmovable, "unmovable"),
+        ];
         columns.delta("frame", |row| &mut row.frame);
         columns.word("reason", reasons, |row| &mut row.obstacle);
     }

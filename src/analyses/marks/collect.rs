@@ -17,7 +17,8 @@ pub fn start(_: &Settings) -> Option<Box<dyn Analysis>> {
 
 #[derive(Default)]
 struct Marking {
-    /// By pid and tid: the threads that have marked. With the time of their last marker, if that only shows the cost.
+    /// By pid and tid: the threads that have marked. With the time of their last marker, if that
+    /// only shows the cost.
     threads: FxHashMap<(i32, i32), Option<u64>>,
     chunk: ChunkState,
     /// Every segment repeats them.
@@ -41,7 +42,8 @@ impl ChunkState {
 }
 
 impl Marking {
-    /// A program can write any pid and any time, and shares its memory with forks that we may not be following.
+    /// A program can write any pid and any time, and shares its memory with forks that we may not
+    /// be following.
     fn mark(&mut self, stamp: Stamp, marker: &Marker, context: &mut Context) {
         if !context.tasks.has_thread(stamp.pid, stamp.tid)
             || context.output.is_full()
@@ -49,20 +51,51 @@ impl Marking {
         {
             return;
         }
-        let Some(thread) = context.thread(stamp) else { return };
-        let (segment, &Marker { kind, number, ref texts }) = (&mut context.segment, marker);
+        let Some(thread) = context.thread(stamp) else {
+            return;
+        };
+        let (
+            segment,
+            &Marker {
+                kind,
+                number,
+                ref texts,
+            },
+        ) = (&mut context.segment, marker);
         if self.chunk.number != segment.chunk_number() {
-            self.chunk = ChunkState { number: segment.chunk_number(), ..ChunkState::default() };
+            self.chunk = ChunkState {
+                number: segment.chunk_number(),
+                ..ChunkState::default()
+            };
         }
         let is_trial = kind == MarkKind::Nothing;
-        let last_trial = self.threads.insert((stamp.pid, stamp.tid), is_trial.then_some(stamp.time)).flatten();
+        let last_trial = self
+            .threads
+            .insert((stamp.pid, stamp.tid), is_trial.then_some(stamp.time))
+            .flatten();
         if !is_trial {
-            let (time, texts) =
-                (segment.time(stamp.time), texts.each_ref().map(|text| self.chunk.position(text, segment)));
-            segment.push(MarkRow { time, thread, kind, number, texts });
+            let (time, texts) = (
+                segment.time(stamp.time),
+                texts
+                    .each_ref()
+                    .map(|text| self.chunk.position(text, segment)),
+            );
+            segment.push(MarkRow {
+                time,
+                thread,
+                kind,
+                number,
+                texts,
+            });
         } else if let Some(before) = last_trial.filter(|_| self.chunk.costs < MOST_COSTS) {
             self.chunk.costs += 1;
-            segment.push(MarkCost(stamp.time.saturating_sub(before).try_into().unwrap_or(u32::MAX)));
+            segment.push(MarkCost(
+                stamp
+                    .time
+                    .saturating_sub(before)
+                    .try_into()
+                    .unwrap_or(u32::MAX),
+            ));
         }
     }
 }
@@ -71,9 +104,15 @@ impl Analysis for Marking {
     fn accept(&mut self, input: &Input<'_>, context: &mut Context) {
         match input.record {
             Record::Marker(ref marker) => self.mark(input.stamp, marker, context),
-            Record::LostMarkers(dropped @ 1..) => context.segment.push(MarkLoss { dropped, problem: None }),
+            Record::LostMarkers(dropped @ 1..) => context.segment.push(MarkLoss {
+                dropped,
+                problem: None,
+            }),
             Record::MarkerProblem(ref text) if self.problems.insert(text.clone()) => {
-                context.segment.push(MarkLoss { dropped: 0, problem: Some(text.clone()) });
+                context.segment.push(MarkLoss {
+                    dropped: 0,
+                    problem: Some(text.clone()),
+                });
             }
             _ => {}
         }
@@ -88,12 +127,16 @@ impl Analysis for Marking {
     }
 
     fn flush(&mut self, _: u64, context: &mut Context) {
-        self.threads.retain(|&(pid, tid), _| context.tasks.has_thread(pid, tid));
+        self.threads
+            .retain(|&(pid, tid), _| context.tasks.has_thread(pid, tid));
     }
 
     fn open_segment(&mut self, _: &Segment, context: &mut Context) {
-        self.problems
-            .iter()
-            .for_each(|text| context.segment.push(MarkLoss { dropped: 0, problem: Some(text.clone()) }));
+        self.problems.iter().for_each(|text| {
+            context.segment.push(MarkLoss {
+                dropped: 0,
+                problem: Some(text.clone()),
+            })
+        });
     }
 }

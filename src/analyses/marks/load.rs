@@ -27,8 +27,17 @@ impl MarkFacts {
 pub fn load(profile: &mut Profile) -> Result<()> {
     let (mut facts, mut costs) = (MarkFacts::default(), Vec::new());
     profile.for_each_chunk(&streams::ALL, |blocks, _, _| {
-        facts.count += blocks.take::<MarkRow>()?.iter().filter(|row| row.kind != MarkKind::Gap).count() as u64;
-        costs.extend(blocks.take()?.into_iter().map(|MarkCost(cost)| u64::from(cost)));
+        facts.count += blocks
+            .take::<MarkRow>()?
+            .iter()
+            .filter(|row| row.kind != MarkKind::Gap)
+            .count() as u64;
+        costs.extend(
+            blocks
+                .take()?
+                .into_iter()
+                .map(|MarkCost(cost)| u64::from(cost)),
+        );
         for MarkLoss { dropped, problem } in blocks.take()? {
             facts.dropped = facts.dropped.saturating_add(dropped);
             facts.problems.extend(problem);
@@ -36,7 +45,10 @@ pub fn load(profile: &mut Profile) -> Result<()> {
         Some(())
     })?;
     costs.sort_unstable();
-    profile.insert(MarkFacts { cost: costs.get(costs.len() / 2).copied(), ..facts });
+    profile.insert(MarkFacts {
+        cost: costs.get(costs.len() / 2).copied(),
+        ..facts
+    });
     Ok(())
 }
 
@@ -54,9 +66,22 @@ pub fn for_each_mark(profile: &Profile, mut visit: impl FnMut(Mark<'_>)) -> Resu
     profile.for_each_chunk(&[MarkRow::STREAM], |blocks, ids, _| {
         let all = blocks.take::<MarkText>()?;
         let text = |position: u32| all.get(position as usize).map(|MarkText(text)| text);
-        for MarkRow { time, thread, kind, number, texts: [first, second] } in blocks.take()? {
+        for MarkRow {
+            time,
+            thread,
+            kind,
+            number,
+            texts: [first, second],
+        } in blocks.take()?
+        {
             let texts = [text(first)?, text(second)?];
-            visit(Mark { time: ids.time(time), thread: ids.thread(thread)?, kind, number, texts });
+            visit(Mark {
+                time: ids.time(time),
+                thread: ids.thread(thread)?,
+                kind,
+                number,
+                texts,
+            });
         }
         Some(())
     })

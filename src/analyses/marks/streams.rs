@@ -5,7 +5,12 @@ use crate::profile::ThreadId;
 use crate::records::MarkKind;
 use crate::text::Text;
 
-pub const ALL: [&str; 4] = [MarkRow::STREAM, MarkText::STREAM, MarkCost::STREAM, MarkLoss::STREAM];
+pub const ALL: [&str; 4] = [
+    MarkRow::STREAM,
+    MarkText::STREAM,
+    MarkCost::STREAM,
+    MarkLoss::STREAM,
+];
 
 #[derive(Clone)]
 pub struct MarkRow {
@@ -19,7 +24,13 @@ pub struct MarkRow {
 
 impl Default for MarkRow {
     fn default() -> Self {
-        Self { time: 0, thread: ThreadId(0), kind: MarkKind::Nothing, number: 0, texts: [0; 2] }
+        Self {
+            time: 0,
+            thread: ThreadId(0),
+            kind: MarkKind::Nothing,
+            number: 0,
+            texts: [0; 2],
+        }
     }
 }
 

@@ -69,17 +69,29 @@ struct Builder {
 
 impl Trace {
     pub fn read(profile: &Profile) -> Result<Self> {
-        let trace = Self { stretches: vec![Vec::new(); profile.threads.len()], ..Self::default() };
-        let mut builder =
-            Builder { trace, stacks: vec![Vec::new(); profile.threads.len()], roaming: FxHashMap::default() };
-        for_each_mark(profile, |mark| builder.add(mark, profile.threads[mark.thread.index()].process))?;
-        let Builder { mut trace, stacks, roaming } = builder;
+        let trace = Self {
+            stretches: vec![Vec::new(); profile.threads.len()],
+            ..Self::default()
+        };
+        let mut builder = Builder {
+            trace,
+            stacks: vec![Vec::new(); profile.threads.len()],
+            roaming: FxHashMap::default(),
+        };
+        for_each_mark(profile, |mark| {
+            builder.add(mark, profile.threads[mark.thread.index()].process)
+        })?;
+        let Builder {
+            mut trace,
+            stacks,
+            roaming,
+        } = builder;
         // Where markers were dropped, a span that seems to be open may have closed unseen.
-        let still_open = stacks
-            .into_iter()
-            .flatten()
-            .filter_map(Open::span)
-            .chain(roaming.into_values().filter(|_| MarkFacts::of(profile).dropped == 0));
+        let still_open = stacks.into_iter().flatten().filter_map(Open::span).chain(
+            roaming
+                .into_values()
+                .filter(|_| MarkFacts::of(profile).dropped == 0),
+        );
         still_open.for_each(|span| trace.spans[span as usize].end = profile.elapsed());
         trace.fields.sort_by_key(|&(span, ..)| span);
         trace.points.sort_by_key(|point| point.time);
@@ -97,7 +109,10 @@ impl Trace {
 
     /// Of a key that is set twice, the last value holds.
     pub fn fields(&self, span: usize) -> indexmap::IndexMap<&Text, &Text> {
-        let own = self.fields[self.fields.partition_point(|field| (field.0 as usize) < span)..].iter();
+        let own = self.fields[self
+            .fields
+            .partition_point(|field| (field.0 as usize) < span)..]
+            .iter();
         own.take_while(|field| field.0 as usize == span)
             .map(|&(_, key, value)| (self.text(key), self.text(value)))
             .collect()
@@ -106,13 +121,21 @@ impl Trace {
     /// The innermost.
     pub fn span_at(&self, thread: ThreadId, time: u64) -> Option<usize> {
         let stretches = &self.stretches[thread.index()];
-        Some(stretches[..stretches.partition_point(|&(start, _)| start <= time)].last()?.1? as usize)
+        Some(
+            stretches[..stretches.partition_point(|&(start, _)| start <= time)]
+                .last()?
+                .1? as usize,
+        )
     }
 
     /// Adds each span's value to those of all that it lies in.
     pub fn accumulate<T: Copy + std::ops::AddAssign>(&self, values: &mut [T]) {
-        for (index, parent) in
-            self.spans.iter().enumerate().rev().filter_map(|(index, span)| Some((index, span.parent?)))
+        for (index, parent) in self
+            .spans
+            .iter()
+            .enumerate()
+            .rev()
+            .filter_map(|(index, span)| Some((index, span.parent?)))
         {
             let value = values[index];
             values[parent as usize] += value;
@@ -124,7 +147,8 @@ impl Trace {
         let mut sizes = vec![1; self.spans.len()];
         self.accumulate(&mut sizes);
         // By span: the next free place below it, and its depth.
-        let (mut order, mut places, mut next_root) = (vec![(0, 0); sizes.len()], Vec::<(usize, usize)>::new(), 0);
+        let (mut order, mut places, mut next_root) =
+            (vec![(0, 0); sizes.len()], Vec::<(usize, usize)>::new(), 0);
         for (index, span) in self.spans.iter().enumerate() {
             let (free, depth) = span.parent.map_or((&mut next_root, 0), |parent| {
                 let (free, depth) = &mut places[parent as usize];
@@ -137,10 +161,19 @@ impl Trace {
         order
     }
 
-    /// By span: the time in which none of its children was open. Those of an async span may overlap.
+    /// By span: the time in which none of its children was open. Those of an async span may
+    /// overlap.
     pub fn self_times(&self) -> Vec<u64> {
-        let mut left: Vec<_> = self.spans.iter().map(|span| (span.duration(), span.start)).collect();
-        for (span, parent) in self.spans.iter().filter_map(|span| Some((span, span.parent? as usize))) {
+        let mut left: Vec<_> = self
+            .spans
+            .iter()
+            .map(|span| (span.duration(), span.start))
+            .collect();
+        for (span, parent) in self
+            .spans
+            .iter()
+            .filter_map(|span| Some((span, span.parent? as usize)))
+        {
             let ((own, covered), end) = (&mut left[parent], span.end.min(self.spans[parent].end));
             *own = own.saturating_sub(end.saturating_sub(span.start.max(*covered)));
             *covered = end.max(*covered);
@@ -151,18 +184,39 @@ impl Trace {
 
 impl Open {
     fn span(self) -> Option<u32> {
-        if let Self::Own(span) | Self::Visiting(span) = self { Some(span) } else { None }
+        if let Self::Own(span) | Self::Visiting(span) = self {
+            Some(span)
+        } else {
+            None
+        }
     }
 }
 
 impl Builder {
     fn intern(&mut self, text: &Text) -> u32 {
-        self.trace.texts.get_index_of(text).unwrap_or_else(|| self.trace.texts.insert_full(text.clone()).0) as u32
+        self.trace
+            .texts
+            .get_index_of(text)
+            .unwrap_or_else(|| self.trace.texts.insert_full(text.clone()).0) as u32
     }
 
-    fn begin(&mut self, &Mark { time, thread, kind, texts, .. }: &Mark<'_>, parent: Option<u32>) -> u32 {
+    fn begin(
+        &mut self,
+        &Mark {
+            time,
+            thread,
+            kind,
+            texts,
+            ..
+        }: &Mark<'_>,
+        parent: Option<u32>,
+    ) -> u32 {
         let text = Some(self.intern(texts[0]));
-        let (name, request) = if kind == MarkKind::RequestBegin { (None, text) } else { (text, None) };
+        let (name, request) = if kind == MarkKind::RequestBegin {
+            (None, text)
+        } else {
+            (text, None)
+        };
         self.trace.spans.push(Span {
             name,
             request,
@@ -180,7 +234,10 @@ impl Builder {
         let stack = &mut self.stacks[thread.index()];
         match stack.pop() {
             Some(Open::Own(span)) => {
-                (self.trace.spans[span as usize].end, self.trace.spans[span as usize].is_finished) = (time, is_finished)
+                (
+                    self.trace.spans[span as usize].end,
+                    self.trace.spans[span as usize].is_finished,
+                ) = (time, is_finished)
             }
             Some(Open::Unseen(count @ 2..)) => stack.push(Open::Unseen(count - 1)),
             _ => {}
@@ -188,13 +245,26 @@ impl Builder {
     }
 
     fn add(&mut self, mark: Mark<'_>, process: ProcessId) {
-        let Mark { thread, kind, number, texts, .. } = mark;
-        let last_change = self.trace.stretches[thread.index()].last().map_or(0, |&(time, _)| time);
-        let (time, top) = (mark.time.max(last_change), self.stacks[thread.index()].last().copied());
-        let subject =
-            if number == 0 { top.and_then(Open::span) } else { self.roaming.get(&(process, number)).copied() };
-        let is_request =
-            |open: &Open| matches!(open, &Open::Own(span) if self.trace.spans[span as usize].request.is_some());
+        let Mark {
+            thread,
+            kind,
+            number,
+            texts,
+            ..
+        } = mark;
+        let last_change = self.trace.stretches[thread.index()]
+            .last()
+            .map_or(0, |&(time, _)| time);
+        let (time, top) = (
+            mark.time.max(last_change),
+            self.stacks[thread.index()].last().copied(),
+        );
+        let subject = if number == 0 {
+            top.and_then(Open::span)
+        } else {
+            self.roaming.get(&(process, number)).copied()
+        };
+        let is_request = |open: &Open| matches!(open, &Open::Own(span) if self.trace.spans[span as usize].request.is_some());
         let is_unseen = matches!(top, Some(Open::Unseen(_)));
         match (kind, subject.map(|span| span as usize)) {
             (MarkKind::Begin | MarkKind::RequestBegin, _) => {
@@ -202,14 +272,19 @@ impl Builder {
                 self.stacks[thread.index()].push(Open::Own(span));
             }
             (MarkKind::End, _)
-                if is_unseen || top.is_some_and(|top| matches!(top, Open::Own(_)) && !is_request(&top)) =>
+                if is_unseen
+                    || top.is_some_and(|top| matches!(top, Open::Own(_)) && !is_request(&top)) =>
             {
                 self.pop(thread, time, true)
             }
             (MarkKind::RequestEnd | MarkKind::Exit, _) if is_unseen => self.pop(thread, time, true),
             // A request takes the spans that were left open in it along.
             (MarkKind::RequestEnd, _) => {
-                let above = self.stacks[thread.index()].iter().rev().take(1000).position(is_request);
+                let above = self.stacks[thread.index()]
+                    .iter()
+                    .rev()
+                    .take(1000)
+                    .position(is_request);
                 above
                     .into_iter()
                     .flat_map(|above| (0..=above).rev())
@@ -219,39 +294,66 @@ impl Builder {
                 let field = (span as u32, self.intern(texts[0]), self.intern(texts[1]));
                 self.trace.fields.push(field);
             }
-            (MarkKind::Fail, Some(span)) => self.trace.spans[span].failure = Some(self.intern(texts[0])),
-            (MarkKind::Identify, Some(span)) => self.trace.spans[span].request = Some(self.intern(texts[0])),
+            (MarkKind::Fail, Some(span)) => {
+                self.trace.spans[span].failure = Some(self.intern(texts[0]))
+            }
+            (MarkKind::Identify, Some(span)) => {
+                self.trace.spans[span].request = Some(self.intern(texts[0]))
+            }
             (MarkKind::Section | MarkKind::Point | MarkKind::Wait | MarkKind::Gap, _) => {
                 let name = self.intern(texts[0]);
-                self.trace.points.push(Point { kind, name, thread, time });
+                self.trace.points.push(Point {
+                    kind,
+                    name,
+                    thread,
+                    time,
+                });
             }
             (MarkKind::Open, _) => {
-                let parent = Cursor(texts[1].bytes()).u64().and_then(|id| self.roaming.get(&(process, id)).copied());
+                let parent = Cursor(texts[1].bytes())
+                    .u64()
+                    .and_then(|id| self.roaming.get(&(process, id)).copied());
                 let span = self.begin(&mark, parent);
                 self.roaming.insert((process, number), span);
             }
-            (MarkKind::Enter, span) => {
-                self.stacks[thread.index()].push(span.map_or(Open::Unseen(1), |span| Open::Visiting(span as u32)))
-            }
+            (MarkKind::Enter, span) => self.stacks[thread.index()]
+                .push(span.map_or(Open::Unseen(1), |span| Open::Visiting(span as u32))),
             (MarkKind::Exit, Some(span)) => {
                 let stack = &mut self.stacks[thread.index()];
-                let above = stack.iter().rev().take(1000).position(|&open| open == Open::Visiting(span as u32));
+                let above = stack
+                    .iter()
+                    .rev()
+                    .take(1000)
+                    .position(|&open| open == Open::Visiting(span as u32));
                 above.map(|above| stack.remove(stack.len() - 1 - above));
                 self.trace.spans[span].end = time;
             }
             (MarkKind::Close, Some(span)) => {
                 self.roaming.remove(&(process, number));
-                (self.trace.spans[span].end, self.trace.spans[span].is_finished) = (time, true);
+                (
+                    self.trace.spans[span].end,
+                    self.trace.spans[span].is_finished,
+                ) = (time, true);
             }
             _ => {}
         }
         if kind == MarkKind::Gap {
-            self.gap(thread, number, if number >> 32 == u64::from(u32::MAX) { time } else { last_change }, time);
+            self.gap(
+                thread,
+                number,
+                if number >> 32 == u64::from(u32::MAX) {
+                    time
+                } else {
+                    last_change
+                },
+                time,
+            );
         }
         self.note_innermost(thread, time);
     }
 
-    /// What the thread did from `start` to `end` is unknown, but for the spans that stayed open throughout.
+    /// What the thread did from `start` to `end` is unknown, but for the spans that stayed open
+    /// throughout.
     fn gap(&mut self, thread: ThreadId, number: u64, start: u64, end: u64) {
         let (mut pops, pushes) = ((number >> 32) as u32, number as u32);
         while let (1.., Some(top)) = (pops, self.stacks[thread.index()].last_mut()) {
@@ -267,11 +369,18 @@ impl Builder {
     }
 
     fn innermost(&self, thread: ThreadId) -> Option<u32> {
-        self.stacks[thread.index()].iter().rev().take(1000).find_map(|open| open.span())
+        self.stacks[thread.index()]
+            .iter()
+            .rev()
+            .take(1000)
+            .find_map(|open| open.span())
     }
 
     fn note_innermost(&mut self, thread: ThreadId, time: u64) {
-        let (innermost, stretches) = (self.innermost(thread), &mut self.trace.stretches[thread.index()]);
+        let (innermost, stretches) = (
+            self.innermost(thread),
+            &mut self.trace.stretches[thread.index()],
+        );
         if stretches.last().and_then(|&(_, span)| span) != innermost {
             stretches.push((time, innermost));
         }

@@ -1,19 +1,23 @@
 //! Accounts for every nanosecond of one thread's life as running, blocked or preempted.
 //!
-//! Context switches give the exact times. A blocked wait gets the stack that was read during it. Running and preempted
-//! time go to the stack of the thread's next sample, which is right on average, because both strike where it computes.
-//! That fails where samples can't strike, as in the kernel for an ordinary user, so there a sample's reach is limited.
+//! Context switches give the exact times. A blocked wait gets the stack that was read during it.
+//! Running and preempted time go to the stack of the thread's next sample, which is right on
+//! average, because both strike where it computes. That fails where samples can't strike, as in the
+//! kernel for an ordinary user, so there a sample's reach is limited.
 //!
-//! Of the short waits only some are caught, and the longer ones more often. So they are a fair sample only of the waits of
-//! about their own length, and each stands for those of its thread that are missed soon after it.
+//! Of the short waits only some are caught, and the longer ones more often. So they are a fair
+//! sample only of the waits of about their own length, and each stands for those of its thread that
+//! are missed soon after it.
 
 use crate::profile::{CauseId, StackId, Wait};
 
-/// Like parts are gathered for this many nanoseconds, so that the file grows with time and not with the number of switches.
+/// Like parts are gathered for this many nanoseconds, so that the file grows with time and not with
+/// the number of switches.
 const WINDOW: u64 = 20_000_000;
 /// For how long a wait that was caught stands for others.
 const EXAMPLE_LIFETIME: u64 = 50_000_000;
-/// Waits are alike if their lengths have the same highest bit. From 4 ms on, one that was missed is no accident.
+/// Waits are alike if their lengths have the same highest bit. From 4 ms on, one that was missed is
+/// no accident.
 const LENGTHS: usize = 22;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,14 +53,19 @@ pub struct Part {
 pub enum Evidence {
     /// Its next sample.
     Sample,
-    /// One sample is missing before that one, so the thread was probably in something that it called.
+    /// One sample is missing before that one, so the thread was probably in something that it
+    /// called.
     Nearby,
     None,
 }
 
 impl Part {
     pub fn wait(&self, cause: CauseId) -> Wait {
-        Wait { cause, count: self.count, longest: self.longest }
+        Wait {
+            cause,
+            count: self.count,
+            longest: self.longest,
+        }
     }
 }
 
@@ -89,13 +98,28 @@ pub struct ThreadClock {
 
 impl State {
     fn since(activity: Activity, time: u64) -> Self {
-        Self { activity, began: time, accounted: time }
+        Self {
+            activity,
+            began: time,
+            accounted: time,
+        }
     }
 
     /// What isn't accounted for, up to `time`.
     fn part(self, time: u64, epoch: u32) -> Part {
-        let Self { activity, began, accounted: start } = self;
-        Part { activity, start, duration: time - start, epoch, count: u32::from(start == began), longest: time - began }
+        let Self {
+            activity,
+            began,
+            accounted: start,
+        } = self;
+        Part {
+            activity,
+            start,
+            duration: time - start,
+            epoch,
+            count: u32::from(start == began),
+            longest: time - began,
+        }
     }
 }
 
@@ -119,33 +143,54 @@ impl ThreadClock {
         self.state = activity.map(|activity| State::since(activity, time));
     }
 
-    /// The thread is on a CPU at `time`. If we hadn't seen it get there, it has run since `known_since`.
+    /// The thread is on a CPU at `time`. If we hadn't seen it get there, it has run since
+    /// `known_since`.
     pub fn is_running(&mut self, time: u64, known_since: u64) {
         match self.state {
-            Some(State { activity: Activity::Running, .. }) => {}
+            Some(State {
+                activity: Activity::Running,
+                ..
+            }) => {}
             None => self.state = Some(State::since(Activity::Running, known_since.min(time))),
             Some(_) => self.enter(Some(Activity::Running), time),
         }
     }
 
     pub fn found(&mut self, place: Place) {
-        if let Some(State { activity: Activity::Blocked(found), .. }) = &mut self.state {
+        if let Some(State {
+            activity: Activity::Blocked(found),
+            ..
+        }) = &mut self.state
+        {
             *found = Some(place);
         }
     }
 
     /// Accounts for the present activity up to `time`.
     pub fn catch_up(&mut self, time: u64) {
-        let Some(state) = self.state.as_mut().filter(|state| state.accounted < time) else { return };
+        let Some(state) = self.state.as_mut().filter(|state| state.accounted < time) else {
+            return;
+        };
         let new = state.part(time, self.epoch);
         state.accounted = time;
         let is_runnable = matches!(new.activity, Activity::Running | Activity::Preempted);
-        let parts = if is_runnable { &mut self.runnable } else { &mut self.blocked };
+        let parts = if is_runnable {
+            &mut self.runnable
+        } else {
+            &mut self.blocked
+        };
         // A long wait keeps its own start.
         let is_open = |part: &&mut Part| {
-            part.epoch == new.epoch && new.start < part.start.saturating_add(WINDOW) && new.duration < WINDOW
+            part.epoch == new.epoch
+                && new.start < part.start.saturating_add(WINDOW)
+                && new.duration < WINDOW
         };
-        match parts.iter_mut().rev().take_while(is_open).find(|part| part.activity == new.activity) {
+        match parts
+            .iter_mut()
+            .rev()
+            .take_while(is_open)
+            .find(|part| part.activity == new.activity)
+        {
             Some(part) => {
                 part.duration += new.duration;
                 part.count += new.count;
@@ -155,9 +200,14 @@ impl ThreadClock {
         }
     }
 
-    /// Keeps the time before a marker apart from the time after it, so that every part lies within one span.
+    /// Keeps the time before a marker apart from the time after it, so that every part lies within
+    /// one span.
     pub fn seal(&mut self, time: u64) {
-        if let Some(State { activity: Activity::Running, .. }) = self.state {
+        if let Some(State {
+            activity: Activity::Running,
+            ..
+        }) = self.state
+        {
             self.catch_up(time);
         }
         self.epoch = self.epoch.wrapping_add(1);
@@ -165,28 +215,44 @@ impl ThreadClock {
 
     /// The wait that the thread is in, without a length, if its place is known.
     pub fn present_wait(&self) -> Option<Part> {
-        let state = self.state.filter(|state| matches!(state.activity, Activity::Blocked(Some(_))))?;
+        let state = self
+            .state
+            .filter(|state| matches!(state.activity, Activity::Blocked(Some(_))))?;
         Some(state.part(state.accounted, 0))
     }
 
     /// Translates the places that it holds, once no blocked time is left to take.
     pub fn carry_places(&mut self, mut carry: impl FnMut(Place) -> Option<Place>) {
-        if let Some(State { activity: Activity::Blocked(place), .. }) = &mut self.state {
+        if let Some(State {
+            activity: Activity::Blocked(place),
+            ..
+        }) = &mut self.state
+        {
             *place = place.and_then(&mut carry);
         }
         for example in &mut self.examples {
-            *example = example.and_then(|example| Some(Example { place: carry(example.place)?, ..example }));
+            *example = example.and_then(|example| {
+                Some(Example {
+                    place: carry(example.place)?,
+                    ..example
+                })
+            });
         }
     }
 
     /// The blocked time that has been gathered for long enough by `time`.
     pub fn take_blocked(&mut self, time: u64) -> impl Iterator<Item = Part> {
-        self.blocked.extract_if(.., move |part| part.start.saturating_add(WINDOW) <= time)
+        self.blocked
+            .extract_if(.., move |part| part.start.saturating_add(WINDOW) <= time)
     }
 
     /// The running time that no sample has claimed yet.
     pub fn unclaimed(&self) -> u64 {
-        self.runnable.iter().filter(|part| part.activity == Activity::Running).map(|part| part.duration).sum()
+        self.runnable
+            .iter()
+            .filter(|part| part.activity == Activity::Running)
+            .map(|part| part.duration)
+            .sum()
     }
 
     /// The running and preempted time. A sample at its end stands for `reach` of the running.
@@ -199,12 +265,29 @@ impl ThreadClock {
         };
         self.runnable.drain(..).flat_map(move |part| {
             let is_running = part.activity == Activity::Running;
-            let doubted = if is_running || excess == 0 { excess.min(part.duration) } else { part.duration };
+            let doubted = if is_running || excess == 0 {
+                excess.min(part.duration)
+            } else {
+                part.duration
+            };
             excess -= if is_running { doubted } else { 0 };
-            let rest = Part { start: part.start + doubted, duration: part.duration - doubted, ..part };
-            [(Part { duration: doubted, ..part }, doubt), (rest, Evidence::Sample)]
-                .into_iter()
-                .filter(|(part, _)| part.duration > 0)
+            let rest = Part {
+                start: part.start + doubted,
+                duration: part.duration - doubted,
+                ..part
+            };
+            [
+                (
+                    Part {
+                        duration: doubted,
+                        ..part
+                    },
+                    doubt,
+                ),
+                (rest, Evidence::Sample),
+            ]
+            .into_iter()
+            .filter(|(part, _)| part.duration > 0)
         })
     }
 }
@@ -217,15 +300,29 @@ mod tests {
 
     #[test]
     fn a_missed_wait_borrows_only_from_a_recent_one_of_its_own_length() {
-        let (mut clock, place) = (ThreadClock::default(), Place { stack: StackId(40), cause: CauseId(0) });
-        for (start, length) in [(1000, 70), (2000, 100), (3000, 300), (4000 + EXAMPLE_LIFETIME, 80)] {
+        let (mut clock, place) = (
+            ThreadClock::default(),
+            Place {
+                stack: StackId(40),
+                cause: CauseId(0),
+            },
+        );
+        for (start, length) in [
+            (1000, 70),
+            (2000, 100),
+            (3000, 300),
+            (4000 + EXAMPLE_LIFETIME, 80),
+        ] {
             clock.enter(Some(Activity::Blocked(None)), start);
             if start == 1000 {
                 clock.found(place);
             }
             clock.enter(Some(Activity::Running), start + length);
         }
-        let parts: Vec<_> = clock.take_blocked(u64::MAX).map(|part| (part.activity, part.duration)).collect();
+        let parts: Vec<_> = clock
+            .take_blocked(u64::MAX)
+            .map(|part| (part.activity, part.duration))
+            .collect();
         assert_eq!(
             parts,
             [
@@ -243,11 +340,20 @@ mod tests {
             let mut clock = ThreadClock::default();
             clock.enter(Some(Activity::Running), 100);
             clock.catch_up(100 + running);
-            clock.take_runnable(reach).map(|(part, evidence)| (part.start, part.duration, evidence)).collect::<Vec<_>>()
+            clock
+                .take_runnable(reach)
+                .map(|(part, evidence)| (part.start, part.duration, evidence))
+                .collect::<Vec<_>>()
         };
         assert_eq!(taken(14, 10), [(100, 14, Evidence::Sample)]);
-        assert_eq!(taken(20, 10), [(100, 10, Evidence::Nearby), (110, 10, Evidence::Sample)]);
-        assert_eq!(taken(500, 10), [(100, 490, Evidence::None), (590, 10, Evidence::Sample)]);
+        assert_eq!(
+            taken(20, 10),
+            [(100, 10, Evidence::Nearby), (110, 10, Evidence::Sample)]
+        );
+        assert_eq!(
+            taken(500, 10),
+            [(100, 490, Evidence::None), (590, 10, Evidence::Sample)]
+        );
         assert_eq!(taken(500, u64::MAX), [(100, 500, Evidence::Sample)]);
     }
 

@@ -12,7 +12,11 @@ use crate::records::{Awaited, Blocked, Input, MOST_LAG, MarkKind, Record, Sample
 
 pub fn start(settings: &Settings) -> Option<Box<dyn Analysis>> {
     let wall = Event::find_measured(&settings.run.events, Event::WALL)?;
-    Some(Box::new(Waits { wall, on_since: None, threads: FxHashMap::default() }))
+    Some(Box::new(Waits {
+        wall,
+        on_since: None,
+        threads: FxHashMap::default(),
+    }))
 }
 
 struct Waits {
@@ -35,30 +39,66 @@ struct Thread {
 
 impl Waits {
     /// Does nothing unless sampling is on, and the thread is wanted.
-    fn with_thread(&mut self, stamp: Stamp, context: &mut Context, act: impl FnOnce(&mut Thread, &mut PartWriter<'_>)) {
+    fn with_thread(
+        &mut self,
+        stamp: Stamp,
+        context: &mut Context,
+        act: impl FnOnce(&mut Thread, &mut PartWriter<'_>),
+    ) {
         if self.on_since.is_none() || context.tasks.has_exited(stamp.pid, stamp.tid) {
             return;
         }
-        let Some(id) = context.thread(stamp) else { return };
+        let Some(id) = context.thread(stamp) else {
+            return;
+        };
         let thread = self.threads.entry((stamp.pid, stamp.tid)).or_default();
         if stamp.cpu != UNKNOWN_CPU {
             thread.cpu = stamp.cpu;
         }
-        let mut writer = PartWriter { thread: id, cpu: thread.cpu, wall: self.wall, context };
+        let mut writer = PartWriter {
+            thread: id,
+            cpu: thread.cpu,
+            wall: self.wall,
+            context,
+        };
         act(thread, &mut writer);
-        if thread.open.take_if(|open| thread.clock.present_wait() != Some(*open)).is_some() {
+        if thread
+            .open
+            .take_if(|open| thread.clock.present_wait() != Some(*open))
+            .is_some()
+        {
             writer.write_blocked(&mut thread.clock, u64::MAX);
             writer.write_over();
         }
     }
 
-    fn with_every_thread(&mut self, time: u64, context: &mut Context, act: impl Fn(&mut Thread, &mut PartWriter<'_>)) {
+    fn with_every_thread(
+        &mut self,
+        time: u64,
+        context: &mut Context,
+        act: impl Fn(&mut Thread, &mut PartWriter<'_>),
+    ) {
         for (pid, tid) in context.tasks.living() {
-            self.with_thread(Stamp { time, pid, tid, cpu: UNKNOWN_CPU }, context, &act);
+            self.with_thread(
+                Stamp {
+                    time,
+                    pid,
+                    tid,
+                    cpu: UNKNOWN_CPU,
+                },
+                context,
+                &act,
+            );
         }
     }
 
-    fn enter(&mut self, activity: Activity, stamp: Stamp, was_running: bool, context: &mut Context) {
+    fn enter(
+        &mut self,
+        activity: Activity,
+        stamp: Stamp,
+        was_running: bool,
+        context: &mut Context,
+    ) {
         let on_since = self.on_since.unwrap_or(stamp.time);
         self.with_thread(stamp, context, |Thread { clock, .. }, writer| {
             if was_running {
@@ -72,14 +112,24 @@ impl Waits {
     fn blocked(&mut self, stamp: Stamp, blocked: &Blocked, context: &mut Context) {
         let (stack, cause) = match blocked {
             Blocked::Forbidden => (None, Cause::default()),
-            Blocked::At { sp, pc, stack, awaited } => {
-                let Some(stack) = unwind(stamp, [sp.0, pc.0], stack, context) else { return };
+            Blocked::At {
+                sp,
+                pc,
+                stack,
+                awaited,
+            } => {
+                let Some(stack) = unwind(stamp, [sp.0, pc.0], stack, context) else {
+                    return;
+                };
                 (Some(stack), cause_of(awaited, stamp.pid, context))
             }
         };
         self.with_thread(stamp, context, |thread, PartWriter { context, .. }| {
             let stack = stack.unwrap_or_else(|| context.placeholder(None, Placeholder::Forbidden));
-            thread.clock.found(Place { stack, cause: context.segment.cause(cause) });
+            thread.clock.found(Place {
+                stack,
+                cause: context.segment.cause(cause),
+            });
         });
     }
 }
@@ -96,23 +146,44 @@ impl Analysis for Waits {
         match record {
             &Record::Sampling(true) => self.on_since = Some(stamp.time),
             &Record::Sampling(false) => {
-                self.with_every_thread(stamp.time, context, |thread, writer| stop(thread, stamp.time, writer));
+                self.with_every_thread(stamp.time, context, |thread, writer| {
+                    stop(thread, stamp.time, writer)
+                });
                 self.on_since = None;
             }
             Record::Blocked(blocked) => self.blocked(stamp, blocked, context),
-            Record::SwitchIn | Record::Name { exec: true, .. } => self.enter(Activity::Running, stamp, false, context),
+            Record::SwitchIn | Record::Name { exec: true, .. } => {
+                self.enter(Activity::Running, stamp, false, context)
+            }
             Record::Fork { .. } => self.enter(Activity::Preempted, stamp, false, context),
-            Record::SwitchOut { is_preempted: true } => self.enter(Activity::Preempted, stamp, true, context),
-            Record::SwitchOut { is_preempted: false } => self.enter(Activity::Blocked(None), stamp, true, context),
+            Record::SwitchOut { is_preempted: true } => {
+                self.enter(Activity::Preempted, stamp, true, context)
+            }
+            Record::SwitchOut {
+                is_preempted: false,
+            } => self.enter(Activity::Blocked(None), stamp, true, context),
             Record::Marker(marker) if marker.kind != MarkKind::Nothing => {
-                self.threads.entry((stamp.pid, stamp.tid)).and_modify(|thread| thread.clock.seal(stamp.time));
+                self.threads
+                    .entry((stamp.pid, stamp.tid))
+                    .and_modify(|thread| thread.clock.seal(stamp.time));
             }
             _ => {}
         }
     }
 
-    fn sampled(&mut self, &Sampled { stamp, stack, event, .. }: &Sampled, context: &mut Context) {
-        let Some(on_since) = self.on_since.filter(|_| event == 0) else { return };
+    fn sampled(
+        &mut self,
+        &Sampled {
+            stamp,
+            stack,
+            event,
+            ..
+        }: &Sampled,
+        context: &mut Context,
+    ) {
+        let Some(on_since) = self.on_since.filter(|_| event == 0) else {
+            return;
+        };
         self.with_thread(stamp, context, |Thread { clock, .. }, writer| {
             clock.is_running(stamp.time, on_since);
             clock.catch_up(stamp.time);
@@ -122,7 +193,9 @@ impl Analysis for Waits {
     }
 
     fn thread_ends(&mut self, stamp: Stamp, context: &mut Context) {
-        self.with_thread(stamp, context, |thread, writer| stop(thread, stamp.time, writer));
+        self.with_thread(stamp, context, |thread, writer| {
+            stop(thread, stamp.time, writer)
+        });
         self.threads.remove(&(stamp.pid, stamp.tid));
     }
 
@@ -130,8 +203,20 @@ impl Analysis for Waits {
         self.with_every_thread(now, context, |thread, writer| {
             writer.write_blocked(&mut thread.clock, now);
             writer.write_unsampled(&mut thread.clock);
-            let lasting = thread.clock.present_wait().filter(|part| part.start <= now.saturating_sub(MOST_LAG));
-            if let (None, Some(part @ Part { activity: Activity::Blocked(Some(place)), .. })) = (thread.open, lasting) {
+            let lasting = thread
+                .clock
+                .present_wait()
+                .filter(|part| part.start <= now.saturating_sub(MOST_LAG));
+            if let (
+                None,
+                Some(
+                    part @ Part {
+                        activity: Activity::Blocked(Some(place)),
+                        ..
+                    },
+                ),
+            ) = (thread.open, lasting)
+            {
                 writer.write_open(part, place);
                 thread.open = Some(part);
             }
@@ -151,27 +236,44 @@ impl Analysis for Waits {
     }
 
     fn open_segment(&mut self, previous: &Segment, context: &mut Context) {
-        self.threads.retain(|&(pid, tid), _| context.tasks.has_thread(pid, tid));
+        self.threads
+            .retain(|&(pid, tid), _| context.tasks.has_thread(pid, tid));
         for (&(pid, _), Thread { clock, .. }) in &mut self.threads {
-            clock.last_stack = clock.last_stack.and_then(|stack| context.carry(previous, pid, stack));
+            clock.last_stack = clock
+                .last_stack
+                .and_then(|stack| context.carry(previous, pid, stack));
             clock.carry_places(|Place { stack, cause }| {
                 let stack = context.carry(previous, pid, stack)?;
-                Some(Place { stack, cause: context.segment.cause(previous.cause_of(cause).clone()) })
+                Some(Place {
+                    stack,
+                    cause: context.segment.cause(previous.cause_of(cause).clone()),
+                })
             });
         }
     }
 }
 
 /// A blocked thread shows only its stack pointer and its program counter.
-fn unwind(stamp: Stamp, [sp, pc]: [u64; 2], stack: &[u8], context: &mut Context) -> Option<StackId> {
+fn unwind(
+    stamp: Stamp,
+    [sp, pc]: [u64; 2],
+    stack: &[u8],
+    context: &mut Context,
+) -> Option<StackId> {
     // In the order of perf's bits, the stack pointer comes before the program counter everywhere.
-    let is_given =
-        |bit: &u32| [Some(Arch::HOST.sp()), Some(Arch::HOST.pc())].contains(&Arch::HOST.register_from_perf(*bit));
+    let is_given = |bit: &u32| {
+        [Some(Arch::HOST.sp()), Some(Arch::HOST.pc())]
+            .contains(&Arch::HOST.register_from_perf(*bit))
+    };
     let sample = Sample {
         ip: crate::address::RuntimeAddress(pc),
         registers: Words(&[sp, pc].map(u64::to_le_bytes)),
         register_mask: (0..64).filter(is_given).map(|bit| 1 << bit).sum(),
-        arch: if (sp | pc) >> 32 == 0 { Arch::HOST.in_32_bit_mode() } else { Arch::HOST },
+        arch: if (sp | pc) >> 32 == 0 {
+            Arch::HOST.in_32_bit_mode()
+        } else {
+            Arch::HOST
+        },
         stack,
         ..Sample::default()
     };
@@ -182,9 +284,12 @@ fn cause_of(awaited: &Awaited, pid: i32, context: &mut Context) -> Cause {
     let (kind, object) = match awaited {
         Awaited::Time => (WaitKind::Sleep, None),
         Awaited::Io(file) => (WaitKind::Io, file.clone()),
-        &Awaited::Futex(address) => {
-            (WaitKind::Lock, context.variable(pid, address).or_else(|| Some(format!("{:#x}", address.0).into())))
-        }
+        &Awaited::Futex(address) => (
+            WaitKind::Lock,
+            context
+                .variable(pid, address)
+                .or_else(|| Some(format!("{:#x}", address.0).into())),
+        ),
         Awaited::Lock(file) => (WaitKind::Lock, file.clone()),
         Awaited::Child(pid) => (WaitKind::Child, pid.map(|pid| format!("pid {pid}").into())),
         Awaited::Other(what) => (WaitKind::Other, what.clone()),

@@ -1,4 +1,5 @@
-//! Where threads wait and for what, measured from their context switches: the events `wait` and `wall`.
+//! Where threads wait and for what, measured from their context switches: the events `wait` and
+//! `wall`.
 
 mod clock;
 mod collect;
@@ -14,7 +15,10 @@ use crate::profile::SampleStream;
 pub const KIND: Kind = Kind {
     start: collect::start,
     streams: &[WaitRow::STREAM, streams::OpenWait::STREAM],
-    samples: Some(SampleStream { name: WaitRow::STREAM, read: streams::read }),
+    samples: Some(SampleStream {
+        name: WaitRow::STREAM,
+        read: streams::read,
+    }),
     load: streams::load_open_waits,
     // Whether a thread sat idle is judged by the whole run.
     is_local: false,

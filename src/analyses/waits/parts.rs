@@ -22,56 +22,94 @@ impl PartWriter<'_> {
 
     /// Writes the blocked time that is due by `time`.
     pub fn write_blocked(&mut self, clock: &mut ThreadClock, time: u64) {
-        clock.take_blocked(time).for_each(|part| self.write(part, None, Evidence::None));
+        clock
+            .take_blocked(time)
+            .for_each(|part| self.write(part, None, Evidence::None));
     }
 
     /// Gives the running and preempted time so far to the stack of the thread's latest sample.
     pub fn write_runnable(&mut self, clock: &mut ThreadClock) {
         let stack = clock.last_stack;
-        clock.take_runnable(self.reach()).for_each(|(part, evidence)| self.write(part, stack, evidence));
+        clock
+            .take_runnable(self.reach())
+            .for_each(|(part, evidence)| self.write(part, stack, evidence));
     }
 
     /// Writes the running time of a thread whose samples stay away, so that it doesn't pile up.
     pub fn write_unsampled(&mut self, clock: &mut ThreadClock) {
         if clock.unclaimed() / 4 > self.reach() {
-            clock.take_runnable(0).for_each(|(part, _)| self.write(part, None, Evidence::None));
+            clock
+                .take_runnable(0)
+                .for_each(|(part, _)| self.write(part, None, Evidence::None));
         }
     }
 
     pub fn write_open(&mut self, part: Part, place: Place) {
         let so_far = self.wait_row(part, place);
-        self.context.segment.push(OpenWait { so_far, is_over: false });
+        self.context.segment.push(OpenWait {
+            so_far,
+            is_over: false,
+        });
     }
 
     pub fn write_over(&mut self) {
-        let so_far = WaitRow { thread: self.thread, ..WaitRow::default() };
-        self.context.segment.push(OpenWait { so_far, is_over: true });
+        let so_far = WaitRow {
+            thread: self.thread,
+            ..WaitRow::default()
+        };
+        self.context.segment.push(OpenWait {
+            so_far,
+            is_over: true,
+        });
     }
 
     fn wait_row(&mut self, part: Part, Place { stack, cause }: Place) -> WaitRow {
         let start = self.context.segment.time(part.start);
-        WaitRow { start, length: part.duration, thread: self.thread, stack, cpu: self.cpu, wait: part.wait(cause) }
+        WaitRow {
+            start,
+            length: part.duration,
+            thread: self.thread,
+            stack,
+            cpu: self.cpu,
+            wait: part.wait(cause),
+        }
     }
 
     fn runnable_stack(&mut self, sampled: Option<StackId>, evidence: Evidence) -> StackId {
         match (sampled, evidence) {
             (Some(stack), Evidence::Sample) => stack,
             (None, Evidence::Sample) => self.context.placeholder(None, Placeholder::NeverSampled),
-            (callers, Evidence::Nearby) => self.context.placeholder(callers, Placeholder::Unsampled),
+            (callers, Evidence::Nearby) => {
+                self.context.placeholder(callers, Placeholder::Unsampled)
+            }
             (_, Evidence::None) => self.context.placeholder(None, Placeholder::Unsampled),
         }
     }
 
     fn unexplained(&mut self, stack: StackId, kind: WaitKind) -> Place {
-        Place { stack, cause: self.context.segment.cause(Cause { kind, object: None }) }
+        Place {
+            stack,
+            cause: self.context.segment.cause(Cause { kind, object: None }),
+        }
     }
 
     fn write(&mut self, part: Part, sampled: Option<StackId>, evidence: Evidence) {
         let place = match part.activity {
             Activity::Running => {
-                let (stack, time) = (self.runnable_stack(sampled, evidence), self.context.segment.time(part.start));
-                let (weight, thread, cpu, event) = (part.duration, self.thread, self.cpu, self.wall);
-                return self.context.segment.push(SampleRow { time, weight, thread, stack, cpu, event });
+                let (stack, time) = (
+                    self.runnable_stack(sampled, evidence),
+                    self.context.segment.time(part.start),
+                );
+                let (weight, thread, cpu, event) =
+                    (part.duration, self.thread, self.cpu, self.wall);
+                return self.context.segment.push(SampleRow {
+                    time,
+                    weight,
+                    thread,
+                    stack,
+                    cpu,
+                    event,
+                });
             }
             Activity::Preempted => {
                 let stack = self.runnable_stack(sampled, evidence);
@@ -82,9 +120,12 @@ impl PartWriter<'_> {
                 self.unexplained(stack, WaitKind::Other)
             }
             Activity::Blocked(Some(place)) => place,
-            Activity::BlockedLike(place) => {
-                Place { stack: self.context.placeholder(Some(place.stack), Placeholder::TooShort), ..place }
-            }
+            Activity::BlockedLike(place) => Place {
+                stack: self
+                    .context
+                    .placeholder(Some(place.stack), Placeholder::TooShort),
+                ..place
+            },
         };
         let row = self.wait_row(part, place);
         self.context.segment.push(row);

@@ -31,7 +31,12 @@ impl WaitRow {
     }
 
     /// A sample of `wait`, and one of `wall`.
-    fn add_samples(&self, ids: &SegmentIds, events: [Option<u16>; 2], samples: &mut Vec<Sample>) -> Option<()> {
+    fn add_samples(
+        &self,
+        ids: &SegmentIds,
+        events: [Option<u16>; 2],
+        samples: &mut Vec<Sample>,
+    ) -> Option<()> {
         let sample = Sample {
             time: ids.time(self.start),
             weight: self.length,
@@ -39,9 +44,17 @@ impl WaitRow {
             stack: ids.stack(self.stack)?,
             cpu: self.cpu,
             event: events[0]?,
-            wait: Some(Wait { cause: ids.cause(self.wait.cause)?, ..self.wait }),
+            wait: Some(Wait {
+                cause: ids.cause(self.wait.cause)?,
+                ..self.wait
+            }),
         };
-        samples.extend(events.into_iter().flatten().map(|event| Sample { event, ..sample }));
+        samples.extend(
+            events
+                .into_iter()
+                .flatten()
+                .map(|event| Sample { event, ..sample }),
+        );
         Some(())
     }
 }
@@ -59,7 +72,8 @@ impl Row for WaitRow {
 /// second row, in the same chunk as its [`WaitRow`], says that it is over.
 #[derive(Clone, Copy, Default)]
 pub struct OpenWait {
-    /// It has no length yet, and its longest is how long it had lasted by its start in this segment.
+    /// It has no length yet, and its longest is how long it had lasted by its start in this
+    /// segment.
     pub so_far: WaitRow,
     pub is_over: bool,
 }
@@ -77,19 +91,32 @@ fn events(profile: &Profile) -> [Option<u16>; 2] {
     [Event::WAIT, Event::WALL].map(|name| Event::find_measured(&profile.events, name))
 }
 
-pub fn read(blocks: &mut Blocks<'_>, ids: &SegmentIds, profile: &Profile, samples: &mut Vec<Sample>) -> Option<()> {
+pub fn read(
+    blocks: &mut Blocks<'_>,
+    ids: &SegmentIds,
+    profile: &Profile,
+    samples: &mut Vec<Sample>,
+) -> Option<()> {
     let events = events(profile);
-    blocks.take::<WaitRow>()?.iter().try_for_each(|row| row.add_samples(ids, events, samples))
+    blocks
+        .take::<WaitRow>()?
+        .iter()
+        .try_for_each(|row| row.add_samples(ids, events, samples))
 }
 
 /// A wait that never ended lasts as long as its segment is known to have.
 pub fn load_open_waits(profile: &mut Profile) -> Result<()> {
     let (events, mut open) = (events(profile), BTreeMap::new());
     profile.for_each_chunk(&[OpenWait::STREAM], |blocks, ids, progress| {
-        for OpenWait { so_far: mut row, is_over } in blocks.take()? {
+        for OpenWait {
+            so_far: mut row,
+            is_over,
+        } in blocks.take()?
+        {
             let (thread, mut samples) = (ids.thread(row.thread)?, Vec::new());
             if !is_over {
-                row.length = progress.map_or(0, |progress| progress.elapsed.saturating_sub(row.start));
+                row.length =
+                    progress.map_or(0, |progress| progress.elapsed.saturating_sub(row.start));
                 row.wait.longest = row.wait.longest.saturating_add(row.length);
                 row.add_samples(ids, events, &mut samples)?;
             }

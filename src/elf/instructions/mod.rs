@@ -43,7 +43,8 @@ pub enum Flow {
     Trap,
 }
 
-/// What an instruction does to the general registers, as far as an unwinder cares. Calls and returns have none.
+/// What an instruction does to the general registers, as far as an unwinder cares. Calls and
+/// returns have none.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Move {
     /// `to = from + offset`
@@ -86,7 +87,10 @@ pub fn decode_all(
     std::iter::from_fn(move || {
         let instruction = decode(arch, bytes, address)?;
         address = instruction.next();
-        Some((instruction, bytes.split_off(..usize::from(instruction.length))?))
+        Some((
+            instruction,
+            bytes.split_off(..usize::from(instruction.length))?,
+        ))
     })
 }
 
@@ -109,7 +113,13 @@ pub fn text(arch: Arch, bytes: &[u8], address: LinkAddress) -> String {
 pub fn ends_in_call(arch: Arch, bytes: &[u8]) -> bool {
     match arch {
         Arch::Aarch64 => bytes.last_chunk::<4>().is_some_and(|last| {
-            matches!(aarch64::decode(last, LinkAddress(0)), Some(Instruction { flow: Flow::Call(_), .. }))
+            matches!(
+                aarch64::decode(last, LinkAddress(0)),
+                Some(Instruction {
+                    flow: Flow::Call(_),
+                    ..
+                })
+            )
         }),
         Arch::X86_64 | Arch::X86 => x86::ends_in_call(bytes),
     }

@@ -1,4 +1,5 @@
-//! Our side of a conversation with the agent. It makes one system call at a time, so hanging up is always safe.
+//! Our side of a conversation with the agent. It makes one system call at a time, so hanging up is
+//! always safe.
 
 use std::fs::File;
 use std::io::{IoSlice, Read};
@@ -32,22 +33,51 @@ pub struct Agent {
 impl Agent {
     pub fn greet(connection: OwnedFd) -> nix::Result<(Self, Reason)> {
         let pid = getsockopt(&connection, sockopt::PeerCredentials)?.pid();
-        let mut agent =
-            Self { connection: connection.into(), pid, tid: pid, address: 0, socket: 0, buffer: 0, message: [0; _] };
-        // A stranger mustn't hold a thread for good. Our own agent may be stopped for as long as its user likes.
-        setsockopt(&agent.connection, sockopt::ReceiveTimeout, &TimeVal::new(10, 0))?;
+        let mut agent = Self {
+            connection: connection.into(),
+            pid,
+            tid: pid,
+            address: 0,
+            socket: 0,
+            buffer: 0,
+            message: [0; _],
+        };
+        // A stranger mustn't hold a thread for good. Our own agent may be stopped for as long as
+        // its user likes.
+        setsockopt(
+            &agent.connection,
+            sockopt::ReceiveTimeout,
+            &TimeVal::new(10, 0),
+        )?;
         agent.receive()?;
-        setsockopt(&agent.connection, sockopt::ReceiveTimeout, &TimeVal::new(0, 0))?;
-        let [reason, inner_tid, socket, buffer, address] = [0, 8, 16, 24, 32].map(|at| agent.word(at));
-        let reason =
-            [Reason::Starting, Reason::Loading, Reason::Executing].into_iter().find(|&known| known as u64 == reason);
+        setsockopt(
+            &agent.connection,
+            sockopt::ReceiveTimeout,
+            &TimeVal::new(0, 0),
+        )?;
+        let [reason, inner_tid, socket, buffer, address] =
+            [0, 8, 16, 24, 32].map(|at| agent.word(at));
+        let reason = [Reason::Starting, Reason::Loading, Reason::Executing]
+            .into_iter()
+            .find(|&known| known as u64 == reason);
         // In a pid namespace of its own, the thread knows itself by another number.
         let is_it = |tid: &i32| {
             std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists()
                 && proc::inner_ids(*tid).last() == Some(&(inner_tid as i32))
         };
-        let tid = Some(inner_tid as i32).filter(is_it).or_else(|| proc::threads_of(pid).into_iter().find(is_it));
-        Ok((Self { tid: tid.ok_or(Errno::ESRCH)?, socket, buffer, address, ..agent }, reason.ok_or(Errno::EPROTO)?))
+        let tid = Some(inner_tid as i32)
+            .filter(is_it)
+            .or_else(|| proc::threads_of(pid).into_iter().find(is_it));
+        Ok((
+            Self {
+                tid: tid.ok_or(Errno::ESRCH)?,
+                socket,
+                buffer,
+                address,
+                ..agent
+            },
+            reason.ok_or(Errno::EPROTO)?,
+        ))
     }
 
     fn word(&self, at: usize) -> u64 {
@@ -65,8 +95,14 @@ impl Agent {
 
     fn send(&self, words: &[u64], control: &[ControlMessage<'_>]) -> nix::Result<()> {
         let bytes: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
-        sendmsg::<()>(self.connection.as_raw_fd(), &[IoSlice::new(&bytes)], control, MsgFlags::MSG_NOSIGNAL, None)
-            .map(drop)
+        sendmsg::<()>(
+            self.connection.as_raw_fd(),
+            &[IoSlice::new(&bytes)],
+            control,
+            MsgFlags::MSG_NOSIGNAL,
+            None,
+        )
+        .map(drop)
     }
 
     fn ask(&self, number: libc::c_long, arguments: &[u64], data: &[u64]) -> nix::Result<()> {
@@ -90,12 +126,33 @@ impl Agent {
         self.answer()
     }
 
-    pub fn map(&mut self, address: u64, size: u64, protection: i32, flags: i32, file: Option<u64>) -> nix::Result<u64> {
-        self.call(libc::SYS_mmap, &[address, size, protection as u64, flags as u64, file.unwrap_or(u64::MAX), 0])
+    pub fn map(
+        &mut self,
+        address: u64,
+        size: u64,
+        protection: i32,
+        flags: i32,
+        file: Option<u64>,
+    ) -> nix::Result<u64> {
+        self.call(
+            libc::SYS_mmap,
+            &[
+                address,
+                size,
+                protection as u64,
+                flags as u64,
+                file.unwrap_or(u64::MAX),
+                0,
+            ],
+        )
     }
 
     pub fn store(&mut self, address: u64, words: &[u64]) -> nix::Result<()> {
-        self.ask(libc::SYS_read, &[self.socket, address, size_of_val(words) as u64], &[])?;
+        self.ask(
+            libc::SYS_read,
+            &[self.socket, address, size_of_val(words) as u64],
+            &[],
+        )?;
         self.send(words, &[])?;
         self.answer().map(drop)
     }
@@ -103,20 +160,34 @@ impl Agent {
     pub fn has_bytes(&self, address: u64, expected: &[u8]) -> bool {
         const PIECE: usize = 1 << 20;
         let mut buffer = Vec::new();
-        let mut pieces = expected.chunks(PIECE).zip((address..).step_by(PIECE).map(RuntimeAddress));
-        pieces.all(|(piece, address)| proc::read_memory(self.tid, address, piece.len(), &mut buffer) == Ok(piece))
+        let mut pieces = expected
+            .chunks(PIECE)
+            .zip((address..).step_by(PIECE).map(RuntimeAddress));
+        pieces.all(|(piece, address)| {
+            proc::read_memory(self.tid, address, piece.len(), &mut buffer) == Ok(piece)
+        })
     }
 
     /// The program has a descriptor of `file` for as long as `act` takes.
-    pub fn with_file<T>(&mut self, file: &File, act: impl FnOnce(&mut Self, u64) -> nix::Result<T>) -> nix::Result<T> {
+    pub fn with_file<T>(
+        &mut self,
+        file: &File,
+        act: impl FnOnce(&mut Self, u64) -> nix::Result<T>,
+    ) -> nix::Result<T> {
         // A `msghdr`, its `iovec`, a word to receive, and a `cmsghdr` with the descriptor.
         let [header, vector, word, control] =
             [0, 56, 72, 80].map(|offset| self.buffer.wrapping_add(DATA as u64 + offset));
         let data = [0, 0, vector, 1, control, 24, 0, word, 8];
-        self.ask(libc::SYS_recvmsg, &[self.socket, header, libc::MSG_CMSG_CLOEXEC as u64], &data)?;
+        self.ask(
+            libc::SYS_recvmsg,
+            &[self.socket, header, libc::MSG_CMSG_CLOEXEC as u64],
+            &data,
+        )?;
         self.send(&[0], &[ControlMessage::ScmRights(&[file.as_raw_fd()])])?;
         self.answer()?;
-        let descriptor = (self.word(DATA + 80) > 0).then(|| self.word(DATA + 96) & 0xffff_ffff).ok_or(Errno::EMFILE)?;
+        let descriptor = (self.word(DATA + 80) > 0)
+            .then(|| self.word(DATA + 96) & 0xffff_ffff)
+            .ok_or(Errno::EMFILE)?;
         let outcome = act(self, descriptor);
         self.call(libc::SYS_close, &[descriptor]).and(outcome)
     }

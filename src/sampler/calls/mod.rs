@@ -1,7 +1,8 @@
 //! Counts the calls of a launched command and its descendants.
 //!
-//! A program is only traced for the moment of an exec, to plant the agent. From then on the agent calls us when the
-//! program starts, loads a library or is about to exec. Each call gets a thread here, so no process waits for another.
+//! A program is only traced for the moment of an exec, to plant the agent. From then on the agent
+//! calls us when the program starts, loads a library or is about to exec. Each call gets a thread
+//! here, so no process waits for another.
 
 mod agent;
 mod install;
@@ -96,12 +97,28 @@ impl CallCounter {
     ) -> Result<Self> {
         let mut name = [0; routines::SOCKET_NAME_SIZE - 3];
         name.copy_from_slice(
-            format!("sampler-{:06x}{:011x}", std::process::id(), machine::monotonic_now() % (1 << 44)).as_bytes(),
+            format!(
+                "sampler-{:06x}{:011x}",
+                std::process::id(),
+                machine::monotonic_now() % (1 << 44)
+            )
+            .as_bytes(),
         );
-        let listener = socket::socket(AddressFamily::Unix, SockType::SeqPacket, SockFlag::SOCK_CLOEXEC, None)
-            .and_then(|listener| socket::bind(listener.as_raw_fd(), &UnixAddr::new_abstract(&name)?).map(|()| listener))
-            .and_then(|listener| socket::listen(&listener, Backlog::MAXCONN).map(|()| Arc::new(listener)))
-            .map_err(|error| anyhow!("can't open a local socket: {error}\nhint: record without --calls"))?;
+        let listener = socket::socket(
+            AddressFamily::Unix,
+            SockType::SeqPacket,
+            SockFlag::SOCK_CLOEXEC,
+            None,
+        )
+        .and_then(|listener| {
+            socket::bind(listener.as_raw_fd(), &UnixAddr::new_abstract(&name)?).map(|()| listener)
+        })
+        .and_then(|listener| {
+            socket::listen(&listener, Backlog::MAXCONN).map(|()| Arc::new(listener))
+        })
+        .map_err(|error| {
+            anyhow!("can't open a local socket: {error}\nhint: record without --calls")
+        })?;
         let shared = Arc::new(Shared {
             options,
             processes,
@@ -113,8 +130,14 @@ impl CallCounter {
             is_over: AtomicBool::new(false),
         });
         let (theirs, socket) = (shared.clone(), listener.clone());
-        let listening = Builder::new().name("calls".into()).spawn(move || listen(&socket, &theirs))?;
-        Ok(Self { shared, listener, listening })
+        let listening = Builder::new()
+            .name("calls".into())
+            .spawn(move || listen(&socket, &theirs))?;
+        Ok(Self {
+            shared,
+            listener,
+            listening,
+        })
     }
 
     /// `pid` is a child that has yet to exec.
@@ -123,16 +146,27 @@ impl CallCounter {
         Builder::new().name("trace".into()).spawn(move || {
             let tracee = trace::Tracee::seize(pid);
             let _ = seized.send(tracee.as_ref().map(drop).map_err(|&error| error));
-            tracee.into_iter().for_each(|tracee| tracee.follow(trace::Until::Exit, &shared));
+            tracee
+                .into_iter()
+                .for_each(|tracee| tracee.follow(trace::Until::Exit, &shared));
         })?;
-        outcome.recv().context("the recorder crashed")?.map_err(|error| {
-            anyhow!("--calls has to trace the command as it starts, and can't: {error}\nhint: don't run sampler under a debugger; in a container allow ptrace; or set kernel.yama.ptrace_scope to 1 or less")
-        })
+        outcome
+            .recv()
+            .context("the recorder crashed")?
+            .map_err(|error| {
+                anyhow!(
+                    "--calls has to trace the command as it starts, and can't: {error}\nhint: \
+                     don't run sampler under a debugger; in a container allow ptrace; or set \
+                     kernel.yama.ptrace_scope to 1 or less"
+                )
+            })
     }
 
     /// Delivers the calls so far. Those that follow are kept only if `is_counting`.
     pub fn harvest(&self, is_counting: Option<bool>) {
-        self.shared.tables.harvest_all(is_counting, &self.shared.deliver);
+        self.shared
+            .tables
+            .harvest_all(is_counting, &self.shared.deliver);
     }
 
     pub fn is_counting(&self) -> bool {
@@ -144,22 +178,33 @@ impl CallCounter {
         self.shared.is_over.store(true, Relaxed);
         let _ = socket::shutdown(self.listener.as_raw_fd(), socket::Shutdown::Both);
         let _ = self.listening.join();
-        self.shared.tables.harvest_all(Some(false), &self.shared.deliver);
+        self.shared
+            .tables
+            .harvest_all(Some(false), &self.shared.deliver);
         self.shared.modules.report_unmatched(&self.shared);
     }
 }
 
-/// Counts are written at ever longer intervals, so that the file grows with the call sites and hardly with time.
+/// Counts are written at ever longer intervals, so that the file grows with the call sites and
+/// hardly with time.
 fn listen(listener: &OwnedFd, shared: &Arc<Shared>) {
     const SWEEP: Duration = Duration::from_millis(200);
     // Programs that start in quick succession also end so, and their files may be deleted.
     const BUSY_SWEEP: Duration = Duration::from_millis(20);
-    let (started, mut next_harvest, mut swept) = (Instant::now(), Duration::from_millis(800), Instant::now());
+    let (started, mut next_harvest, mut swept) =
+        (Instant::now(), Duration::from_millis(800), Instant::now());
     while !shared.is_over.load(Relaxed) {
-        let is_called = poll(&mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)], SWEEP.as_millis() as u8) == Ok(1);
-        if let Some(Ok(connection)) = is_called.then(|| socket::accept4(listener, SockFlag::SOCK_CLOEXEC)) {
+        let is_called = poll(
+            &mut [PollFd::new(listener.as_fd(), PollFlags::POLLIN)],
+            SWEEP.as_millis() as u8,
+        ) == Ok(1);
+        if let Some(Ok(connection)) =
+            is_called.then(|| socket::accept4(listener, SockFlag::SOCK_CLOEXEC))
+        {
             let shared = shared.clone();
-            let _ = Builder::new().name("calls".into()).spawn(move || serve(connection, &shared));
+            let _ = Builder::new()
+                .name("calls".into())
+                .spawn(move || serve(connection, &shared));
         }
         if swept.elapsed() >= if is_called { BUSY_SWEEP } else { SWEEP } {
             swept = Instant::now();
@@ -175,9 +220,13 @@ fn listen(listener: &OwnedFd, shared: &Arc<Shared>) {
 
 /// Anyone can connect. Only a process that we prepared gets an answer.
 fn serve(connection: OwnedFd, shared: &Shared) {
-    let Ok((mut agent, reason)) = Agent::greet(connection) else { return };
+    let Ok((mut agent, reason)) = Agent::greet(connection) else {
+        return;
+    };
     let outcome = match reason {
-        Reason::Starting if locked(&shared.expected).remove(&agent.pid) => install::start(&mut agent, shared),
+        Reason::Starting if locked(&shared.expected).remove(&agent.pid) => {
+            install::start(&mut agent, shared)
+        }
         Reason::Starting => Ok(()),
         Reason::Loading | Reason::Executing => match shared.tables.of(agent.tid) {
             Some(table) if reason == Reason::Loading => install::load(&mut agent, &table, shared),
@@ -186,17 +235,22 @@ fn serve(connection: OwnedFd, shared: &Shared) {
                     drop(agent);
                     return tracee.follow(trace::Until::FirstExec, shared);
                 }
-                Err(error) => Err(anyhow!("it can't be traced as it starts another program: {error}")),
+                Err(error) => Err(anyhow!(
+                    "it can't be traced as it starts another program: {error}"
+                )),
             },
-            None if super::proc::is_our_descendant(agent.pid) => {
-                Err(anyhow!("its memory can't be read, as after PR_SET_DUMPABLE"))
-            }
+            None if super::proc::is_our_descendant(agent.pid) => Err(anyhow!(
+                "its memory can't be read, as after PR_SET_DUMPABLE"
+            )),
             None => Ok(()),
         },
     };
     if let Err(error) = outcome
-        && let Some(name) = super::status_field(agent.pid, "Name").filter(|_| super::proc::is_alive(agent.pid))
+        && let Some(name) =
+            super::status_field(agent.pid, "Name").filter(|_| super::proc::is_alive(agent.pid))
     {
-        (shared.deliver)(CallUpdate::Problem(format!("some calls of {name} aren't counted: {error:#}")));
+        (shared.deliver)(CallUpdate::Problem(format!(
+            "some calls of {name} aren't counted: {error:#}"
+        )));
     }
 }

@@ -26,7 +26,8 @@ use crate::{machine, untrusted};
 pub struct Module {
     pub number: u32,
     pub plan: Arc<Plan>,
-    /// The plan as it was last rendered. The libraries of one program keep their distances from run to run.
+    /// The plan as it was last rendered. The libraries of one program keep their distances from run
+    /// to run.
     rendered: Mutex<Option<(LinkAddress, Arc<File>)>>,
 }
 
@@ -57,9 +58,17 @@ pub struct Modules {
 
 /// The program gets a descriptor of this too, and other programs run the same pages.
 pub fn sealed_file(name: &str, content: &[u8]) -> std::io::Result<File> {
-    let mut file = File::from(memfd_create(name, MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+    let mut file = File::from(memfd_create(
+        name,
+        MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
+    )?);
     file.write_all(content)?;
-    fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
+    fcntl(
+        &file,
+        FcntlArg::F_ADD_SEALS(
+            SealFlag::F_SEAL_WRITE | SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW,
+        ),
+    )?;
     Ok(file)
 }
 
@@ -69,38 +78,98 @@ impl Module {
         if let Some((_, file)) = last.as_ref().filter(|(known, _)| *known == home) {
             return Ok(file.clone());
         }
-        let file = Arc::new(sealed_file(&format!("{STUBS_NAME}{}", self.number), &self.plan.render(home))?);
+        let file = Arc::new(sealed_file(
+            &format!("{STUBS_NAME}{}", self.number),
+            &self.plan.render(home),
+        )?);
         Ok(last.insert((home, file)).1.clone())
     }
 }
 
 impl Modules {
     /// `None` for code that is in no ELF file which we can read.
-    pub fn find(&self, agent: &Agent, map: &Map, is_wanted: bool, shared: &Shared) -> Option<Arc<Module>> {
+    pub fn find(
+        &self,
+        agent: &Agent,
+        map: &Map,
+        is_wanted: bool,
+        shared: &Shared,
+    ) -> Option<Arc<Module>> {
         let (tid, path, root) = (agent.tid, map.plain_path(), proc::root_of(agent.tid));
         let candidates: [PathBuf; 3] = [
             untrusted::under(&root, path.as_path()),
             format!("/proc/{tid}/exe").into(),
-            format!("/proc/{tid}/map_files/{:x}-{:x}", map.start.0, map.start.0 + map.length).into(),
+            format!(
+                "/proc/{tid}/map_files/{:x}-{:x}",
+                map.start.0,
+                map.start.0 + map.length
+            )
+            .into(),
         ];
         // An ordinary user can only reach a memfd or a deleted file through a descriptor.
-        let descriptors = std::iter::once_with(|| std::fs::read_dir(format!("/proc/{tid}/fd")).into_iter().flatten());
+        let descriptors = std::iter::once_with(|| {
+            std::fs::read_dir(format!("/proc/{tid}/fd"))
+                .into_iter()
+                .flatten()
+        });
         let descriptors = descriptors.flatten().flatten().map(|entry| entry.path());
-        let is_it = |link: &PathBuf| std::fs::read_link(link).is_ok_and(|target| target == map.path.as_path());
-        candidates.into_iter().chain(descriptors.filter(is_it)).find_map(|candidate| {
-            let file = untrusted::open_regular(&candidate).ok()?;
-            let (found, image) = (file.metadata().ok()?, Image::from_file(&file, &candidate).ok()?);
-            let start = image.bytes().get(usize::try_from(map.offset.0).ok()?..)?;
-            agent.has_bytes(map.start.0, &start[..start.len().min(map.length as usize).min(16 << 10)]).then_some(())?;
-            let (device, inode, size, modified) = (found.dev(), found.ino(), found.len(), machine::modified(&found));
-            let identity = Identity { device, inode, size, modified, is_wanted };
-            let cell = locked(&self.known).entry(identity).or_default().module.clone();
-            Some(cell.get_or_init(|| self.plan(image, &path, &root, is_wanted, shared)).clone())
-        })
+        let is_it = |link: &PathBuf| {
+            std::fs::read_link(link).is_ok_and(|target| target == map.path.as_path())
+        };
+        candidates
+            .into_iter()
+            .chain(descriptors.filter(is_it))
+            .find_map(|candidate| {
+                let file = untrusted::open_regular(&candidate).ok()?;
+                let (found, image) = (
+                    file.metadata().ok()?,
+                    Image::from_file(&file, &candidate).ok()?,
+                );
+                let start = image.bytes().get(usize::try_from(map.offset.0).ok()?..)?;
+                agent
+                    .has_bytes(
+                        map.start.0,
+                        &start[..start.len().min(map.length as usize).min(16 << 10)],
+                    )
+                    .then_some(())?;
+                let (device, inode, size, modified) = (
+                    found.dev(),
+                    found.ino(),
+                    found.len(),
+                    machine::modified(&found),
+                );
+                let identity = Identity {
+                    device,
+                    inode,
+                    size,
+                    modified,
+                    is_wanted,
+                };
+                let cell = locked(&self.known)
+                    .entry(identity)
+                    .or_default()
+                    .module
+                    .clone();
+                Some(
+                    cell.get_or_init(|| self.plan(image, &path, &root, is_wanted, shared))
+                        .clone(),
+                )
+            })
     }
 
-    fn plan(&self, image: Image, path: &Text, root: &Path, is_wanted: bool, shared: &Shared) -> Arc<Module> {
-        let binary = Arc::new(Binary::new(Arc::new(image), path.as_path().to_owned(), root.to_owned()));
+    fn plan(
+        &self,
+        image: Image,
+        path: &Text,
+        root: &Path,
+        is_wanted: bool,
+        shared: &Shared,
+    ) -> Arc<Module> {
+        let binary = Arc::new(Binary::new(
+            Arc::new(image),
+            path.as_path().to_owned(),
+            root.to_owned(),
+        ));
         let image = binary.image.clone();
         let plan = Arc::new(match instrument::refusal(&image) {
             Some(reason) => {
@@ -111,27 +180,48 @@ impl Modules {
                 Plan::empty(image)
             }
             None => {
-                let has_symbols =
-                    image.has_symbol_table() || image.has_section(".debug_info") || binary.debug_file().is_some();
-                let level = if is_wanted { shared.options.levels.of(path, has_symbols) } else { Level::Minimal };
+                let has_symbols = image.has_symbol_table()
+                    || image.has_section(".debug_info")
+                    || binary.debug_file().is_some();
+                let level = if is_wanted {
+                    shared.options.levels.of(path, has_symbols)
+                } else {
+                    Level::Minimal
+                };
                 if level != Level::Minimal
-                    && image.slot_targets().values().any(|&name| name == b"pthread_setcanceltype")
+                    && image
+                        .slot_targets()
+                        .values()
+                        .any(|&name| name == b"pthread_setcanceltype")
                 {
-                    let risk = "a thread that is cancelled while a call is being counted skips its destructors";
+                    let risk = "a thread that is cancelled while a call is being counted skips \
+                                its destructors";
                     (shared.deliver)(CallUpdate::Problem(format!(
                         "{} may cancel threads asynchronously, and {risk}",
                         path.base_name()
                     )));
                 }
-                Plan::new(image, binary.debug_file().filter(|_| level != Level::Minimal), level)
+                Plan::new(
+                    image,
+                    binary.debug_file().filter(|_| level != Level::Minimal),
+                    level,
+                )
             }
         });
         let number = self.count.fetch_add(1, Relaxed);
-        (shared.deliver)(CallUpdate::Module { number, binary, plan: plan.clone() });
+        (shared.deliver)(CallUpdate::Module {
+            number,
+            binary,
+            plan: plan.clone(),
+        });
         let patterns = shared.options.levels.0.iter().enumerate();
         let matches = patterns.filter(|(_, (pattern, _))| Levels::matches(pattern, path));
         locked(&self.matched).extend(matches.map(|(position, _)| position));
-        Arc::new(Module { number, plan, rendered: Mutex::default() })
+        Arc::new(Module {
+            number,
+            plan,
+            rendered: Mutex::default(),
+        })
     }
 
     /// Lets go of the plans that no table has, once they aren't worth keeping.
@@ -139,7 +229,9 @@ impl Modules {
         let (now, mut known, mut rank) = (machine::monotonic_now(), locked(&self.known), 0);
         known.reverse();
         known.retain(|_, entry| {
-            let is_unused = |module: &&Arc<Module>| Arc::strong_count(&entry.module) + Arc::strong_count(module) == 2;
+            let is_unused = |module: &&Arc<Module>| {
+                Arc::strong_count(&entry.module) + Arc::strong_count(module) == 2
+            };
             let Some(module) = entry.module.get().filter(is_unused) else {
                 entry.unused = None;
                 return true;
@@ -156,7 +248,10 @@ impl Modules {
     }
 
     pub fn report_unmatched(&self, shared: &Shared) {
-        let (matched, patterns) = (locked(&self.matched), shared.options.levels.0.iter().enumerate());
+        let (matched, patterns) = (
+            locked(&self.matched),
+            shared.options.levels.0.iter().enumerate(),
+        );
         for (_, (pattern, _)) in patterns.filter(|(position, _)| !matched.contains(position)) {
             (shared.deliver)(CallUpdate::Problem(format!(
                 "no module matches {pattern} of --calls; `sampler report --view module` lists them"

@@ -52,25 +52,47 @@ pub struct Tables {
 impl Table {
     /// A layout's number. A library that is loaded over and over makes no new ones.
     pub fn remember(&self, layout: Vec<Placed>) -> u64 {
-        let summary = |placed: &Placed| (placed.module, placed.code.start, placed.stubs, placed.is_loaded);
+        let summary = |placed: &Placed| {
+            (
+                placed.module,
+                placed.code.start,
+                placed.stubs,
+                placed.is_loaded,
+            )
+        };
         let mut layouts = locked(&self.layouts);
-        let known =
-            layouts.iter().rev().take(64).position(|known| known.iter().map(summary).eq(layout.iter().map(summary)));
+        let known = layouts
+            .iter()
+            .rev()
+            .take(64)
+            .position(|known| known.iter().map(summary).eq(layout.iter().map(summary)));
         layouts.extend(known.is_none().then_some(layout));
         (layouts.len() - 1 - known.unwrap_or(0)) as u64
     }
 
     fn harvest(&self, is_kept: bool, deliver: &dyn Fn(CallUpdate)) {
         let (mut first, mut slots) = ([0; SLOT_SIZE], Vec::new());
-        let (used, missed) = self.file.read_exact_at(&mut first, 0).map_or((0, 0), |()| table::header(&first));
-        let (end, mut buffer) = (used.saturating_add(SLOT_SIZE as u64).min(self.size), Vec::new());
+        let (used, missed) = self
+            .file
+            .read_exact_at(&mut first, 0)
+            .map_or((0, 0), |()| table::header(&first));
+        let (end, mut buffer) = (
+            used.saturating_add(SLOT_SIZE as u64).min(self.size),
+            Vec::new(),
+        );
         for offset in (SLOT_SIZE as u64..end).step_by(1 << 20) {
             buffer.resize((end - offset).min(1 << 20) as usize, 0);
             let _ = self.file.read_exact_at(&mut buffer, offset);
             slots.extend(buffer.as_chunks().0.iter().map(table::slot));
         }
-        let (edges, mut gains) = (instrument::edges(&slots, &locked(&self.layouts)), BTreeMap::<_, u64>::new());
-        let Seen { counts, missed: missed_before } = &mut *locked(&self.seen);
+        let (edges, mut gains) = (
+            instrument::edges(&slots, &locked(&self.layouts)),
+            BTreeMap::<_, u64>::new(),
+        );
+        let Seen {
+            counts,
+            missed: missed_before,
+        } = &mut *locked(&self.seen);
         counts.resize(slots.len().max(counts.len()), 0);
         for ((slot, edge), seen) in slots.iter().zip(edges).zip(counts) {
             if let Some(edge) = edge.filter(|_| slot.count > *seen) {
@@ -81,14 +103,24 @@ impl Table {
         let missed = missed.saturating_sub(std::mem::replace(missed_before, missed));
         if is_kept && (missed > 0 || !gains.is_empty()) {
             let (table, first, time) = (self.number, self.first.clone(), machine::monotonic_now());
-            deliver(CallUpdate::Counts(Counts { table, first, time, edges: gains.into_iter().collect(), missed }));
+            deliver(CallUpdate::Counts(Counts {
+                table,
+                first,
+                time,
+                edges: gains.into_iter().collect(),
+                missed,
+            }));
         }
     }
 }
 
 impl Tables {
     pub fn new(is_counting: bool) -> Self {
-        Self { live: Mutex::default(), is_counting: is_counting.into(), count: AtomicU32::new(0) }
+        Self {
+            live: Mutex::default(),
+            is_counting: is_counting.into(),
+            count: AtomicU32::new(0),
+        }
     }
 
     pub fn is_counting(&self) -> bool {
@@ -97,10 +129,19 @@ impl Tables {
 
     /// Only the slots that are used take memory.
     pub fn create(&self, first: Process, is_wanted: bool, size: u64) -> std::io::Result<Table> {
-        let file = File::from(memfd_create("sampler-counters", MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING)?);
+        let file = File::from(memfd_create(
+            "sampler-counters",
+            MFdFlags::MFD_CLOEXEC | MFdFlags::MFD_ALLOW_SEALING,
+        )?);
         file.set_len(size)?;
-        fcntl(&file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW))?;
-        let (number, layouts) = (self.count.fetch_add(1, Relaxed), Mutex::new(vec![Vec::new()]));
+        fcntl(
+            &file,
+            FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_SHRINK | SealFlag::F_SEAL_GROW),
+        )?;
+        let (number, layouts) = (
+            self.count.fetch_add(1, Relaxed),
+            Mutex::new(vec![Vec::new()]),
+        );
         Ok(Table {
             number,
             file,
@@ -120,21 +161,32 @@ impl Tables {
     }
 
     pub fn of(&self, tid: i32) -> Option<Arc<Table>> {
-        let number = proc::mappings(tid).code.iter().find_map(|map| map.numbered(AGENT_NAME))?;
-        locked(&self.live).iter().find(|table| table.number == number).cloned()
+        let number = proc::mappings(tid)
+            .code
+            .iter()
+            .find_map(|map| map.numbered(AGENT_NAME))?;
+        locked(&self.live)
+            .iter()
+            .find(|table| table.number == number)
+            .cloned()
     }
 
     pub fn harvest_all(&self, counts_from_now: Option<bool>, deliver: &dyn Fn(CallUpdate)) {
         let tables = locked(&self.live);
-        tables.iter().for_each(|table| table.harvest(self.is_counting(), deliver));
-        self.is_counting.store(counts_from_now.unwrap_or(self.is_counting()), Relaxed);
+        tables
+            .iter()
+            .for_each(|table| table.harvest(self.is_counting(), deliver));
+        self.is_counting
+            .store(counts_from_now.unwrap_or(self.is_counting()), Relaxed);
     }
 
-    /// Reads the tables that no process maps any more for the last time. Only those can be sealed against writing.
+    /// Reads the tables that no process maps any more for the last time. Only those can be sealed
+    /// against writing.
     pub fn sweep(&self, deliver: &dyn Fn(CallUpdate)) {
         let mut tables = locked(&self.live);
-        let abandoned =
-            tables.extract_if(.., |table| fcntl(&table.file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE)).is_ok());
+        let abandoned = tables.extract_if(.., |table| {
+            fcntl(&table.file, FcntlArg::F_ADD_SEALS(SealFlag::F_SEAL_WRITE)).is_ok()
+        });
         for table in abandoned {
             table.harvest(self.is_counting(), deliver);
             deliver(CallUpdate::TableClosed(table.number));

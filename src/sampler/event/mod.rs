@@ -23,8 +23,8 @@ pub struct EventSpec {
     pub rate: Option<Rate>,
 }
 
-/// Without `:p` it is 0. PEBS and IBS give a program counter that is older than the registers and the
-/// stack, and on some CPUs a precise event counts nothing, or has to share a single counter.
+/// Without `:p` it is 0. PEBS and IBS give a program counter that is older than the registers and
+/// the stack, and on some CPUs a precise event counts nothing, or has to share a single counter.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Precision {
     Level(u8),
@@ -52,13 +52,21 @@ impl EventSpec {
     }
 
     pub fn is_hardware(&self) -> bool {
-        self.encodings.iter().any(|encoding| encoding.kind != sys::PERF_TYPE_SOFTWARE)
+        self.encodings
+            .iter()
+            .any(|encoding| encoding.kind != sys::PERF_TYPE_SOFTWARE)
     }
 
     /// Whether the CPU's own counters count it.
     pub fn is_of_cores(&self) -> bool {
-        let kinds = [sys::PERF_TYPE_HARDWARE, sys::PERF_TYPE_HW_CACHE, sys::PERF_TYPE_RAW];
-        self.encodings.iter().all(|encoding| kinds.contains(&encoding.kind) || encoding.cpus.is_some())
+        let kinds = [
+            sys::PERF_TYPE_HARDWARE,
+            sys::PERF_TYPE_HW_CACHE,
+            sys::PERF_TYPE_RAW,
+        ];
+        self.encodings
+            .iter()
+            .all(|encoding| kinds.contains(&encoding.kind) || encoding.cpus.is_some())
     }
 
     /// Whether it only ever happens while the kernel runs.
@@ -68,15 +76,23 @@ impl EventSpec {
             sys::PERF_COUNT_SW_CPU_MIGRATIONS,
             sys::PERF_COUNT_SW_CGROUP_SWITCHES,
         ];
-        let is_scheduling = |encoding: &Encoding| scheduling.map(u64::from).contains(&encoding.config[0]);
+        let is_scheduling =
+            |encoding: &Encoding| scheduling.map(u64::from).contains(&encoding.config[0]);
         !self.is_hardware() && self.encodings.iter().all(is_scheduling)
     }
 
     pub fn unit(&self) -> Unit {
         let clocks = [sys::PERF_COUNT_SW_CPU_CLOCK, sys::PERF_COUNT_SW_TASK_CLOCK].map(u64::from);
-        let is_clock =
-            !self.is_hardware() && self.encodings.iter().all(|encoding| clocks.contains(&encoding.config[0]));
-        if is_clock { Unit::Nanoseconds } else { Unit::Count }
+        let is_clock = !self.is_hardware()
+            && self
+                .encodings
+                .iter()
+                .all(|encoding| clocks.contains(&encoding.config[0]));
+        if is_clock {
+            Unit::Nanoseconds
+        } else {
+            Unit::Count
+        }
     }
 }
 
@@ -91,31 +107,55 @@ impl Catalog {
     }
 
     fn read(devices: &Path) -> Self {
-        Self { pmus: Pmu::read_all(devices) }
+        Self {
+            pmus: Pmu::read_all(devices),
+        }
     }
 
     /// Each event's spelling and its kind.
     pub fn listing(&self) -> Vec<(String, &'static str)> {
-        let described =
-            self.pmus.iter().flat_map(|pmu| pmu.event_names().into_iter().map(|name| format!("{}/{name}/", pmu.name)));
-        event_names::listing().chain(described.map(|name| (name, "PMU"))).collect()
+        let described = self.pmus.iter().flat_map(|pmu| {
+            pmu.event_names()
+                .into_iter()
+                .map(|name| format!("{}/{name}/", pmu.name))
+        });
+        event_names::listing()
+            .chain(described.map(|name| (name, "PMU")))
+            .collect()
     }
 
     fn cores(&self) -> impl Iterator<Item = &Pmu> {
         self.pmus.iter().filter(|pmu| pmu.is_core)
     }
 
-    /// One of the kernel's own events, on each of `cores`. They only have to be named where there are several types.
-    fn generic<'a>(&self, kind: u32, config: u64, cores: impl Iterator<Item = &'a Pmu>) -> Vec<Encoding> {
+    /// One of the kernel's own events, on each of `cores`. They only have to be named where there
+    /// are several types.
+    fn generic<'a>(
+        &self,
+        kind: u32,
+        config: u64,
+        cores: impl Iterator<Item = &'a Pmu>,
+    ) -> Vec<Encoding> {
         if kind == sys::PERF_TYPE_SOFTWARE || self.cores().count() < 2 {
-            return vec![Encoding { kind, config: [config, 0, 0, 0], cpus: None }];
+            return vec![Encoding {
+                kind,
+                config: [config, 0, 0, 0],
+                cpus: None,
+            }];
         }
         let on_core = |pmu: &Pmu| {
             let (kind, config) = match kind {
                 sys::PERF_TYPE_RAW => (pmu.kind, config),
-                _ => (kind, config | u64::from(pmu.kind) << sys::PERF_PMU_TYPE_SHIFT),
+                _ => (
+                    kind,
+                    config | u64::from(pmu.kind) << sys::PERF_PMU_TYPE_SHIFT,
+                ),
             };
-            Encoding { kind, config: [config, 0, 0, 0], cpus: pmu.cpus.clone() }
+            Encoding {
+                kind,
+                config: [config, 0, 0, 0],
+                cpus: pmu.cpus.clone(),
+            }
         };
         cores.map(on_core).collect()
     }

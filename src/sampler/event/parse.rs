@@ -1,4 +1,5 @@
-//! Parses perf's event syntax: `NAME[/TERMS/][:MODIFIERS]` and `PMU/TERMS/[MODIFIERS]`, separated by commas.
+//! Parses perf's event syntax: `NAME[/TERMS/][:MODIFIERS]` and `PMU/TERMS/[MODIFIERS]`, separated
+//! by commas.
 
 use super::pmu::Pmu;
 use super::{Catalog, Encoding, EventSpec, Modes, Precision};
@@ -22,18 +23,24 @@ impl Catalog {
         let mut events = Vec::new();
         let mut names = Vec::new();
         for text in lists.iter().flat_map(|list| split(list)) {
-            let mut event = self.event(&text).map_err(|problem| format!("event `{}`: {problem}", printable(&text)))?;
+            let mut event = self
+                .event(&text)
+                .map_err(|problem| format!("event `{}`: {problem}", printable(&text)))?;
             names.push(event.name.clone());
             if let repeats @ 2.. = names.iter().filter(|name| **name == event.name).count() {
                 event.name += &format!("#{repeats}");
             }
             events.push(event);
             if events.len() > MOST_EVENTS {
-                return Err(format!("more than {MOST_EVENTS} events\nhint: record them in several runs"));
+                return Err(format!(
+                    "more than {MOST_EVENTS} events\nhint: record them in several runs"
+                ));
             }
         }
         if events.is_empty() {
-            return Err("the list of events is empty\nhint: `sampler events` lists the names".to_owned());
+            return Err(
+                "the list of events is empty\nhint: `sampler events` lists the names".to_owned(),
+            );
         }
         Ok(events)
     }
@@ -44,7 +51,12 @@ impl Catalog {
         }
         let (head, terms, modifiers) = match text.splitn(3, '/').collect::<Vec<_>>()[..] {
             [head, terms, modifiers] => (head, terms, modifiers),
-            [_, _] => return Err("a closing `/` is missing\nhint: write terms as in `cpu/event=0xc0/`".to_owned()),
+            [_, _] => {
+                return Err(
+                    "a closing `/` is missing\nhint: write terms as in `cpu/event=0xc0/`"
+                        .to_owned(),
+                );
+            }
             _ => (text, "", ""),
         };
         let (head, early_modifiers) = head.split_once(':').unwrap_or((head, ""));
@@ -52,9 +64,16 @@ impl Catalog {
         let mut settings = Settings::default();
         let mut own_terms = Vec::new();
         for term in terms.split(',').filter(|term| !term.is_empty()) {
-            match term.split_once('=').map(|(key, value)| (key.to_lowercase(), value)) {
-                Some((key, value)) if key == "period" => settings.rate = Some(Rate::Period(positive(value)?)),
-                Some((key, value)) if key == "freq" => settings.rate = Some(Rate::Hertz(positive(value)?)),
+            match term
+                .split_once('=')
+                .map(|(key, value)| (key.to_lowercase(), value))
+            {
+                Some((key, value)) if key == "period" => {
+                    settings.rate = Some(Rate::Period(positive(value)?))
+                }
+                Some((key, value)) if key == "freq" => {
+                    settings.rate = Some(Rate::Hertz(positive(value)?))
+                }
                 Some((key, value)) if key == "name" => {
                     settings.name = Some(printable(value.trim_matches('\'')).into_owned())
                 }
@@ -63,58 +82,104 @@ impl Catalog {
         }
         let (name, encodings) = self.encode(head, &own_terms)?;
         let (modes, precision) = parse_modifiers(&modifiers)?;
-        let name =
-            settings.name.unwrap_or_else(|| if modifiers.is_empty() { name } else { format!("{name}:{modifiers}") });
-        Ok(EventSpec { name, encodings, modes, precision, rate: settings.rate })
+        let name = settings.name.unwrap_or_else(|| {
+            if modifiers.is_empty() {
+                name
+            } else {
+                format!("{name}:{modifiers}")
+            }
+        });
+        Ok(EventSpec {
+            name,
+            encodings,
+            modes,
+            precision,
+            rate: settings.rate,
+        })
     }
 
     fn encode(&self, head: &str, terms: &[&str]) -> Result<(String, Vec<Encoding>), String> {
         if let Some((kind, config)) = event_names::find(head) {
             if let Some(term) = terms.first() {
-                return Err(format!("it has no term `{term}`\nhint: it takes period=N, freq=HZ and name=TEXT"));
+                return Err(format!(
+                    "it has no term `{term}`\nhint: it takes period=N, freq=HZ and name=TEXT"
+                ));
             }
             return Ok((
                 event_names::canonical(head).unwrap_or(head).to_owned(),
                 self.generic(kind, config, self.cores()),
             ));
         }
-        let is_named =
-            |pmu: &&Pmu| pmu.name.eq_ignore_ascii_case(head) || (pmu.is_core && head.eq_ignore_ascii_case("cpu"));
+        let is_named = |pmu: &&Pmu| {
+            pmu.name.eq_ignore_ascii_case(head) || (pmu.is_core && head.eq_ignore_ascii_case("cpu"))
+        };
         let named: Vec<_> = self.pmus.iter().filter(is_named).collect();
         if !named.is_empty() && !terms.is_empty() {
             let name = format!("{head}/{}/", terms.join(","));
             if let [only] = terms
-                && let Some((kind, config)) =
-                    event_names::find(only).filter(|_| named.iter().all(|pmu| pmu.is_core && pmu.event(only).is_none()))
+                && let Some((kind, config)) = event_names::find(only).filter(|_| {
+                    named
+                        .iter()
+                        .all(|pmu| pmu.is_core && pmu.event(only).is_none())
+                })
             {
                 return Ok((name, self.generic(kind, config, named.into_iter())));
             }
-            return Ok((name, named.iter().map(|pmu| with_terms(pmu, terms)).collect::<Result<_, _>>()?));
+            return Ok((
+                name,
+                named
+                    .iter()
+                    .map(|pmu| with_terms(pmu, terms))
+                    .collect::<Result<_, _>>()?,
+            ));
         }
         let terms = [&[head], terms].concat();
-        let owners: Vec<_> =
-            self.pmus.iter().filter(|pmu| pmu.event(head).is_some()).map(|pmu| with_terms(pmu, &terms)).collect();
+        let owners: Vec<_> = self
+            .pmus
+            .iter()
+            .filter(|pmu| pmu.event(head).is_some())
+            .map(|pmu| with_terms(pmu, &terms))
+            .collect();
         if owners.is_empty() {
             return Err(self.unknown(head, terms.len() > 1));
         }
-        Ok((head.to_owned(), owners.into_iter().collect::<Result<_, _>>()?))
+        Ok((
+            head.to_owned(),
+            owners.into_iter().collect::<Result<_, _>>()?,
+        ))
     }
 
     fn unknown(&self, head: &str, has_terms: bool) -> String {
-        let listed = self.listing().into_iter().map(|(name, _)| name.split('/').nth(1).unwrap_or(&name).to_owned());
+        let listed = self
+            .listing()
+            .into_iter()
+            .map(|(name, _)| name.split('/').nth(1).unwrap_or(&name).to_owned());
         let lower = head.to_lowercase();
-        let scored = listed.map(|name| (strsim::normalized_damerau_levenshtein(&lower, &name.to_lowercase()), name));
-        match scored.filter(|(score, _)| *score >= 0.55).max_by(|a, b| a.0.total_cmp(&b.0)) {
-            _ if lower == "cpu" && self.cores().count() == 0 => {
-                "this machine has no hardware counters\nhint: use cpu-clock, or a machine that exposes its PMU"
-                    .to_owned()
-            }
-            _ if lower == "stalls" => {
-                "there are two kinds\nhint: name stalled-cycles-frontend or stalled-cycles-backend".to_owned()
-            }
-            Some((_, near)) => format!("no such event\nhint: did you mean `{near}`? `sampler events` lists them all"),
+        let scored = listed.map(|name| {
+            (
+                strsim::normalized_damerau_levenshtein(&lower, &name.to_lowercase()),
+                name,
+            )
+        });
+        match scored
+            .filter(|(score, _)| *score >= 0.55)
+            .max_by(|a, b| a.0.total_cmp(&b.0))
+        {
+            _ if lower == "cpu" && self.cores().count() == 0 => "this machine has no hardware \
+                                                                 counters\nhint: use cpu-clock, \
+                                                                 or a machine that exposes its PMU"
+                .to_owned(),
+            _ if lower == "stalls" => "there are two kinds\nhint: name stalled-cycles-frontend or \
+                                       stalled-cycles-backend"
+                .to_owned(),
+            Some((_, near)) => format!(
+                "no such event\nhint: did you mean `{near}`? `sampler events` lists them all"
+            ),
             None => {
-                format!("no such {}\nhint: `sampler events` lists the names", if has_terms { "PMU" } else { "event" })
+                format!(
+                    "no such {}\nhint: `sampler events` lists the names",
+                    if has_terms { "PMU" } else { "event" }
+                )
             }
         }
     }
@@ -142,11 +207,17 @@ fn number(text: &str) -> Option<u64> {
 
 fn positive(text: &str) -> Result<u64, String> {
     let value = number(text).filter(|value| (1..1 << 62).contains(value));
-    value.ok_or_else(|| "a period or frequency is a number above zero\nhint: write period=1000 or freq=997".to_owned())
+    value.ok_or_else(|| {
+        "a period or frequency is a number above zero\nhint: write period=1000 or freq=997"
+            .to_owned()
+    })
 }
 
 fn with_terms(pmu: &Pmu, terms: &[&str]) -> Result<Encoding, String> {
-    let expanded: Vec<_> = terms.iter().map(|term| pmu.event(term).unwrap_or_else(|| term.to_lowercase())).collect();
+    let expanded: Vec<_> = terms
+        .iter()
+        .map(|term| pmu.event(term).unwrap_or_else(|| term.to_lowercase()))
+        .collect();
     let terms: Vec<_> = expanded
         .iter()
         .flat_map(|terms| terms.trim().split(','))
@@ -156,32 +227,54 @@ fn with_terms(pmu: &Pmu, terms: &[&str]) -> Result<Encoding, String> {
         format!(
             "hint: {} takes the terms {}",
             pmu.name,
-            [pmu.term_names(), vec!["config".to_owned()]].concat().join(", ")
+            [pmu.term_names(), vec!["config".to_owned()]]
+                .concat()
+                .join(", ")
         )
     };
     let mut config = [0; 4];
     for &(key, value) in &terms {
         // A named event leaves a term open with `?`, for the user to fill in.
-        if (value == "?" && terms.iter().any(|&(other, value)| other == key && value != "?")) || key == "period" {
+        if (value == "?"
+            && terms
+                .iter()
+                .any(|&(other, value)| other == key && value != "?"))
+            || key == "period"
+        {
             continue;
         }
-        let value = number(value).ok_or_else(|| format!("{key} needs a number\nhint: write it as in {key}=0x1"))?;
-        let outcome =
-            pmu.set(key, value, &mut config).unwrap_or_else(|| Err(format!("no event or term is called `{key}`")));
+        let value = number(value)
+            .ok_or_else(|| format!("{key} needs a number\nhint: write it as in {key}=0x1"))?;
+        let outcome = pmu
+            .set(key, value, &mut config)
+            .unwrap_or_else(|| Err(format!("no event or term is called `{key}`")));
         outcome.map_err(|problem| format!("{}\n{}", printable(&problem), hint()))?;
     }
-    Ok(Encoding { kind: pmu.kind, config, cpus: pmu.cpus.clone() })
+    Ok(Encoding {
+        kind: pmu.kind,
+        config,
+        cpus: pmu.cpus.clone(),
+    })
 }
 
 fn parse_modifiers(text: &str) -> Result<(Option<Modes>, Precision), String> {
     let count = |letter| text.matches(letter).count();
     if text.contains(|letter| !"ukpP".contains(letter)) || count('p') > 3 {
         return Err(
-            "unknown modifier\nhint: use :u for user code, :k for the kernel, and :p to :ppp for precision".to_owned()
+            "unknown modifier\nhint: use :u for user code, :k for the kernel, and :p to :ppp for \
+             precision"
+                .to_owned(),
         );
     }
-    let modes = Modes { user: count('u') > 0, kernel: count('k') > 0 };
-    let precision = if count('P') > 0 { Precision::Highest } else { Precision::Level(count('p') as u8) };
+    let modes = Modes {
+        user: count('u') > 0,
+        kernel: count('k') > 0,
+    };
+    let precision = if count('P') > 0 {
+        Precision::Highest
+    } else {
+        Precision::Level(count('p') as u8)
+    };
     Ok(((modes.user || modes.kernel).then_some(modes), precision))
 }
 
@@ -205,7 +298,11 @@ mod tests {
     fn machine(cores: &[(&str, &str, Option<&str>)]) -> (tempfile::TempDir, Catalog) {
         let root = tempfile::tempdir().unwrap();
         for (name, kind, cpus) in cores {
-            for (file, content) in CORE.into_iter().chain([("type", *kind)]).chain(cpus.map(|cpus| ("cpus", cpus))) {
+            for (file, content) in CORE
+                .into_iter()
+                .chain([("type", *kind)])
+                .chain(cpus.map(|cpus| ("cpus", cpus)))
+            {
                 let path = root.path().join(name).join(file);
                 fs::create_dir_all(path.parent().unwrap()).unwrap();
                 fs::write(path, content).unwrap();
@@ -227,43 +324,95 @@ mod tests {
     #[test]
     fn spellings_give_the_kernels_numbers() {
         assert_eq!(
-            [numbers("clockticks"), numbers("Instructions-Retired"), numbers("faults")],
+            [
+                numbers("clockticks"),
+                numbers("Instructions-Retired"),
+                numbers("faults")
+            ],
             [(0, 0, 0), (0, 1, 0), (1, 2, 0)]
         );
-        assert_eq!([numbers("L1-dcache-load-misses"), numbers("LLC-stores")], [(3, 0x10000, 0), (3, 0x102, 0)]);
-        assert_eq!([numbers("branch-misses"), numbers("branch-load-misses")], [(0, 5, 0), (3, 0x10005, 0)]);
+        assert_eq!(
+            [numbers("L1-dcache-load-misses"), numbers("LLC-stores")],
+            [(3, 0x10000, 0), (3, 0x102, 0)]
+        );
+        assert_eq!(
+            [numbers("branch-misses"), numbers("branch-load-misses")],
+            [(0, 5, 0), (3, 0x10005, 0)]
+        );
         assert_eq!(numbers("r01c2"), (4, 0x1c2, 0));
-        assert_eq!(numbers("cpu/event=0x1c0, umask=2,inv/"), (4, 0x1_0080_02c0, 0));
-        assert_eq!([numbers("mem-loads"), numbers("cpu/mem-loads,ldlat=30/")], [(4, 0x1cd, 3), (4, 0x1cd, 30)]);
+        assert_eq!(
+            numbers("cpu/event=0x1c0, umask=2,inv/"),
+            (4, 0x1_0080_02c0, 0)
+        );
+        assert_eq!(
+            [numbers("mem-loads"), numbers("cpu/mem-loads,ldlat=30/")],
+            [(4, 0x1cd, 3), (4, 0x1cd, 30)]
+        );
     }
 
     #[test]
     fn names_keep_modifiers_and_lose_rates() {
-        let events = parse("page-faults/period=1/, cycles:upp,cpu/event=0xc0,freq=99/k,page-faults").unwrap();
+        let events =
+            parse("page-faults/period=1/, cycles:upp,cpu/event=0xc0,freq=99/k,page-faults")
+                .unwrap();
         let names: Vec<_> = events.iter().map(|event| event.name.as_str()).collect();
-        assert_eq!(names, ["page-faults", "cycles:upp", "cpu/event=0xc0/:k", "page-faults#2"]);
-        assert_eq!((events[0].rate, events[2].rate), (Some(Rate::Period(1)), Some(Rate::Hertz(99))));
         assert_eq!(
-            (events[1].modes, events[1].precision),
-            (Some(Modes { user: true, kernel: false }), Precision::Level(2))
+            names,
+            [
+                "page-faults",
+                "cycles:upp",
+                "cpu/event=0xc0/:k",
+                "page-faults#2"
+            ]
         );
         assert_eq!(
-            parse("cycles,cycles:P").unwrap().iter().map(|event| event.precision).collect::<Vec<_>>(),
+            (events[0].rate, events[2].rate),
+            (Some(Rate::Period(1)), Some(Rate::Hertz(99)))
+        );
+        assert_eq!(
+            (events[1].modes, events[1].precision),
+            (
+                Some(Modes {
+                    user: true,
+                    kernel: false
+                }),
+                Precision::Level(2)
+            )
+        );
+        assert_eq!(
+            parse("cycles,cycles:P")
+                .unwrap()
+                .iter()
+                .map(|event| event.precision)
+                .collect::<Vec<_>>(),
             [Precision::Level(0), Precision::Highest]
         );
     }
 
     #[test]
     fn a_hybrid_machine_samples_every_core_type_under_one_name() {
-        let (_root, catalog) = machine(&[("cpu_atom", "10", Some("4-5\n")), ("cpu_core", "4", Some("0-3\n"))]);
+        let (_root, catalog) = machine(&[
+            ("cpu_atom", "10", Some("4-5\n")),
+            ("cpu_core", "4", Some("0-3\n")),
+        ]);
         let encodings = |text: &str| {
-            let encodings = catalog.parse(&[text.to_owned()]).unwrap().remove(0).encodings;
+            let encodings = catalog
+                .parse(&[text.to_owned()])
+                .unwrap()
+                .remove(0)
+                .encodings;
             encodings
                 .into_iter()
                 .map(|encoding| (encoding.kind, encoding.config[0], encoding.cpus.unwrap()))
                 .collect::<Vec<_>>()
         };
-        assert_eq!(encodings("instructions"), [(0, 10 << 32 | 1, vec![4, 5]), (0, 4 << 32 | 1, vec![0, 1, 2, 3])]);
+        assert_eq!(
+            encodings("instructions"),
+            [
+                (0, 10 << 32 | 1, vec![4, 5]),
+                (0, 4 << 32 | 1, vec![0, 1, 2, 3])
+            ]
+        );
         assert_eq!(encodings("cpu/event=0xc0/"), encodings("rc0"));
         assert_eq!(encodings("cpu_atom/cycles/"), [(0, 10 << 32, vec![4, 5])]);
     }

@@ -1,4 +1,5 @@
-//! Finds the marked programs among those that are sampled, and merges their markers into the stream of inputs.
+//! Finds the marked programs among those that are sampled, and merges their markers into the stream
+//! of inputs.
 
 mod buffer;
 mod memory;
@@ -56,14 +57,18 @@ pub fn is_memory(map: &Map) -> bool {
 
 impl Program {
     fn outer(&mut self, inner: Owner) -> Option<Owner> {
-        let Some(known) = &mut self.outer else { return Some(inner) };
+        let Some(known) = &mut self.outer else {
+            return Some(inner);
+        };
         if known.len() > 4096 {
             return known.get(&inner).copied().flatten();
         }
         *known.entry(inner).or_insert_with(|| {
-            let mut threads = proc::family(&[self.pid])
-                .into_iter()
-                .flat_map(|pid| proc::threads_of(pid).into_iter().map(move |tid| Owner { pid, tid }));
+            let mut threads = proc::family(&[self.pid]).into_iter().flat_map(|pid| {
+                proc::threads_of(pid)
+                    .into_iter()
+                    .map(move |tid| Owner { pid, tid })
+            });
             threads.find(|thread| proc::inner_ids(thread.tid).last() == Some(&inner.tid))
         })
     }
@@ -72,7 +77,8 @@ impl Program {
 impl Markers {
     /// How soon the next round should come.
     pub fn tick(&self) -> Option<Duration> {
-        (self.is_on && !self.programs.is_empty()).then(|| Duration::from_millis(if self.is_busy { 1 } else { 5 }))
+        (self.is_on && !self.programs.is_empty())
+            .then(|| Duration::from_millis(if self.is_busy { 1 } else { 5 }))
     }
 
     /// For a process that was running before we came.
@@ -84,7 +90,13 @@ impl Markers {
 
     /// Markers have one reader, and the recorder that launched a program comes first.
     fn has_own_recorder(&self, Stamp { pid, tid, .. }: Stamp) -> bool {
-        let slack = || std::fs::read_to_string(format!("/proc/{tid}/timerslack_ns")).ok()?.trim().parse().ok();
+        let slack = || {
+            std::fs::read_to_string(format!("/proc/{tid}/timerslack_ns"))
+                .ok()?
+                .trim()
+                .parse()
+                .ok()
+        };
         self.is_system_wide && slack() == Some(TIMER_SLACK) && !proc::is_our_descendant(pid)
     }
 
@@ -94,20 +106,37 @@ impl Markers {
         let memories = Memory::of_process(tid);
         // An old process may be a fork, whose memory we have through its parent.
         if memories.is_empty() && (!is_old || self.programs.is_empty()) {
-            self.complain(pid, "it had ended, closed their descriptor or forbidden reading it");
+            self.complain(
+                pid,
+                "it had ended, closed their descriptor or forbidden reading it",
+            );
         }
         for found in memories {
             let problem = match found {
-                Ok(memory) if self.programs.iter().any(|known| known.memory.inode == memory.inode) => continue,
+                Ok(memory)
+                    if self
+                        .programs
+                        .iter()
+                        .any(|known| known.memory.inode == memory.inode) =>
+                {
+                    continue;
+                }
                 Ok(memory) => match Buffer::adopt(memory.view(), now, is_old) {
                     Some(buffer) => {
                         let outer = (proc::inner_ids(tid).len() > 1).then(FxHashMap::default);
-                        let mut program = Program { memory, buffer, pid, clock_offset, outer };
-                        let is_gone =
-                            |Owner { pid, tid }| !std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists();
-                        program
-                            .buffer
-                            .release(program.memory.view(), |owner| program.outer.is_none() && is_gone(owner));
+                        let mut program = Program {
+                            memory,
+                            buffer,
+                            pid,
+                            clock_offset,
+                            outer,
+                        };
+                        let is_gone = |Owner { pid, tid }| {
+                            !std::path::Path::new(&format!("/proc/{pid}/task/{tid}")).exists()
+                        };
+                        program.buffer.release(program.memory.view(), |owner| {
+                            program.outer.is_none() && is_gone(owner)
+                        });
                         let was_on = Buffer::steer(program.memory.view(), self.is_on, now);
                         self.programs.push(program);
                         if was_on || is_old || !self.is_on {
@@ -126,8 +155,12 @@ impl Markers {
     /// A service that keeps starting workers would have the same problem without end.
     fn complain(&mut self, pid: i32, problem: &str) {
         if self.problems.insert(problem.to_owned()) {
-            let text = format!("markers are missing of pid {pid}, and perhaps of others: {problem}");
-            self.waiting.push_front(Input { stamp: Stamp::default(), record: Record::MarkerProblem(text.into()) });
+            let text =
+                format!("markers are missing of pid {pid}, and perhaps of others: {problem}");
+            self.waiting.push_front(Input {
+                stamp: Stamp::default(),
+                record: Record::MarkerProblem(text.into()),
+            });
         }
     }
 
@@ -137,54 +170,86 @@ impl Markers {
         self.begin_round();
     }
 
-    /// Reads the markers up to a moment, and returns it. The kernel's records have to be read up to the same.
+    /// Reads the markers up to a moment, and returns it. The kernel's records have to be read up to
+    /// the same.
     pub fn begin_round(&mut self) -> u64 {
         let (now, mut drained) = (machine::monotonic_now(), Drained::default());
         self.ended = [std::mem::take(&mut self.ended[1]), FxHashSet::default()];
         let (is_sweep, mut inputs) = (now > self.next_sweep, Vec::new());
-        self.next_sweep = if is_sweep { now + 100_000_000 } else { self.next_sweep };
+        self.next_sweep = if is_sweep {
+            now + 100_000_000
+        } else {
+            self.next_sweep
+        };
         self.programs.retain_mut(|program| {
-            let (is_abandoned, view) = (is_sweep && program.memory.is_abandoned(), program.memory.view());
+            let (is_abandoned, view) = (
+                is_sweep && program.memory.is_abandoned(),
+                program.memory.view(),
+            );
             let clock_offset = program.clock_offset;
             let theirs = |time: u64| time.wrapping_add_signed(clock_offset);
             let was_on = Buffer::steer(view, self.is_on, theirs(now));
             program.buffer.drain(
                 view,
-                theirs(if is_abandoned { machine::monotonic_now() } else { now }),
+                theirs(if is_abandoned {
+                    machine::monotonic_now()
+                } else {
+                    now
+                }),
                 MOST_A_ROUND,
                 &mut drained,
             );
             if was_on != self.is_on {
-                let gap = |owner| Written { time: theirs(now), owner, marker: Marker::total_gap() };
+                let gap = |owner| Written {
+                    time: theirs(now),
+                    owner,
+                    marker: Marker::total_gap(),
+                };
                 drained.markers.extend(Buffer::owners(view).map(gap));
             }
-            for Written { time, owner: inner, marker } in drained.markers.drain(..) {
+            for Written {
+                time,
+                owner: inner,
+                marker,
+            } in drained.markers.drain(..)
+            {
                 match program.outer(inner) {
                     Some(Owner { pid, tid }) => inputs.push(Input {
-                        stamp: Stamp { time: time.wrapping_add_signed(-clock_offset), pid, tid, cpu: UNKNOWN_CPU },
+                        stamp: Stamp {
+                            time: time.wrapping_add_signed(-clock_offset),
+                            pid,
+                            tid,
+                            cpu: UNKNOWN_CPU,
+                        },
                         record: Record::Marker(marker),
                     }),
                     None => drained.dropped += 1,
                 }
             }
-            let outer = |inner| program.outer.as_ref().map_or(Some(inner), |known| *known.get(&inner)?);
+            let outer = |inner| {
+                program
+                    .outer
+                    .as_ref()
+                    .map_or(Some(inner), |known| *known.get(&inner)?)
+            };
             program.buffer.release(program.memory.view(), |inner| {
                 outer(inner).is_some_and(|owner| self.ended[0].contains(&owner))
             });
-            program
-                .outer
-                .iter_mut()
-                .for_each(|known| known.retain(|_, owner| owner.is_none_or(|owner| !self.ended[0].contains(&owner))));
+            program.outer.iter_mut().for_each(|known| {
+                known.retain(|_, owner| owner.is_none_or(|owner| !self.ended[0].contains(&owner)))
+            });
             !is_abandoned
         });
         inputs.sort_by_key(|input| input.stamp.time);
         for same in inputs.chunk_by(|one, other| one.stamp.tid == other.stamp.tid) {
-            self.writers.entry(same[0].stamp.tid).or_insert(same[0].stamp);
+            self.writers
+                .entry(same[0].stamp.tid)
+                .or_insert(same[0].stamp);
         }
-        inputs.extend(
-            (drained.dropped > 0)
-                .then(|| Input { stamp: Stamp::default(), record: Record::LostMarkers(drained.dropped) }),
-        );
+        inputs.extend((drained.dropped > 0).then(|| Input {
+            stamp: Stamp::default(),
+            record: Record::LostMarkers(drained.dropped),
+        }));
         self.waiting.extend(inputs);
         self.is_busy = drained.is_busy;
         now
@@ -192,7 +257,10 @@ impl Markers {
 
     /// Passes an input on, after the markers that came before it.
     pub fn pass(&mut self, input: Input<'_>, accept: &mut impl FnMut(Input<'_>)) {
-        while let Some(earlier) = self.waiting.pop_front_if(|marker| marker.stamp.time < input.stamp.time) {
+        while let Some(earlier) = self
+            .waiting
+            .pop_front_if(|marker| marker.stamp.time < input.stamp.time)
+        {
             accept(earlier);
         }
         match &input.record {
@@ -202,7 +270,10 @@ impl Markers {
                 self.adopt(input.stamp.pid, input.stamp.tid, false)
             }
             Record::Exit if !self.programs.is_empty() => {
-                _ = self.ended[1].insert(Owner { pid: input.stamp.pid, tid: input.stamp.tid })
+                _ = self.ended[1].insert(Owner {
+                    pid: input.stamp.pid,
+                    tid: input.stamp.tid,
+                })
             }
             _ => {}
         }
@@ -215,7 +286,10 @@ impl Markers {
 
     /// Passes on the markers up to `horizon`, before which nothing else will come.
     pub fn end_round(&mut self, horizon: u64, mut accept: impl FnMut(Input<'_>)) {
-        while let Some(marker) = self.waiting.pop_front_if(|marker| marker.stamp.time <= horizon) {
+        while let Some(marker) = self
+            .waiting
+            .pop_front_if(|marker| marker.stamp.time <= horizon)
+        {
             accept(marker);
         }
     }
@@ -223,6 +297,8 @@ impl Markers {
 
 impl Drop for Markers {
     fn drop(&mut self) {
-        self.programs.iter().for_each(|program| Buffer::leave(program.memory.view()));
+        self.programs
+            .iter()
+            .for_each(|program| Buffer::leave(program.memory.view()));
     }
 }

@@ -14,10 +14,12 @@ use crate::sampler::syscalls::Scope;
 const MOST_RESCANS: usize = 8;
 
 impl Perf {
-    /// Opens the events on every thread of the processes and their descendants. Threads that start meanwhile inherit
-    /// them if their creator had been reached, and are found by the next scan if not.
+    /// Opens the events on every thread of the processes and their descendants. Threads that start
+    /// meanwhile inherit them if their creator had been reached, and are found by the next scan if
+    /// not.
     pub(super) fn attach(&mut self, roots: &[i32], notes: &mut Vec<String>) -> Result<()> {
-        let (mut covered, mut processes, mut denied) = (FxHashSet::default(), Vec::new(), FxHashSet::default());
+        let (mut covered, mut processes, mut denied) =
+            (FxHashSet::default(), Vec::new(), FxHashSet::default());
         let mut early = Batch::default();
         for scan in 0..MOST_RESCANS {
             processes = proc::family(roots);
@@ -25,7 +27,8 @@ impl Perf {
                 .iter()
                 .flat_map(|&pid| proc::threads_of(pid).into_iter().map(move |tid| (pid, tid)))
                 .collect();
-            // Only a thread that was born after its creator had been reached is sure to have inherited everything.
+            // Only a thread that was born after its creator had been reached is sure to have
+            // inherited everything.
             self.read_rings(crate::machine::monotonic_now(), |input| {
                 if let Record::Fork { .. } = input.record {
                     covered.insert(input.stamp.tid);
@@ -42,8 +45,14 @@ impl Perf {
             for (pid, tid) in threads {
                 match self.open_on(Scope::Task(tid), Scope::Task(tid)) {
                     Ok(()) | Err(Errno::ESRCH) => {}
-                    Err(Errno::EACCES | Errno::EPERM) if !roots.contains(&pid) => drop(denied.insert(pid)),
-                    Err(errno) => bail!(refusal::explain(errno, Reach::Process(pid), &Facts::gather())),
+                    Err(Errno::EACCES | Errno::EPERM) if !roots.contains(&pid) => {
+                        drop(denied.insert(pid))
+                    }
+                    Err(errno) => bail!(refusal::explain(
+                        errno,
+                        Reach::Process(pid),
+                        &Facts::gather()
+                    )),
                 }
             }
         }

@@ -28,14 +28,22 @@ pub fn expected_rate(event: &Event) -> u64 {
         (Rate::Measured, _) => 0,
         (Rate::Period(period), Unit::Nanoseconds) => 1_000_000_000 / period.max(1),
         (Rate::Period(period), Unit::Count) => {
-            (3_000_000_000 / period.max(1)).min(if event.precision.is_some() { 100_000 } else { 20_000 })
+            (3_000_000_000 / period.max(1)).min(if event.precision.is_some() {
+                100_000
+            } else {
+                20_000
+            })
         }
     }
     .max(1)
 }
 
 fn allowed(scope: Scope) -> Result<(), Errno> {
-    Abilities::find(&counters::probe_in(scope), cpus::online().map_err(|_| Errno::ENODEV)?[0]).map(drop)
+    Abilities::find(
+        &counters::probe_in(scope),
+        cpus::online().map_err(|_| Errno::ENODEV)?[0],
+    )
+    .map(drop)
 }
 
 /// Whether this user may have perf events at all.
@@ -62,31 +70,45 @@ impl Unusable {
         let (name, facts) = (&event.name, Facts::gather());
         let with_kernel = event.modes.map(|modes| modes.kernel);
         let refusal = match self {
-            Self::Refused(errno @ (Errno::EACCES | Errno::EPERM)) => {
-                refusal::diagnose(errno, if with_kernel == Some(true) { Reach::Kernel } else { Reach::Machine }, &facts)
-            }
-            Self::InKernel if with_kernel == Some(false) => {
-                Refusal::new("it only happens in the kernel, which :u leaves out", "drop the :u")
-            }
+            Self::Refused(errno @ (Errno::EACCES | Errno::EPERM)) => refusal::diagnose(
+                errno,
+                if with_kernel == Some(true) {
+                    Reach::Kernel
+                } else {
+                    Reach::Machine
+                },
+                &facts,
+            ),
+            Self::InKernel if with_kernel == Some(false) => Refusal::new(
+                "it only happens in the kernel, which :u leaves out",
+                "drop the :u",
+            ),
             Self::InKernel => {
-                let Refusal { cause, fix } = refusal::diagnose(Errno::EACCES, Reach::Kernel, &facts);
+                let Refusal { cause, fix } =
+                    refusal::diagnose(Errno::EACCES, Reach::Kernel, &facts);
                 let cause = format!("it only happens in the kernel, and {cause}");
-                Refusal::new(cause, format!("{fix}; --wall records every wait without either"))
+                Refusal::new(
+                    cause,
+                    format!("{fix}; --wall records every wait without either"),
+                )
             }
             Self::Refused(_) if event.precision != Precision::Level(0) => {
                 return format!(
-                    "{name} is not supported on this machine at that precision\nhint: leave out the :p, or write :P for the highest on offer"
+                    "{name} is not supported on this machine at that precision\nhint: leave out \
+                     the :p, or write :P for the highest on offer"
                 );
             }
             Self::Refused(errno) => {
                 return format!(
-                    "{name} is not supported on this machine ({})\nhint: `sampler events` lists the events that are",
+                    "{name} is not supported on this machine ({})\nhint: `sampler events` lists \
+                     the events that are",
                     errno.desc()
                 );
             }
             Self::Silent => {
                 return format!(
-                    "{name} is not supported on this machine: its counters open, but never deliver a sample\nhint: use cpu-clock, or a machine whose PMU works"
+                    "{name} is not supported on this machine: its counters open, but never \
+                     deliver a sample\nhint: use cpu-clock, or a machine whose PMU works"
                 );
             }
         };
@@ -110,8 +132,8 @@ impl Chosen {
         (!lacking.is_empty()).then(|| {
             let (name, lacking) = (&self.event.name, show_list(&lacking));
             format!(
-                "{name} isn't counted on CPU {lacking}, so its figures and ratios leave out what ran there; \
-                 `taskset` keeps a program on the others"
+                "{name} isn't counted on CPU {lacking}, so its figures and ratios leave out what \
+                 ran there; `taskset` keeps a program on the others"
             )
         })
     }
@@ -130,7 +152,13 @@ impl Chooser {
     /// The error is the refusal of even the plainest event.
     pub(super) fn new(scope: Scope, cpus: Vec<u32>) -> Result<Self, Errno> {
         let abilities = Abilities::find(&counters::probe_in(scope), cpus[0])?;
-        Ok(Self { abilities, scope, cpus, catalog: Catalog::of_this_machine(), is_silent: OnceCell::new() })
+        Ok(Self {
+            abilities,
+            scope,
+            cpus,
+            catalog: Catalog::of_this_machine(),
+            is_silent: OnceCell::new(),
+        })
     }
 
     pub fn for_own_tasks() -> Result<Self, Errno> {
@@ -142,93 +170,160 @@ impl Chooser {
     }
 
     pub fn check(&self, event: &EventSpec) -> Result<(), Unusable> {
-        self.prepare(event, Rate::Period(1 << 20), StackMode::Dwarf).map(drop)
+        self.prepare(event, Rate::Period(1 << 20), StackMode::Dwarf)
+            .map(drop)
     }
 
-    fn open(&self, event: &EventSpec, rate: Rate, stacks: StackMode) -> Result<Vec<Prepared>, Errno> {
-        self.abilities.prepare(event, rate, stacks, &self.cpus, &counters::probe_in(self.scope))
+    fn open(
+        &self,
+        event: &EventSpec,
+        rate: Rate,
+        stacks: StackMode,
+    ) -> Result<Vec<Prepared>, Errno> {
+        self.abilities.prepare(
+            event,
+            rate,
+            stacks,
+            &self.cpus,
+            &counters::probe_in(self.scope),
+        )
     }
 
     /// A rare event can't be tried, so `cycles` speaks for the PMU.
     fn is_silent(&self) -> bool {
         *self.is_silent.get_or_init(|| {
-            let open = |cycles| self.open(&cycles, Rate::Period(trial::PERIOD), StackMode::None).ok();
-            EventSpec::named("cycles", &self.catalog).and_then(open).is_some_and(|parts| trial::is_silent(&parts))
+            let open = |cycles| {
+                self.open(&cycles, Rate::Period(trial::PERIOD), StackMode::None)
+                    .ok()
+            };
+            EventSpec::named("cycles", &self.catalog)
+                .and_then(open)
+                .is_some_and(|parts| trial::is_silent(&parts))
         })
     }
 
-    fn prepare(&self, event: &EventSpec, rate: Rate, stacks: StackMode) -> Result<Vec<Prepared>, Unusable> {
+    fn prepare(
+        &self,
+        event: &EventSpec,
+        rate: Rate,
+        stacks: StackMode,
+    ) -> Result<Vec<Prepared>, Unusable> {
         let parts = self.open(event, rate, stacks).map_err(Unusable::Refused)?;
         if event.is_in_kernel() && parts[0].attributes.exclude_kernel() == 1 {
             return Err(Unusable::InKernel);
         }
-        if event.is_of_cores() && self.is_silent() { Err(Unusable::Silent) } else { Ok(parts) }
+        if event.is_of_cores() && self.is_silent() {
+            Err(Unusable::Silent)
+        } else {
+            Ok(parts)
+        }
     }
 
-    fn choose_one(&self, spec: &EventSpec, options: &Options, notes: &mut Vec<String>) -> Result<Chosen, Unusable> {
+    fn choose_one(
+        &self,
+        spec: &EventSpec,
+        options: &Options,
+        notes: &mut Vec<String>,
+    ) -> Result<Chosen, Unusable> {
         let wanted = options.rate_of(spec).unwrap_or(DEFAULT_RATE);
         let (rate, cap) = capped(wanted, spec.unit());
         let parts = self.prepare(spec, rate, options.stacks)?;
         if rate != wanted {
             notes.push(format!(
-                "sampling {} at {} Hz, the most that the kernel allows (kernel.perf_event_max_sample_rate)",
+                "sampling {} at {} Hz, the most that the kernel allows \
+                 (kernel.perf_event_max_sample_rate)",
                 spec.name,
                 show_count(cap)
             ));
         }
         // Arm's driver accepts any precision, and has none.
-        let level = |part: &Prepared| if Arch::HOST == Arch::Aarch64 { 0 } else { part.attributes.precise_ip() as u8 };
+        let level = |part: &Prepared| {
+            if Arch::HOST == Arch::Aarch64 {
+                0
+            } else {
+                part.attributes.precise_ip() as u8
+            }
+        };
         let precision = parts.iter().map(level).min().filter(|_| spec.is_hardware());
         Ok(Chosen {
-            event: Event { name: spec.name.clone(), unit: spec.unit(), rate, precision },
+            event: Event {
+                name: spec.name.clone(),
+                unit: spec.unit(),
+                rate,
+                precision,
+            },
             parts,
             is_companion: false,
         })
     }
 
-    fn choose_named(&self, spec: &EventSpec, options: &Options, notes: &mut Vec<String>) -> Result<Chosen> {
-        self.choose_one(spec, options, notes).map_err(|reason| anyhow!(reason.explain(spec)))
+    fn choose_named(
+        &self,
+        spec: &EventSpec,
+        options: &Options,
+        notes: &mut Vec<String>,
+    ) -> Result<Chosen> {
+        self.choose_one(spec, options, notes)
+            .map_err(|reason| anyhow!(reason.explain(spec)))
     }
 
     /// Only the default may fall back to another event.
     fn choose_default(&self, options: &Options, setup: &mut Setup) -> Result<Vec<Chosen>> {
-        let specs =
-            self.catalog.parse(&["cycles,instructions,cpu-clock".to_owned()]).map_err(|error| anyhow!(error))?;
+        let specs = self
+            .catalog
+            .parse(&["cycles,instructions,cpu-clock".to_owned()])
+            .map_err(|error| anyhow!(error))?;
         let lack = match self.choose_one(&specs[0], options, &mut setup.notes) {
             Ok(cycles) => {
                 let instructions = self.choose_one(&specs[1], options, &mut setup.notes).ok();
-                let companion = instructions.map(|instructions| Chosen { is_companion: true, ..instructions });
+                let companion = instructions.map(|instructions| Chosen {
+                    is_companion: true,
+                    ..instructions
+                });
                 return Ok([cycles].into_iter().chain(companion).collect());
             }
             Err(Unusable::Silent) => "the hardware counters here never fire",
             Err(_) => "no hardware counters here",
         };
         setup.fallback = Some(format!("{lack}, so sampling cpu-clock"));
-        Ok(vec![self.choose_named(&specs[2], options, &mut setup.notes)?])
+        Ok(vec![self.choose_named(
+            &specs[2],
+            options,
+            &mut setup.notes,
+        )?])
     }
 
     pub(super) fn choose(&self, options: &Options, setup: &mut Setup) -> Result<Vec<Chosen>> {
         let chosen = match &options.events[..] {
             [] => self.choose_default(options, setup)?,
-            named => {
-                named.iter().map(|spec| self.choose_named(spec, options, &mut setup.notes)).collect::<Result<_>>()?
-            }
+            named => named
+                .iter()
+                .map(|spec| self.choose_named(spec, options, &mut setup.notes))
+                .collect::<Result<_>>()?,
         };
         setup.events = chosen.iter().map(|chosen| chosen.event.clone()).collect();
         setup.kernel_refused = !self.abilities.kernel
-            && (options.events.is_empty() || options.events.iter().any(|event| event.modes.is_none()));
+            && (options.events.is_empty()
+                || options.events.iter().any(|event| event.modes.is_none()));
         Ok(chosen)
     }
 }
 
 /// The rate that the kernel allows, and its limit in hertz.
 fn capped(rate: Rate, unit: Unit) -> (Rate, u64) {
-    let setting = machine::kernel_setting("perf_event_max_sample_rate").map_or(100_000, |cap| cap.max(1) as u64);
+    let setting = machine::kernel_setting("perf_event_max_sample_rate")
+        .map_or(100_000, |cap| cap.max(1) as u64);
     // The kernel's timer never fires more often than every 10 µs, whatever period it reports.
-    let cap = if unit == Unit::Nanoseconds { setting.min(100_000) } else { setting };
+    let cap = if unit == Unit::Nanoseconds {
+        setting.min(100_000)
+    } else {
+        setting
+    };
     let capped = match rate {
         Rate::Hertz(frequency) => Rate::Hertz(frequency.min(cap)),
-        Rate::Period(period) if unit == Unit::Nanoseconds => Rate::Period(period.max(1_000_000_000 / cap)),
+        Rate::Period(period) if unit == Unit::Nanoseconds => {
+            Rate::Period(period.max(1_000_000_000 / cap))
+        }
         Rate::Period(_) | Rate::Measured => rate,
     };
     (capped, cap)

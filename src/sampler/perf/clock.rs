@@ -1,4 +1,5 @@
-//! Reads the clock that perf stamps its records with by default. No system call gives it, so a record is made to.
+//! Reads the clock that perf stamps its records with by default. No system call gives it, so a
+//! record is made to.
 
 use perf_event_open_sys::bindings::perf_event_attr;
 
@@ -9,7 +10,10 @@ use crate::sampler::syscalls::{Counter, Scope};
 
 /// `None` where this user may not open events.
 pub fn perf_clock_now() -> Option<u64> {
-    let mut attributes = perf_event_attr { clockid: 0, ..counters::dummy() };
+    let mut attributes = perf_event_attr {
+        clockid: 0,
+        ..counters::dummy()
+    };
     attributes.set_use_clockid(0);
     attributes.set_comm(1);
     let counter = Counter::open(attributes, Scope::Task(0), UNKNOWN_CPU).ok()?;
@@ -26,6 +30,8 @@ mod tests {
     fn it_advances_like_any_other_clock() {
         let before = super::perf_clock_now().unwrap();
         std::thread::sleep(std::time::Duration::from_millis(20));
-        assert!((19_000_000..60_000_000_000).contains(&(super::perf_clock_now().unwrap() - before)));
+        assert!(
+            (19_000_000..60_000_000_000).contains(&(super::perf_clock_now().unwrap() - before))
+        );
     }
 }

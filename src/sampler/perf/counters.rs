@@ -1,4 +1,5 @@
-//! Builds each event's attributes, finding out by trying what this kernel and this user are allowed.
+//! Builds each event's attributes, finding out by trying what this kernel and this user are
+//! allowed.
 
 use nix::errno::Errno;
 use nix::libc;
@@ -30,7 +31,8 @@ pub fn dummy() -> perf_event_attr {
         type_: sys::PERF_TYPE_SOFTWARE,
         config: sys::PERF_COUNT_SW_DUMMY.into(),
         sample_type: STAMP.into(),
-        read_format: (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING).into(),
+        read_format: (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING)
+            .into(),
         clockid: libc::CLOCK_MONOTONIC,
         ..Default::default()
     };
@@ -48,7 +50,8 @@ pub struct Abilities {
     pub kernel: bool,
     /// Linux 5.12: mappings carry their file's build id.
     build_ids: bool,
-    /// Linux 6.0: an event can be asked how many records it lost, even if it never got to say so in its ring.
+    /// Linux 6.0: an event can be asked how many records it lost, even if it never got to say so in
+    /// its ring.
     lost_count: bool,
 }
 
@@ -62,7 +65,11 @@ pub struct Prepared {
 impl Abilities {
     /// The error is the refusal of even the plainest event.
     pub fn find(probe: Probe<'_>, cpu: u32) -> Result<Self, Errno> {
-        let mut abilities = Self { kernel: true, build_ids: true, lost_count: true };
+        let mut abilities = Self {
+            kernel: true,
+            build_ids: true,
+            lost_count: true,
+        };
         loop {
             let mut attributes = abilities.tracker();
             attributes.set_exclude_kernel((!abilities.kernel).into());
@@ -78,7 +85,11 @@ impl Abilities {
 
     fn base(&self) -> perf_event_attr {
         let mut attributes = dummy();
-        attributes.read_format |= if self.lost_count { sys::PERF_FORMAT_LOST.into() } else { 0 };
+        attributes.read_format |= if self.lost_count {
+            sys::PERF_FORMAT_LOST.into()
+        } else {
+            0
+        };
         attributes
     }
 
@@ -112,15 +123,26 @@ impl Abilities {
     ) -> Result<Vec<Prepared>, Errno> {
         // Before Linux 6.6, Arm finds a generic event's PMU from its CPU, and refuses to be told.
         let without_pmu = |encoding: &Encoding| {
-            let is_generic = matches!(encoding.kind, sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE);
+            let is_generic = matches!(
+                encoding.kind,
+                sys::PERF_TYPE_HARDWARE | sys::PERF_TYPE_HW_CACHE
+            );
             let mut plain = encoding.clone();
             plain.config[0] &= if is_generic { 0xffff_ffff } else { u64::MAX };
             plain
         };
-        self.prepare_as_encoded(event, rate, stacks, cpus, probe).or_else(|refusal| {
-            let plain = EventSpec { encodings: event.encodings.iter().map(without_pmu).collect(), ..event.clone() };
-            if plain == *event { Err(refusal) } else { self.prepare_as_encoded(&plain, rate, stacks, cpus, probe) }
-        })
+        self.prepare_as_encoded(event, rate, stacks, cpus, probe)
+            .or_else(|refusal| {
+                let plain = EventSpec {
+                    encodings: event.encodings.iter().map(without_pmu).collect(),
+                    ..event.clone()
+                };
+                if plain == *event {
+                    Err(refusal)
+                } else {
+                    self.prepare_as_encoded(&plain, rate, stacks, cpus, probe)
+                }
+            })
     }
 
     fn prepare_as_encoded(
@@ -133,8 +155,11 @@ impl Abilities {
     ) -> Result<Vec<Prepared>, Errno> {
         let (mut prepared, mut refusal) = (Vec::new(), Errno::ENODEV);
         for encoding in &event.encodings {
-            let cpus: Vec<_> =
-                cpus.iter().copied().filter(|cpu| encoding.cpus.as_ref().is_none_or(|own| own.contains(cpu))).collect();
+            let cpus: Vec<_> = cpus
+                .iter()
+                .copied()
+                .filter(|cpu| encoding.cpus.as_ref().is_none_or(|own| own.contains(cpu)))
+                .collect();
             let Some(&cpu) = cpus.first() else { continue };
             let wanted = self.sampling(event, encoding, rate, stacks);
             let mut outcome = Err(Errno::ENOENT);
@@ -146,16 +171,30 @@ impl Abilities {
             }
             match outcome {
                 Ok(attributes) => prepared.push(Prepared { attributes, cpus }),
-                Err(lack @ (Errno::ENOENT | Errno::EINVAL | Errno::EOPNOTSUPP | Errno::ENXIO | Errno::ENODEV)) => {
-                    refusal = lack
-                }
+                Err(
+                    lack @ (Errno::ENOENT
+                    | Errno::EINVAL
+                    | Errno::EOPNOTSUPP
+                    | Errno::ENXIO
+                    | Errno::ENODEV),
+                ) => refusal = lack,
                 Err(other) => return Err(other),
             }
         }
-        if prepared.is_empty() { Err(refusal) } else { Ok(prepared) }
+        if prepared.is_empty() {
+            Err(refusal)
+        } else {
+            Ok(prepared)
+        }
     }
 
-    fn sampling(&self, event: &EventSpec, encoding: &Encoding, rate: Rate, stacks: StackMode) -> perf_event_attr {
+    fn sampling(
+        &self,
+        event: &EventSpec,
+        encoding: &Encoding,
+        rate: Rate,
+        stacks: StackMode,
+    ) -> perf_event_attr {
         let mut attributes = perf_event_attr {
             type_: encoding.kind,
             config: encoding.config[0],
@@ -164,7 +203,10 @@ impl Abilities {
         };
         attributes.__bindgen_anon_3.config1 = encoding.config[1];
         attributes.__bindgen_anon_4.config2 = encoding.config[2];
-        let Modes { user, kernel } = event.modes.unwrap_or(Modes { user: true, kernel: self.kernel });
+        let Modes { user, kernel } = event.modes.unwrap_or(Modes {
+            user: true,
+            kernel: self.kernel,
+        });
         attributes.set_exclude_user((!user).into());
         attributes.set_exclude_kernel((!kernel).into());
         // Recent kernels count asking for their part of the call chain as sampling them.
@@ -177,13 +219,17 @@ impl Abilities {
                 attributes.__bindgen_anon_1.sample_freq = frequency;
                 attributes.sample_type |= u64::from(sys::PERF_SAMPLE_PERIOD);
             }
-            // A software event that reports its period ignores a fixed one, and samples every occurrence.
+            // A software event that reports its period ignores a fixed one, and samples every
+            // occurrence.
             Rate::Period(period) => attributes.__bindgen_anon_1.sample_period = period,
             Rate::Measured => {}
         }
         if stacks != StackMode::None {
-            attributes.sample_type |=
-                u64::from(sys::PERF_SAMPLE_CALLCHAIN | sys::PERF_SAMPLE_REGS_USER | sys::PERF_SAMPLE_STACK_USER);
+            attributes.sample_type |= u64::from(
+                sys::PERF_SAMPLE_CALLCHAIN
+                    | sys::PERF_SAMPLE_REGS_USER
+                    | sys::PERF_SAMPLE_STACK_USER,
+            );
             attributes.sample_regs_user = Arch::HOST.perf_mask();
         }
         attributes
@@ -210,7 +256,11 @@ fn variants(wanted: perf_event_attr, event: &EventSpec) -> Vec<perf_event_attr> 
 }
 
 pub fn layout(attributes: &perf_event_attr, event: u16, rate: Option<Rate>) -> Layout {
-    let period = if let Some(Rate::Period(period)) = rate { period } else { 0 };
+    let period = if let Some(Rate::Period(period)) = rate {
+        period
+    } else {
+        0
+    };
     Layout {
         event,
         sample_type: attributes.sample_type,
@@ -226,14 +276,22 @@ mod tests {
     use super::*;
 
     fn cycles(precision: Precision, encodings: Vec<Encoding>) -> EventSpec {
-        EventSpec { name: "cycles".into(), encodings, modes: None, precision, rate: None }
+        EventSpec {
+            name: "cycles".into(),
+            encodings,
+            modes: None,
+            precision,
+            rate: None,
+        }
     }
 
     #[test]
     fn an_old_kernel_loses_new_attributes_in_turn() {
         let kernel = |has_build_ids: bool| {
             move |attributes: perf_event_attr, _| match attributes {
-                _ if attributes.read_format & u64::from(sys::PERF_FORMAT_LOST) != 0 => Err(Errno::EINVAL),
+                _ if attributes.read_format & u64::from(sys::PERF_FORMAT_LOST) != 0 => {
+                    Err(Errno::EINVAL)
+                }
                 _ if attributes.build_id() == 1 && !has_build_ids => Err(Errno::EINVAL),
                 _ if attributes.exclude_kernel() == 0 => Err(Errno::EACCES),
                 _ => Ok(()),
@@ -241,38 +299,83 @@ mod tests {
         };
         assert_eq!(
             Abilities::find(&kernel(true), 0),
-            Ok(Abilities { kernel: false, build_ids: true, lost_count: false })
+            Ok(Abilities {
+                kernel: false,
+                build_ids: true,
+                lost_count: false
+            })
         );
         assert_eq!(
             Abilities::find(&kernel(false), 0),
-            Ok(Abilities { kernel: false, build_ids: false, lost_count: false })
+            Ok(Abilities {
+                kernel: false,
+                build_ids: false,
+                lost_count: false
+            })
         );
-        assert_eq!(Abilities::find(&|_, _| Err(Errno::EACCES), 0), Err(Errno::EACCES));
+        assert_eq!(
+            Abilities::find(&|_, _| Err(Errno::EACCES), 0),
+            Err(Errno::EACCES)
+        );
     }
 
     #[test]
     fn precision_is_only_asked_for_when_the_user_does() {
-        let abilities = Abilities { kernel: true, build_ids: true, lost_count: true };
+        let abilities = Abilities {
+            kernel: true,
+            build_ids: true,
+            lost_count: true,
+        };
         let probe = |attributes: perf_event_attr, cpu| match attributes.precise_ip() {
             precision if precision > u64::from(cpu) => Err(Errno::EOPNOTSUPP),
             _ => Ok(()),
         };
-        let cores =
-            || [vec![0, 1], vec![2, 3]].map(|cpus| Encoding { cpus: Some(cpus), ..Encoding::default() }).to_vec();
-        let prepare = |event| abilities.prepare(&event, Rate::Hertz(997), StackMode::Dwarf, &[0, 1, 2], &probe);
+        let cores = || {
+            [vec![0, 1], vec![2, 3]]
+                .map(|cpus| Encoding {
+                    cpus: Some(cpus),
+                    ..Encoding::default()
+                })
+                .to_vec()
+        };
+        let prepare = |event| {
+            abilities.prepare(
+                &event,
+                Rate::Hertz(997),
+                StackMode::Dwarf,
+                &[0, 1, 2],
+                &probe,
+            )
+        };
         let found = |precision| {
             let parts = prepare(cycles(precision, cores()))?.into_iter();
-            Ok(parts.map(|part| (part.attributes.precise_ip(), part.cpus)).collect::<Vec<_>>())
+            Ok(parts
+                .map(|part| (part.attributes.precise_ip(), part.cpus))
+                .collect::<Vec<_>>())
         };
-        assert_eq!(found(Precision::Level(0)), Ok(vec![(0, vec![0, 1]), (0, vec![2])]));
-        assert_eq!(found(Precision::Highest), Ok(vec![(0, vec![0, 1]), (2, vec![2])]));
-        assert_eq!(found(Precision::Level(1)), Ok(vec![(1, vec![2])]), "only one type of core has it");
+        assert_eq!(
+            found(Precision::Level(0)),
+            Ok(vec![(0, vec![0, 1]), (0, vec![2])])
+        );
+        assert_eq!(
+            found(Precision::Highest),
+            Ok(vec![(0, vec![0, 1]), (2, vec![2])])
+        );
+        assert_eq!(
+            found(Precision::Level(1)),
+            Ok(vec![(1, vec![2])]),
+            "only one type of core has it"
+        );
         assert_eq!(found(Precision::Level(3)), Err(Errno::EOPNOTSUPP));
     }
 
     #[test]
     fn the_type_of_core_is_only_left_unsaid_where_the_kernel_refuses_every_one() {
-        let abilities = Abilities { kernel: true, build_ids: true, lost_count: true };
+        let abilities = Abilities {
+            kernel: true,
+            build_ids: true,
+            lost_count: true,
+        };
         let core = |(pmu, cpu): (u64, u32)| Encoding {
             config: [pmu << 32, 0, 0, 0],
             cpus: Some(vec![cpu]),
@@ -281,11 +384,20 @@ mod tests {
         let event = cycles(Precision::Level(0), [(8, 0), (9, 1)].map(core).to_vec());
         let pmus_with = |known: &[u64]| {
             let probe = |attributes: perf_event_attr, _| {
-                if known.contains(&(attributes.config >> 32)) { Ok(()) } else { Err(Errno::ENOENT) }
+                if known.contains(&(attributes.config >> 32)) {
+                    Ok(())
+                } else {
+                    Err(Errno::ENOENT)
+                }
             };
-            let parts = abilities.prepare(&event, Rate::Hertz(997), StackMode::None, &[0, 1], &probe).unwrap();
+            let parts = abilities
+                .prepare(&event, Rate::Hertz(997), StackMode::None, &[0, 1], &probe)
+                .unwrap();
             Vec::from_iter(parts.iter().map(|part| part.attributes.config >> 32))
         };
-        assert_eq!((pmus_with(&[0, 8, 9]), pmus_with(&[0, 8]), pmus_with(&[0])), (vec![8, 9], vec![8], vec![0, 0]));
+        assert_eq!(
+            (pmus_with(&[0, 8, 9]), pmus_with(&[0, 8]), pmus_with(&[0])),
+            (vec![8, 9], vec![8], vec![0, 0])
+        );
     }
 }

@@ -59,7 +59,8 @@ pub struct Perf {
     open: Vec<Open>,
     /// The template of each open event, by the id in its records.
     ids: FxHashMap<u64, usize>,
-    /// Only when a thread may have been both inherited and attached to: which id speaks for a thread, CPU and template.
+    /// Only when a thread may have been both inherited and attached to: which id speaks for a
+    /// thread, CPU and template.
     first_reporters: Option<FxHashMap<(i32, u32, usize), u64>>,
     /// What happened before the first drain.
     backlog: Batch,
@@ -74,7 +75,9 @@ pub struct Perf {
 }
 
 fn sampled_cpus(target: &Target, online: &[u32]) -> Result<Vec<u32>> {
-    let Target::Machine(Some(chosen)) = target else { return Ok(online.to_vec()) };
+    let Target::Machine(Some(chosen)) = target else {
+        return Ok(online.to_vec());
+    };
     if let Some(cpu) = chosen.iter().find(|cpu| !online.contains(cpu)) {
         bail!("CPU {cpu} is not online\nhint: /sys/devices/system/cpu/online lists those that are");
     }
@@ -82,7 +85,11 @@ fn sampled_cpus(target: &Target, online: &[u32]) -> Result<Vec<u32>> {
 }
 
 fn refused(errno: Errno, target: &Target) -> anyhow::Error {
-    let reach = if target.follows_tasks() { Reach::OwnProcesses } else { Reach::Machine };
+    let reach = if target.follows_tasks() {
+        Reach::OwnProcesses
+    } else {
+        Reach::Machine
+    };
     anyhow!(refusal::explain(errno, reach, &Facts::gather()))
 }
 
@@ -90,8 +97,13 @@ impl Perf {
     pub fn open(target: &Target, options: &Options) -> Result<(Self, Setup)> {
         let online = cpus::online()?;
         let sampled = sampled_cpus(target, &online)?;
-        let scope = if target.follows_tasks() { Scope::Task(0) } else { Scope::Everyone };
-        let chooser = Chooser::new(scope, sampled.clone()).map_err(|errno| refused(errno, target))?;
+        let scope = if target.follows_tasks() {
+            Scope::Task(0)
+        } else {
+            Scope::Everyone
+        };
+        let chooser =
+            Chooser::new(scope, sampled.clone()).map_err(|errno| refused(errno, target))?;
         let mut setup = Setup::default();
         let chosen = chooser.choose(options, &mut setup)?;
 
@@ -104,7 +116,9 @@ impl Perf {
         }
         let templates = templates::list(chosen, chooser.abilities, plan, &online, target, options);
         setup.sample_reach = templates::sample_reach(&setup.events[0], &templates);
-        setup.events.extend(options.wall.then(Event::waits).into_iter().flatten());
+        setup
+            .events
+            .extend(options.wall.then(Event::waits).into_iter().flatten());
 
         let watcher = match target {
             Target::Launched(pid) if options.wall => Some(Watcher::new(vec![*pid])),
@@ -128,11 +142,13 @@ impl Perf {
             is_on: false,
         };
         match target {
-            Target::Launched(pid) => {
-                perf.open_on(Scope::Task(*pid), Scope::Task(*pid)).map_err(|errno| refused(errno, target))?
-            }
+            Target::Launched(pid) => perf
+                .open_on(Scope::Task(*pid), Scope::Task(*pid))
+                .map_err(|errno| refused(errno, target))?,
             Target::Processes(pids) => perf.attach(pids, &mut setup.notes)?,
-            Target::Machine(_) => perf.open_on(scope, scope).map_err(|errno| refused(errno, target))?,
+            Target::Machine(_) => perf
+                .open_on(scope, scope)
+                .map_err(|errno| refused(errno, target))?,
             Target::Cgroup(path) => perf.open_on_cgroup(path, target)?,
         }
         if !target.follows_tasks() {
@@ -143,21 +159,30 @@ impl Perf {
 
     fn open_on_cgroup(&mut self, path: &Path, target: &Target) -> Result<()> {
         let hint = "hint: name a folder of the cgroup2 mount, as in /sys/fs/cgroup/system.slice";
-        let folder =
-            File::open(path).map_err(|error| anyhow!("can't open the cgroup {}: {error}\n{hint}", os_text(path)))?;
+        let folder = File::open(path)
+            .map_err(|error| anyhow!("can't open the cgroup {}: {error}\n{hint}", os_text(path)))?;
         // A process can map its code before it joins the group, so every process is tracked.
-        self.open_on(Scope::Everyone, Scope::Cgroup(folder.as_raw_fd())).map_err(|errno| match errno {
-            Errno::EBADF | Errno::ENOENT | Errno::EINVAL => {
-                anyhow!("{} is not a cgroup that can be sampled\n{hint}", os_text(path))
-            }
-            other => refused(other, target),
-        })
+        self.open_on(Scope::Everyone, Scope::Cgroup(folder.as_raw_fd()))
+            .map_err(|errno| match errno {
+                Errno::EBADF | Errno::ENOENT | Errno::EINVAL => {
+                    anyhow!(
+                        "{} is not a cgroup that can be sampled\n{hint}",
+                        os_text(path)
+                    )
+                }
+                other => refused(other, target),
+            })
     }
 
     fn open_on(&mut self, tracked: Scope, sampled: Scope) -> Result<(), Errno> {
-        // The tracker comes last, so that a child whose fork it reports has inherited everything else.
+        // The tracker comes last, so that a child whose fork it reports has inherited everything
+        // else.
         for (index, Template { prepared, lane, .. }) in self.templates.iter().enumerate().rev() {
-            let scope = if *lane == Lane::Tasks { tracked } else { sampled };
+            let scope = if *lane == Lane::Tasks {
+                tracked
+            } else {
+                sampled
+            };
             for &cpu in &prepared.cpus {
                 let counter = Counter::open(prepared.attributes, scope, cpu)?;
                 self.rings.connect(&counter, *lane, cpu)?;
@@ -165,7 +190,11 @@ impl Perf {
                 if *lane == Lane::Tasks && prepared.attributes.enable_on_exec() == 0 {
                     counter.set_enabled(true)?;
                 }
-                self.open.push(Open { counter, template: index, scope });
+                self.open.push(Open {
+                    counter,
+                    template: index,
+                    scope,
+                });
             }
         }
         Ok(())
@@ -173,10 +202,14 @@ impl Perf {
 
     fn read_rings(&mut self, horizon: u64, mut accept: impl FnMut(Input<'_>)) {
         self.rings.drain(horizon, |lane, bytes| {
-            let Some((id, &template)) = records::event_id(bytes).and_then(|id| Some((id, self.ids.get(&id)?))) else {
+            let Some((id, &template)) =
+                records::event_id(bytes).and_then(|id| Some((id, self.ids.get(&id)?)))
+            else {
                 return;
             };
-            let Some(mut input) = self.templates[template].layout.parse(bytes) else { return };
+            let Some(mut input) = self.templates[template].layout.parse(bytes) else {
+                return;
+            };
             if let Record::LostSamples(count) = input.record {
                 self.reported_loss[lane as usize] += count;
                 input.record = lane.loss(count);
@@ -185,7 +218,11 @@ impl Perf {
                     Record::Fork { parent_tid, .. } => parent_tid,
                     _ => input.stamp.tid,
                 };
-                if *first_reporters.entry((reporter, input.stamp.cpu, template)).or_insert(id) != id {
+                if *first_reporters
+                    .entry((reporter, input.stamp.cpu, template))
+                    .or_insert(id)
+                    != id
+                {
                     return;
                 }
                 if input.record == Record::Exit {
@@ -208,9 +245,15 @@ impl Perf {
         };
         self.backlog.drain(&mut pass);
         self.read_rings(horizon, pass);
-        watcher.iter_mut().for_each(|watcher| watcher.end_round(&mut accept));
+        watcher
+            .iter_mut()
+            .for_each(|watcher| watcher.end_round(&mut accept));
         self.watcher = watcher;
-        if let Some(text) = self.hotplug.as_mut().and_then(|hotplug| hotplug.check(horizon)) {
+        if let Some(text) = self
+            .hotplug
+            .as_mut()
+            .and_then(|hotplug| hotplug.check(horizon))
+        {
             accept(Input::caveat(text));
         }
     }
@@ -227,16 +270,29 @@ impl Source for Perf {
 
     fn set_sampling(&mut self, enabled: bool) {
         let before = machine::monotonic_now();
-        for open in self.open.iter().filter(|open| self.templates[open.template].lane != Lane::Tasks) {
+        for open in self
+            .open
+            .iter()
+            .filter(|open| self.templates[open.template].lane != Lane::Tasks)
+        {
             // This only fails for an event whose CPU has gone.
             let _ = open.counter.set_enabled(enabled);
         }
         self.is_on = enabled;
         let Some(watcher) = &self.watcher else { return };
-        let change = |time| Input { stamp: Stamp { time, ..Stamp::default() }, record: Record::Sampling(enabled) };
+        let change = |time| Input {
+            stamp: Stamp {
+                time,
+                ..Stamp::default()
+            },
+            record: Record::Sampling(enabled),
+        };
         let mut backlog = std::mem::take(&mut self.backlog);
         if enabled {
-            [change(before)].into_iter().chain(watcher.already_blocked(before)).for_each(|input| backlog.push(input));
+            [change(before)]
+                .into_iter()
+                .chain(watcher.already_blocked(before))
+                .for_each(|input| backlog.push(input));
         } else {
             self.read_rings(u64::MAX, |input| backlog.push(input));
             backlog.push(change(machine::monotonic_now()));
@@ -251,34 +307,57 @@ impl Source for Perf {
 
     fn finish(mut self: Box<Self>, accept: Accept<'_>) -> Vec<Count> {
         self.round(u64::MAX, accept);
-        let readings = self
-            .open
-            .iter()
-            .filter_map(|open| Some((&self.templates[open.template], open.scope, open.counter.read().ok()?)));
+        let readings = self.open.iter().filter_map(|open| {
+            Some((
+                &self.templates[open.template],
+                open.scope,
+                open.counter.read().ok()?,
+            ))
+        });
         let readings: Vec<_> = readings.collect();
         let count = |(index, event): (usize, &Event)| {
-            let is_its =
-                |template: &Template| template.lane == Lane::Samples && usize::from(template.layout.event) == index;
-            let cpus: usize =
-                self.templates.iter().filter(|part| is_its(part)).map(|part| part.prepared.cpus.len()).sum();
-            let is_partial =
-                cpus < self.templates[0].prepared.cpus.len() && self.templates[0].prepared.attributes.inherit() == 1;
-            let its =
-                readings.iter().filter(|(template, ..)| is_its(template)).map(|&(_, scope, reading)| (scope, reading));
+            let is_its = |template: &Template| {
+                template.lane == Lane::Samples && usize::from(template.layout.event) == index
+            };
+            let cpus: usize = self
+                .templates
+                .iter()
+                .filter(|part| is_its(part))
+                .map(|part| part.prepared.cpus.len())
+                .sum();
+            let is_partial = cpus < self.templates[0].prepared.cpus.len()
+                && self.templates[0].prepared.attributes.inherit() == 1;
+            let its = readings
+                .iter()
+                .filter(|(template, ..)| is_its(template))
+                .map(|&(_, scope, reading)| (scope, reading));
             totals::add_up(its, event.precision.is_some() && !is_partial)
         };
-        let mut counts: Vec<_> =
-            self.events.iter().enumerate().filter(|(_, event)| event.rate != Rate::Measured).map(count).collect();
-        // The counters know of every sample that went missing. Those that no full ring explains were never taken.
+        let mut counts: Vec<_> = self
+            .events
+            .iter()
+            .enumerate()
+            .filter(|(_, event)| event.rate != Rate::Measured)
+            .map(count)
+            .collect();
+        // The counters know of every sample that went missing. Those that no full ring explains
+        // were never taken.
         let mut lost = self.reported_loss;
-        for lane in
-            [Lane::Tasks, Lane::Samples, Lane::Switches].into_iter().filter(|&lane| self.rings.may_hide_loss(lane))
+        for lane in [Lane::Tasks, Lane::Samples, Lane::Switches]
+            .into_iter()
+            .filter(|&lane| self.rings.may_hide_loss(lane))
         {
-            let missing: u64 =
-                readings.iter().filter(|(template, ..)| template.lane == lane).map(|(.., reading)| reading.lost).sum();
+            let missing: u64 = readings
+                .iter()
+                .filter(|(template, ..)| template.lane == lane)
+                .map(|(.., reading)| reading.lost)
+                .sum();
             let untold = missing.saturating_sub(lost[lane as usize]);
             lost[lane as usize] += untold;
-            accept(Input { stamp: Default::default(), record: lane.loss(untold) });
+            accept(Input {
+                stamp: Default::default(),
+                record: lane.loss(untold),
+            });
         }
         for count in &mut counts {
             let explained = count.skipped.min(lost[Lane::Samples as usize]);

@@ -19,7 +19,8 @@ pub struct Ring {
     /// A page of control fields, then `size` bytes of records.
     mapping: MmapRaw,
     size: usize,
-    /// Positions count bytes since the ring was made. The bytes from `tail` to `head` are ours to read.
+    /// Positions count bytes since the ring was made. The bytes from `tail` to `head` are ours to
+    /// read.
     head: u64,
     tail: u64,
     /// The tail when the head was last read.
@@ -30,45 +31,66 @@ pub struct Ring {
 impl Ring {
     /// `size` is a power of two, and at least a page.
     pub fn map(event: impl AsFd, size: usize) -> io::Result<Self> {
-        let mapping = MmapOptions::new().len(machine::page_size() + size).map_raw(event.as_fd().as_raw_fd())?;
-        Ok(Self { mapping, size, head: 0, tail: 0, earlier_tail: 0, was_full: false })
+        let mapping = MmapOptions::new()
+            .len(machine::page_size() + size)
+            .map_raw(event.as_fd().as_raw_fd())?;
+        Ok(Self {
+            mapping,
+            size,
+            head: 0,
+            tail: 0,
+            earlier_tail: 0,
+            was_full: false,
+        })
     }
 
     fn control(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: both callers pass the offset of an aligned `u64` in the control page, which lives as long as `self`.
+        // SAFETY: both callers pass the offset of an aligned `u64` in the control page, which lives
+        // as long as `self`.
         unsafe { AtomicU64::from_ptr(self.mapping.as_mut_ptr().add(offset).cast()) }
     }
 
     /// Takes note of the records that the kernel has finished writing.
     pub fn acquire(&mut self) {
-        let head = self.control(offset_of!(perf_event_mmap_page, data_head)).load(Ordering::Acquire);
+        let head = self
+            .control(offset_of!(perf_event_mmap_page, data_head))
+            .load(Ordering::Acquire);
         if std::mem::replace(&mut self.head, head) != head {
-            self.was_full = head.wrapping_sub(self.earlier_tail) + u64::from(u16::MAX) > self.size as u64;
+            self.was_full =
+                head.wrapping_sub(self.earlier_tail) + u64::from(u16::MAX) > self.size as u64;
         }
         self.earlier_tail = self.tail;
     }
 
-    /// The kernel reports a loss along with the next record that fits. Whether one may still be untold.
+    /// The kernel reports a loss along with the next record that fits. Whether one may still be
+    /// untold.
     pub fn may_hide_loss(&self) -> bool {
         self.was_full
     }
 
-    /// Gives the space of the consumed records back. Their borrows have ended, since this takes `&mut self`.
+    /// Gives the space of the consumed records back. Their borrows have ended, since this takes
+    /// `&mut self`.
     pub fn release(&mut self) {
-        self.control(offset_of!(perf_event_mmap_page, data_tail)).store(self.tail, Ordering::Release);
+        self.control(offset_of!(perf_event_mmap_page, data_tail))
+            .store(self.tail, Ordering::Release);
     }
 
-    /// `length` bytes at `skip` past the tail: the part before the ring's end, and the part that wrapped around.
+    /// `length` bytes at `skip` past the tail: the part before the ring's end, and the part that
+    /// wrapped around.
     fn bytes(&self, skip: usize, length: usize) -> Option<[&[u8]; 2]> {
         if (skip + length) as u64 > self.head.wrapping_sub(self.tail).min(self.size as u64) {
             return None;
         }
         let start = (self.tail as usize).wrapping_add(skip) & (self.size - 1);
         let first = length.min(self.size - start);
-        // SAFETY: both parts lie within the mapping, and between tail and head, where the kernel doesn't write.
+        // SAFETY: both parts lie within the mapping, and between tail and head, where the kernel
+        // doesn't write.
         unsafe {
             let data = self.mapping.as_ptr().add(self.mapping.len() - self.size);
-            Some([std::slice::from_raw_parts(data.add(start), first), std::slice::from_raw_parts(data, length - first)])
+            Some([
+                std::slice::from_raw_parts(data.add(start), first),
+                std::slice::from_raw_parts(data, length - first),
+            ])
         }
     }
 
@@ -79,18 +101,27 @@ impl Ring {
 
     /// The time of the next record.
     pub fn peek(&self) -> Option<u64> {
-        self.word(record_time(self.word(0)?)).map(u64::from_le_bytes)
+        self.word(record_time(self.word(0)?))
+            .map(u64::from_le_bytes)
     }
 
-    /// Another CPU wrote the records, far apart, and each field says where the next is. Samples are mostly of one size,
-    /// so this asks early for the start of the next, and for its end, which says how much of its stack is filled.
+    /// Another CPU wrote the records, far apart, and each field says where the next is. Samples are
+    /// mostly of one size, so this asks early for the start of the next, and for its end, which
+    /// says how much of its stack is filled.
     fn prefetch_after(&self, size: usize) {
-        for skip in (size..size + size.min(PREFETCHED)).step_by(64).chain([2 * size - 8, 2 * size + 32]) {
-            let Some([_line, _]) = self.bytes(skip, 1) else { return };
+        for skip in (size..size + size.min(PREFETCHED))
+            .step_by(64)
+            .chain([2 * size - 8, 2 * size + 32])
+        {
+            let Some([_line, _]) = self.bytes(skip, 1) else {
+                return;
+            };
             #[cfg(target_arch = "x86_64")]
             // SAFETY: a prefetch has no effect that a program can see.
             unsafe {
-                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(_line.as_ptr().cast());
+                std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(
+                    _line.as_ptr().cast(),
+                );
             }
         }
     }
@@ -141,9 +172,14 @@ mod tests {
         for time in 0..20 {
             let bytes = record(page as u64 / 24, time);
             for (index, byte) in bytes.iter().enumerate() {
-                file.write_all_at(&[*byte], (page + (head + index) % page) as u64).unwrap();
+                file.write_all_at(&[*byte], (page + (head + index) % page) as u64)
+                    .unwrap();
             }
-            assert_eq!(ring.peek(), None, "nothing is visible before the head moves");
+            assert_eq!(
+                ring.peek(),
+                None,
+                "nothing is visible before the head moves"
+            );
             ring.control(offset_of!(perf_event_mmap_page, data_head))
                 .store((head + bytes.len()) as u64, Ordering::Release);
             ring.acquire();
@@ -151,8 +187,10 @@ mod tests {
             let mut taken = Vec::new();
             ring.take(&mut scratch, |record| taken = record.to_vec());
             assert_eq!(taken, bytes);
-            let released =
-                |ring: &Ring| ring.control(offset_of!(perf_event_mmap_page, data_tail)).load(Ordering::Acquire);
+            let released = |ring: &Ring| {
+                ring.control(offset_of!(perf_event_mmap_page, data_tail))
+                    .load(Ordering::Acquire)
+            };
             assert_eq!(released(&ring), head as u64);
             ring.release();
             head += bytes.len();

@@ -22,7 +22,11 @@ pub struct Template {
 
 /// `events` are the sampled ones. Of the default, all but the first are companions.
 pub fn demand(events: &[Event], options: &Options, cpus: usize) -> Demand {
-    let (main, companions) = events.split_at(if options.events.is_empty() { 1 } else { events.len() });
+    let (main, companions) = events.split_at(if options.events.is_empty() {
+        1
+    } else {
+        events.len()
+    });
     Demand {
         page: machine::page_size() as u64,
         cpus: cpus as u64,
@@ -41,7 +45,12 @@ pub fn demand(events: &[Event], options: &Options, cpus: usize) -> Demand {
 
 /// How much of each stack a recording without flags would copy.
 pub fn default_stack_copy(cpus: usize) -> u64 {
-    let event = Event { name: String::new(), unit: Unit::Count, rate: DEFAULT_RATE, precision: None };
+    let event = Event {
+        name: String::new(),
+        unit: Unit::Count,
+        rate: DEFAULT_RATE,
+        precision: None,
+    };
     demand(&[event], &Options::default(), cpus).plan().stack
 }
 
@@ -56,32 +65,64 @@ pub fn list(
 ) -> Vec<Template> {
     let everywhere = |attributes, lane| Template {
         layout: counters::layout(&attributes, 0, None),
-        prepared: Prepared { attributes, cpus: online.to_vec() },
+        prepared: Prepared {
+            attributes,
+            cpus: online.to_vec(),
+        },
         lane,
     };
     let mut templates = vec![everywhere(abilities.tracker(), Lane::Tasks)];
-    for (index, Chosen { event, parts, is_companion }) in chosen.into_iter().enumerate() {
+    for (
+        index,
+        Chosen {
+            event,
+            parts,
+            is_companion,
+        },
+    ) in chosen.into_iter().enumerate()
+    {
         for mut prepared in parts {
-            prepared.attributes.sample_stack_user = if is_companion { plan.companion_stack } else { plan.stack } as u32;
+            prepared.attributes.sample_stack_user = if is_companion {
+                plan.companion_stack
+            } else {
+                plan.stack
+            } as u32;
             let layout = counters::layout(&prepared.attributes, index as u16, Some(event.rate));
-            templates.push(Template { prepared, lane: Lane::Samples, layout });
+            templates.push(Template {
+                prepared,
+                lane: Lane::Samples,
+                layout,
+            });
         }
     }
-    templates.extend(options.wall.then(|| everywhere(abilities.switches(), Lane::Switches)));
+    templates.extend(
+        options
+            .wall
+            .then(|| everywhere(abilities.switches(), Lane::Switches)),
+    );
     let is_launched = matches!(target, Target::Launched(_));
     for Template { prepared, lane, .. } in &mut templates {
-        prepared.attributes.set_inherit(target.follows_tasks().into());
-        prepared.attributes.set_enable_on_exec((is_launched && (options.from_exec || *lane == Lane::Tasks)).into());
+        prepared
+            .attributes
+            .set_inherit(target.follows_tasks().into());
+        prepared.attributes.set_enable_on_exec(
+            (is_launched && (options.from_exec || *lane == Lane::Tasks)).into(),
+        );
     }
     templates
 }
 
 /// The time between two samples of the first event, unless those strike wherever a thread runs.
 pub fn sample_reach(event: &Event, templates: &[Template]) -> Option<u64> {
-    let attributes = &templates.iter().find(|template| template.lane == Lane::Samples)?.prepared.attributes;
+    let attributes = &templates
+        .iter()
+        .find(|template| template.lane == Lane::Samples)?
+        .prepared
+        .attributes;
     let is_clock = event.unit == Unit::Nanoseconds;
-    let is_everywhere =
-        (is_clock || event.name == "cycles") && attributes.exclude_kernel() + attributes.exclude_user() == 0;
+    let is_everywhere = (is_clock || event.name == "cycles")
+        && attributes.exclude_kernel() + attributes.exclude_user() == 0;
     // Only a clock keeps its rate exactly.
-    (!is_everywhere).then(|| 1_000_000_000 / choice::expected_rate(event) * if is_clock { 1 } else { 2 })
+    (!is_everywhere)
+        .then(|| 1_000_000_000 / choice::expected_rate(event) * if is_clock { 1 } else { 2 })
 }

@@ -23,16 +23,25 @@ impl Alarm {
         extern "C" fn wake(_: libc::c_int) {}
         let action = |handler, flags| SigAction::new(handler, flags, SigSet::empty());
         SigSet::from(SIGNAL).thread_unblock()?;
-        // SAFETY: the handler does nothing, zeros are a valid `sigevent`, and the call writes one `int`.
+        // SAFETY: the handler does nothing, zeros are a valid `sigevent`, and the call writes one
+        // `int`.
         unsafe {
             sigaction(SIGNAL, &action(SigHandler::Handler(wake), SaFlags::empty()))?;
             // Otherwise each sample would also wake the thread that waits for the command to end.
-            sigaction(Signal::SIGCHLD, &action(SigHandler::SigDfl, SaFlags::SA_NOCLDSTOP))?;
+            sigaction(
+                Signal::SIGCHLD,
+                &action(SigHandler::SigDfl, SaFlags::SA_NOCLDSTOP),
+            )?;
             let (mut event, mut id): (libc::sigevent, libc::c_int) = (std::mem::zeroed(), 0);
             event.sigev_notify = libc::SIGEV_THREAD_ID;
             event.sigev_signo = SIGNAL as libc::c_int;
             event.sigev_notify_thread_id = nix::unistd::gettid().as_raw();
-            Errno::result(libc::syscall(libc::SYS_timer_create, libc::CLOCK_MONOTONIC, &event, &mut id))?;
+            Errno::result(libc::syscall(
+                libc::SYS_timer_create,
+                libc::CLOCK_MONOTONIC,
+                &event,
+                &mut id,
+            ))?;
             Ok(Self(id))
         }
     }
@@ -47,9 +56,20 @@ impl Alarm {
 
     fn set(&self, after: Duration) {
         let [it_value, it_interval] = [after, REPEAT].map(|time| *TimeSpec::from(time).as_ref());
-        let setting = libc::itimerspec { it_value, it_interval };
+        let setting = libc::itimerspec {
+            it_value,
+            it_interval,
+        };
         // SAFETY: the call reads one whole structure, and writes none.
-        unsafe { libc::syscall(libc::SYS_timer_settime, self.0, 0, &setting, null_mut::<libc::itimerspec>()) };
+        unsafe {
+            libc::syscall(
+                libc::SYS_timer_settime,
+                self.0,
+                0,
+                &setting,
+                null_mut::<libc::itimerspec>(),
+            )
+        };
     }
 }
 

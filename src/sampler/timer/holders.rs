@@ -1,10 +1,10 @@
 //! Takes a CPU from the program at the instant of a tick, until its thread has been asked to stop.
 //!
-//! A request to stop is a flag and then an interrupt, which takes up to 15 µs to reach another CPU of a
-//! virtual machine. A thread that makes a system call meanwhile sees the flag first. So a call of half a
-//! microsecond, made every ten, got 80% of the samples. A timer on the thread's own CPU has no such pull,
-//! and a thread that it has preempted stops just where it was. That costs about half as much again, so
-//! it is only done while samples land in system calls.
+//! A request to stop is a flag and then an interrupt, which takes up to 15 µs to reach another CPU
+//! of a virtual machine. A thread that makes a system call meanwhile sees the flag first. So a call
+//! of half a microsecond, made every ten, got 80% of the samples. A timer on the thread's own CPU
+//! has no such pull, and a thread that it has preempted stops just where it was. That costs about
+//! half as much again, so it is only done while samples land in system calls.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -24,10 +24,12 @@ use crate::sampler::syscalls;
 // These are in nanoseconds.
 /// The CPUs are taken one after the other, at about the pace at which the tracer gets to them.
 const STAGGER: u64 = 30_000;
-/// How long the tracer waits for a holder. Linux 6.6 to 6.11 let a thread that has just woken run on.
+/// How long the tracer waits for a holder. Linux 6.6 to 6.11 let a thread that has just woken run
+/// on.
 const LATENESS: u64 = 250_000;
 const LONGEST_HOLD: u64 = 100_000;
-/// The first holder comes once the tracer is usually awake and has looked at every thread, or after this.
+/// The first holder comes once the tracer is usually awake and has looked at every thread, or after
+/// this.
 const LONGEST_LEAD: u64 = 400_000;
 
 // These are in ticks.
@@ -87,7 +89,15 @@ pub struct Holders {
 impl Holders {
     pub fn new(schedule: Schedule) -> Self {
         let (holders, used, engaged, tracer_cpu) = Default::default();
-        Self { schedule, holders, used, wanted_until: 0, lead: LONGEST_LEAD / 2, engaged, tracer_cpu }
+        Self {
+            schedule,
+            holders,
+            used,
+            wanted_until: 0,
+            lead: LONGEST_LEAD / 2,
+            engaged,
+            tracer_cpu,
+        }
     }
 
     /// Each holder keeps to the schedule that it was started with.
@@ -107,7 +117,11 @@ impl Holders {
     pub fn note_ready(&mut self, tick: u64) {
         let step = self.lead / 128 + 200;
         let is_late = monotonic_now() > self.schedule.time_of(tick) + self.lead;
-        let lead = if is_late { self.lead + 9 * step } else { self.lead.saturating_sub(step) };
+        let lead = if is_late {
+            self.lead + 9 * step
+        } else {
+            self.lead.saturating_sub(step)
+        };
         self.lead = lead.min(LONGEST_LEAD).min(self.schedule.period / 8);
     }
 
@@ -126,7 +140,12 @@ impl Holders {
         self.engaged.truncate(most as usize);
         for (index, &cpu) in (0..).zip(&self.engaged) {
             let start = || start(cpu, self.schedule, self.tracer_cpu.clone());
-            let Some(Holder { mailbox, thread, .. }) = self.holders.entry(cpu).or_insert_with(start) else { continue };
+            let Some(Holder {
+                mailbox, thread, ..
+            }) = self.holders.entry(cpu).or_insert_with(start)
+            else {
+                continue;
+            };
             mailbox.delay.store(self.lead + index * STAGGER, Relaxed);
             // It goes to sleep for the next tick before we get here.
             mailbox.until.store(tick + 1, Release);
@@ -137,12 +156,20 @@ impl Holders {
     /// The other CPUs that are to be held at `tick`.
     pub fn expected(&self, our_cpu: u32, tick: u64) -> Vec<u32> {
         self.note_tracer_cpu(our_cpu);
-        // If this CPU's holder woke only to leave, it would preempt the program for nothing. That count of
-        // preemptions is also what tells a thread that we have displaced from one that has just woken.
+        // If this CPU's holder woke only to leave, it would preempt the program for nothing. That
+        // count of preemptions is also what tells a thread that we have displaced from one that has
+        // just woken.
         if let Some(Some(Holder { mailbox, alarm, .. })) = self.holders.get(&our_cpu) {
-            let _ = mailbox.come_at(self.schedule.time_of(tick + 1) + mailbox.delay.load(Relaxed), alarm);
+            let _ = mailbox.come_at(
+                self.schedule.time_of(tick + 1) + mailbox.delay.load(Relaxed),
+                alarm,
+            );
         }
-        self.engaged.iter().copied().filter(|&cpu| cpu != our_cpu).collect()
+        self.engaged
+            .iter()
+            .copied()
+            .filter(|&cpu| cpu != our_cpu)
+            .collect()
     }
 
     pub fn are_wanted(&self, tick: u64) -> bool {
@@ -151,10 +178,18 @@ impl Holders {
 
     /// Waits for one of the expected holders.
     pub fn hold(&self, cpu: u32, tick: u64) -> Result<Hold, Miss> {
-        let mailbox = &self.holders.get(&cpu).and_then(Option::as_ref).ok_or(Miss::Holder)?.mailbox;
+        let mailbox = &self
+            .holders
+            .get(&cpu)
+            .and_then(Option::as_ref)
+            .ok_or(Miss::Holder)?
+            .mailbox;
         mailbox.ready.store(monotonic_now(), Release);
         // Dropping this also tells a holder that is late not to stay.
-        let mut hold = Hold { mailbox: mailbox.clone(), taken: 0..0 };
+        let mut hold = Hold {
+            mailbox: mailbox.clone(),
+            taken: 0..0,
+        };
         while mailbox.came.load(Acquire) < self.schedule.time_of(tick) {
             match mailbox.due.load(Relaxed) {
                 due if due >= self.schedule.time_of(tick + 1) => return Err(Miss::Tracer),
@@ -163,7 +198,11 @@ impl Holders {
             }
         }
         hold.taken = mailbox.taken_after.load(Relaxed)..mailbox.came.load(Relaxed);
-        if mailbox.left.load(Acquire) >= hold.taken.end { Err(Miss::Tracer) } else { Ok(hold) }
+        if mailbox.left.load(Acquire) >= hold.taken.end {
+            Err(Miss::Tracer)
+        } else {
+            Ok(hold)
+        }
     }
 }
 
@@ -200,7 +239,11 @@ fn start(cpu: u32, schedule: Schedule, tracer_cpu: Arc<AtomicU32>) -> Option<Hol
     let thread = std::thread::Builder::new()
         .name("hold".into())
         .spawn(move || keep_holding(cpu, schedule, &theirs.0, &theirs.1, &tracer_cpu));
-    Some(Holder { mailbox, alarm, thread: thread.ok()?.thread().clone() })
+    Some(Holder {
+        mailbox,
+        alarm,
+        thread: thread.ok()?.thread().clone(),
+    })
 }
 
 fn keep_holding(
@@ -211,7 +254,8 @@ fn keep_holding(
     tracer_cpu: &AtomicU32,
 ) -> nix::Result<()> {
     let mut only = CpuSet::new();
-    only.set(cpu as usize).and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))?;
+    only.set(cpu as usize)
+        .and_then(|()| sched_setaffinity(Pid::from_raw(0), &only))?;
     syscalls::wake_promptly();
     loop {
         let tick = schedule.next_after(monotonic_now());
@@ -230,8 +274,12 @@ fn keep_holding(
             // The tracer may have put us off to a later tick.
             due = mailbox.due.load(Relaxed);
             let next = schedule.next_after(due);
-            let (start, end) = (schedule.time_of(next.saturating_sub(1)), schedule.time_of(next));
-            let is_wanted = (next..STOP).contains(&mailbox.until.load(Acquire)) && tracer_cpu.load(Relaxed) != cpu;
+            let (start, end) = (
+                schedule.time_of(next.saturating_sub(1)),
+                schedule.time_of(next),
+            );
+            let is_wanted = (next..STOP).contains(&mailbox.until.load(Acquire))
+                && tracer_cpu.load(Relaxed) != cpu;
             let is_awaited = mailbox.ready.load(Acquire) >= start;
             // On a crowded host, the tracer's idle CPU can take a millisecond to wake.
             let later = 2 * monotonic_now() - start + STAGGER;

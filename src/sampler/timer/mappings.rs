@@ -1,4 +1,5 @@
-//! Follows one process's code by reading its list of mappings again and again, as nothing reports them.
+//! Follows one process's code by reading its list of mappings again and again, as nothing reports
+//! them.
 
 use std::ops::Range;
 
@@ -21,7 +22,8 @@ pub struct Mappings {
     used: Vec<Range<u64>>,
     /// The memories of markers that have been announced.
     markers: Vec<FileIdentity>,
-    /// The process has had page faults since the list was read. Without one, no new code can have run.
+    /// The process has had page faults since the list was read. Without one, no new code can have
+    /// run.
     pub is_stale: bool,
     /// It has been seen to unload a file.
     pub is_changeable: bool,
@@ -37,7 +39,10 @@ fn code_size(tid: i32) -> Option<String> {
 
 impl Mappings {
     pub fn for_fork(&self) -> Self {
-        Self { markers: self.markers.clone(), ..Self::default() }
+        Self {
+            markers: self.markers.clone(),
+            ..Self::default()
+        }
     }
 
     pub fn is_due(&self, now: u64) -> bool {
@@ -51,11 +56,15 @@ impl Mappings {
 
     /// A new library may only be among the callers, where no instruction pointer gives it away.
     pub fn has_grown(&self, tid: i32) -> bool {
-        self.has_paused(URGENT_READ_BACKOFF, machine::monotonic_now()) && code_size(tid) != self.code_size
+        self.has_paused(URGENT_READ_BACKOFF, machine::monotonic_now())
+            && code_size(tid) != self.code_size
     }
 
     fn code_at(&self, address: u64) -> Option<usize> {
-        let index = self.code.partition_point(|map| map.start.0 <= address).checked_sub(1)?;
+        let index = self
+            .code
+            .partition_point(|map| map.start.0 <= address)
+            .checked_sub(1)?;
         (address - self.code[index].start.0 < self.code[index].length).then_some(index)
     }
 
@@ -63,24 +72,35 @@ impl Mappings {
         self.code_at(address).is_some()
     }
 
-    /// Whether the files that `words` point into are still where they were. A library that is loaded
-    /// after another was unloaded mostly gets its place, and would get its names.
+    /// Whether the files that `words` point into are still where they were. A library that is
+    /// loaded after another was unloaded mostly gets its place, and would get its names.
     pub fn are_current(&self, tid: i32, words: impl Iterator<Item = u64>) -> bool {
         let lowest = self.code.first().map_or(0, |map| map.start.0);
-        let mut hit: Vec<_> = words.filter(|&word| word >= lowest).filter_map(|word| self.code_at(word)).collect();
+        let mut hit: Vec<_> = words
+            .filter(|&word| word >= lowest)
+            .filter_map(|word| self.code_at(word))
+            .collect();
         hit.sort_unstable();
         hit.dedup();
         let mut files = hit.into_iter().map(|index| &self.code[index]);
         files.all(|map| {
             let is_file = matches!(map.identity, FileIdentity::Inode { inode: 1.., .. });
-            let link = || format!("/proc/{tid}/map_files/{:x}-{:x}", map.start.0, map.start.0 + map.length);
+            let link = || {
+                format!(
+                    "/proc/{tid}/map_files/{:x}-{:x}",
+                    map.start.0,
+                    map.start.0 + map.length
+                )
+            };
             !is_file || std::fs::read_link(link()).is_ok_and(|path| path == map.path.as_path())
         })
     }
 
     /// Where the mapping that held `address` ended.
     pub fn end_above(&self, address: u64) -> Option<u64> {
-        let range = self.used.get(self.used.partition_point(|range| range.end <= address))?;
+        let range = self
+            .used
+            .get(self.used.partition_point(|range| range.end <= address))?;
         range.contains(&address).then_some(range.end)
     }
 
@@ -95,9 +115,17 @@ impl Mappings {
             return false;
         }
         for map in &found.code {
-            let known = self.code.binary_search_by_key(&map.start, |known| known.start);
+            let known = self
+                .code
+                .binary_search_by_key(&map.start, |known| known.start);
             if !known.is_ok_and(|index| self.code[index] == *map) {
-                queue.push(Stamp { time: now, ..thread }, Record::Map(Box::new(map.clone())));
+                queue.push(
+                    Stamp {
+                        time: now,
+                        ..thread
+                    },
+                    Record::Map(Box::new(map.clone())),
+                );
             }
         }
         let is_kept = |old: &Map| found.code.iter().any(|map| map.identity == old.identity);

@@ -1,8 +1,8 @@
 //! Weighs one thread's samples.
 //!
-//! A sample stands for the time since the thread was last looked for, whatever it ran meanwhile. Giving
-//! it the CPU time since its last sample would hand the short bursts that ticks miss to the long ones.
-//! The CPU time only corrects the weights, slowly, so that their sum comes out right.
+//! A sample stands for the time since the thread was last looked for, whatever it ran meanwhile.
+//! Giving it the CPU time since its last sample would hand the short bursts that ticks miss to the
+//! long ones. The CPU time only corrects the weights, slowly, so that their sum comes out right.
 
 /// Over about how many samples a correction is spread.
 const SPREAD: i64 = 8;
@@ -21,7 +21,10 @@ impl Meter {
     /// `ticks` have passed since the thread was last looked for.
     pub fn weigh(&mut self, period: u64, ticks: u64) -> u64 {
         let period = period as i64;
-        let plain = period.saturating_mul(ticks as i64).min(self.owed).max(period);
+        let plain = period
+            .saturating_mul(ticks as i64)
+            .min(self.owed)
+            .max(period);
         // Up to a period either way is only where the ticks happened to fall.
         let error = self.owed - plain;
         let weight = (plain + (error - error.clamp(-period, period)) / SPREAD).max(period / SPREAD);
@@ -36,7 +39,8 @@ mod tests {
 
     /// The weights of two bursts that take turns with rests, in units of a hundredth of a period.
     fn weights(bursts: [u64; 2], rest: u64, is_caught: impl Fn(u64) -> bool) -> [f64; 2] {
-        let (mut meter, mut sums, mut random) = (Meter::default(), [0; 2], fastrand::Rng::with_seed(5));
+        let (mut meter, mut sums, mut random) =
+            (Meter::default(), [0; 2], fastrand::Rng::with_seed(5));
         let (round, mut tick) = (bursts[0] + bursts[1] + 2 * rest, 0);
         for time in 0..4000 * round {
             let spans = [0..bursts[0], bursts[0] + rest..round - rest];
@@ -55,12 +59,18 @@ mod tests {
     #[test]
     fn a_short_burst_beside_a_long_one_gets_its_share() {
         let shares = weights([25, 1000], 151, |_| true);
-        assert!(shares.iter().all(|share| (0.93..1.07).contains(share)), "{shares:?}");
+        assert!(
+            shares.iter().all(|share| (0.93..1.07).contains(share)),
+            "{shares:?}"
+        );
     }
 
     #[test]
     fn the_samples_that_are_caught_make_up_for_the_others() {
         let shares = weights([300, 700], 1, |tick| tick % 3 == 0);
-        assert!(shares.iter().all(|share| (0.95..1.05).contains(share)), "{shares:?}");
+        assert!(
+            shares.iter().all(|share| (0.95..1.05).contains(share)),
+            "{shares:?}"
+        );
     }
 }

@@ -70,7 +70,11 @@ pub fn try_launch() -> Result<()> {
     use std::process::{Command, Stdio};
     // It waits for a recording on its input, which never comes.
     let mut command = Command::new("/proc/self/exe");
-    command.args(["report", "-i", "-"]).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
+    command
+        .args(["report", "-i", "-"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::null());
     let mut child = command.spawn()?;
     let outcome = check_access(child.id() as i32, true);
     child.kill().and_then(|()| child.wait())?;
@@ -79,26 +83,50 @@ pub fn try_launch() -> Result<()> {
 
 fn check_access(pid: i32, is_launched: bool) -> Result<()> {
     proc::check_is_ours()?;
-    let what =
-        if is_launched { "can't sample with a timer".to_owned() } else { format!("can't attach to process {pid}") };
-    let is_alive = |&tid: &i32| proc::status_field(tid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']));
-    let tid = proc::threads_of(pid).into_iter().find(is_alive).unwrap_or(pid);
+    let what = if is_launched {
+        "can't sample with a timer".to_owned()
+    } else {
+        format!("can't attach to process {pid}")
+    };
+    let is_alive = |&tid: &i32| {
+        proc::status_field(tid, "State").is_some_and(|state| !state.starts_with(['Z', 'X']))
+    };
+    let tid = proc::threads_of(pid)
+        .into_iter()
+        .find(is_alive)
+        .unwrap_or(pid);
     if tracee::try_tracing(tid).is_err() {
         bail!(refusal::diagnose_tracing(tid, is_launched, &Facts::gather()).after(&what));
     }
-    // The calling thread has had its turn on a CPU, so a count of none means that nothing is counted.
+    // The calling thread has had its turn on a CPU, so a count of none means that nothing is
+    // counted.
     let us = std::process::id() as i32;
-    if TaskFiles::open(us, us).ok().and_then(|files| files.usage()).is_none_or(|usage| usage.turns == 0) {
-        bail!("{what}: this kernel has no /proc/PID/schedstat\nhint: use one that is built with CONFIG_SCHED_INFO");
+    if TaskFiles::open(us, us)
+        .ok()
+        .and_then(|files| files.usage())
+        .is_none_or(|usage| usage.turns == 0)
+    {
+        bail!(
+            "{what}: this kernel has no /proc/PID/schedstat\nhint: use one that is built with \
+             CONFIG_SCHED_INFO"
+        );
     }
     Ok(())
 }
 
 /// The events, which share one rate, and the nanoseconds between their samples.
 fn choose_events(options: &Options, notes: &mut Vec<String>) -> (Vec<Event>, u64) {
-    let named = options.events.iter().find_map(|event| options.rate_of(event));
-    let from_interval = options.interval.map(|interval| Rate::Period(interval.as_nanos() as u64));
-    let mut rate = named.or(options.rate).or(from_interval).unwrap_or(DEFAULT_RATE);
+    let named = options
+        .events
+        .iter()
+        .find_map(|event| options.rate_of(event));
+    let from_interval = options
+        .interval
+        .map(|interval| Rate::Period(interval.as_nanos() as u64));
+    let mut rate = named
+        .or(options.rate)
+        .or(from_interval)
+        .unwrap_or(DEFAULT_RATE);
     let period = |rate| match rate {
         Rate::Hertz(frequency) => 1_000_000_000 / frequency.max(1),
         Rate::Period(period) => period,
@@ -106,10 +134,22 @@ fn choose_events(options: &Options, notes: &mut Vec<String>) -> (Vec<Event>, u64
     };
     if period(rate) < period(Rate::Hertz(HIGHEST_HERTZ)) {
         rate = Rate::Hertz(HIGHEST_HERTZ);
-        notes.push(format!("sampling at {} Hz, the most that the timer engine does", show_count(HIGHEST_HERTZ)));
+        notes.push(format!(
+            "sampling at {} Hz, the most that the timer engine does",
+            show_count(HIGHEST_HERTZ)
+        ));
     }
-    let event = |name: &str| Event { name: name.to_owned(), unit: Unit::Nanoseconds, rate, precision: None };
-    let mut events: Vec<_> = options.events.iter().map(|spec| event(&spec.name)).collect();
+    let event = |name: &str| Event {
+        name: name.to_owned(),
+        unit: Unit::Nanoseconds,
+        rate,
+        precision: None,
+    };
+    let mut events: Vec<_> = options
+        .events
+        .iter()
+        .map(|spec| event(&spec.name))
+        .collect();
     events.extend(events.is_empty().then(|| event("cpu-clock")));
     (events, period(rate))
 }
@@ -117,7 +157,9 @@ fn choose_events(options: &Options, notes: &mut Vec<String>) -> (Vec<Event>, u64
 /// The CPU time of all the descendants that have been waited for.
 fn children_time() -> u64 {
     let used = getrusage(UsageWho::RUSAGE_CHILDREN);
-    used.map_or(0, |used| (used.user_time() + used.system_time()).num_nanoseconds() as u64)
+    used.map_or(0, |used| {
+        (used.user_time() + used.system_time()).num_nanoseconds() as u64
+    })
 }
 
 pub struct Timer {
@@ -134,7 +176,10 @@ impl Timer {
     pub fn open(target: &Target, options: &Options) -> Result<(Self, Setup)> {
         let instead = "hint: leave out --engine timer";
         if let Some(event) = options.events.iter().find(|event| !has_event(event)) {
-            bail!("the timer engine only samples time, and not {}\n{instead}", event.name);
+            bail!(
+                "the timer engine only samples time, and not {}\n{instead}",
+                event.name
+            );
         }
         let discovery = match target {
             Target::Launched(pid) => {
@@ -148,28 +193,56 @@ impl Timer {
                 bail!("the timer engine only samples a command or --pid\n{instead}")
             }
         };
-        let mut setup = Setup { engine: Engine::Timer, ..Setup::default() };
+        let mut setup = Setup {
+            engine: Engine::Timer,
+            ..Setup::default()
+        };
         let period;
         (setup.events, period) = choose_events(options, &mut setup.notes);
         let counts_kernel = (0..setup.events.len())
-            .map(|index| options.events.get(index).and_then(|event| event.modes).is_none_or(|modes| modes.kernel))
+            .map(|index| {
+                options
+                    .events
+                    .get(index)
+                    .and_then(|event| event.modes)
+                    .is_none_or(|modes| modes.kernel)
+            })
             .collect();
-        setup.events.extend(options.wall.then(Event::waits).into_iter().flatten());
+        setup
+            .events
+            .extend(options.wall.then(Event::waits).into_iter().flatten());
 
         let is_whole_run = matches!(target, Target::Launched(_)) && options.from_exec;
-        let shared = Arc::new(Shared::new(Targets::new(discovery, options.wall, is_whole_run))?);
+        let shared = Arc::new(Shared::new(Targets::new(
+            discovery,
+            options.wall,
+            is_whole_run,
+        ))?);
         let (theirs, stacks) = (shared.clone(), options.stacks);
-        let tracing =
-            std::thread::Builder::new().name("timer".into()).spawn(move || Tracer::run(theirs, period, stacks));
-        let tracing = tracing.map_err(|error| anyhow!("can't start a thread: {error}\nhint: raise `ulimit -u`"))?;
+        let tracing = std::thread::Builder::new()
+            .name("timer".into())
+            .spawn(move || Tracer::run(theirs, period, stacks));
+        let tracing = tracing
+            .map_err(|error| anyhow!("can't start a thread: {error}\nhint: raise `ulimit -u`"))?;
         let children_time_before = is_whole_run.then(children_time);
-        Ok((Self { shared, tracing: Some(tracing), counts_kernel, children_time_before, has_paused: false }, setup))
+        Ok((
+            Self {
+                shared,
+                tracing: Some(tracing),
+                counts_kernel,
+                children_time_before,
+                has_paused: false,
+            },
+            setup,
+        ))
     }
 
     /// The first call comes when a launched command has made its exec.
     fn start(&self) {
         if self.shared.advance(Phase::Ticking) {
-            self.tracing.iter().for_each(|tracing| tracing.thread().unpark());
+            self.tracing
+                .iter()
+                .for_each(|tracing| tracing.thread().unpark());
         }
     }
 
@@ -188,7 +261,9 @@ impl Timer {
             let horizon = horizon.map_or(u64::MAX, |now| now.min(queue.horizon));
             (horizon, queue.take_before(horizon))
         };
-        ready.into_iter().for_each(|entry| entry.deliver(&self.counts_kernel, accept));
+        ready
+            .into_iter()
+            .for_each(|entry| entry.deliver(&self.counts_kernel, accept));
         horizon
     }
 }
@@ -199,13 +274,20 @@ impl Source for Timer {
     }
 
     fn tick(&self) -> Option<Duration> {
-        Some(if self.shared.phase() == Phase::Waiting { Duration::ZERO } else { DRAINING })
+        Some(if self.shared.phase() == Phase::Waiting {
+            Duration::ZERO
+        } else {
+            DRAINING
+        })
     }
 
     fn set_sampling(&mut self, is_on: bool) {
-        self.children_time_before.take_if(|_| self.has_paused && is_on);
+        self.children_time_before
+            .take_if(|_| self.has_paused && is_on);
         self.has_paused |= !is_on;
-        self.shared.targets().set_on(is_on, machine::monotonic_now());
+        self.shared
+            .targets()
+            .set_on(is_on, machine::monotonic_now());
         self.start();
     }
 
@@ -222,9 +304,21 @@ impl Source for Timer {
         self.stop();
         self.deliver(None, accept);
         let targets = self.shared.targets();
-        let waited_for = self.children_time_before.filter(|_| targets.ended_while_on());
-        let time = targets.cpu_time.max(waited_for.map_or(0, |before| children_time().saturating_sub(before)));
-        vec![Count { value: time, wanted: time, running: time, skipped: 0 }; self.counts_kernel.len()]
+        let waited_for = self
+            .children_time_before
+            .filter(|_| targets.ended_while_on());
+        let time = targets
+            .cpu_time
+            .max(waited_for.map_or(0, |before| children_time().saturating_sub(before)));
+        vec![
+            Count {
+                value: time,
+                wanted: time,
+                running: time,
+                skipped: 0
+            };
+            self.counts_kernel.len()
+        ]
     }
 }
 

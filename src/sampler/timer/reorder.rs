@@ -13,7 +13,10 @@ const LARGEST: usize = 128 << 20;
 
 enum Content {
     Record(Record<'static>),
-    Sample { snapshot: Arc<Snapshot>, weight: u64 },
+    Sample {
+        snapshot: Arc<Snapshot>,
+        weight: u64,
+    },
 }
 
 pub struct Entry {
@@ -27,7 +30,8 @@ pub struct ReorderQueue {
     entries: BTreeMap<(u64, u64), Entry>,
     arrivals: u64,
     bytes: usize,
-    /// The time of the first mapping that is waiting. Its file should be opened before it is deleted.
+    /// The time of the first mapping that is waiting. Its file should be opened before it is
+    /// deleted.
     first_mapping: Option<u64>,
     /// What is older than this can go.
     pub horizon: u64,
@@ -36,7 +40,8 @@ pub struct ReorderQueue {
 impl ReorderQueue {
     fn insert(&mut self, stamp: Stamp, content: Content) {
         self.arrivals += 1;
-        self.entries.insert((stamp.time, self.arrivals), Entry { stamp, content });
+        self.entries
+            .insert((stamp.time, self.arrivals), Entry { stamp, content });
     }
 
     pub fn push(&mut self, stamp: Stamp, record: Record<'static>) {
@@ -51,7 +56,13 @@ impl ReorderQueue {
             return self.push(stamp, Record::LostSamples(1));
         }
         self.bytes += snapshot.size();
-        self.insert(stamp, Content::Sample { snapshot: snapshot.clone(), weight });
+        self.insert(
+            stamp,
+            Content::Sample {
+                snapshot: snapshot.clone(),
+                weight,
+            },
+        );
     }
 
     pub fn is_urgent(&self) -> bool {
@@ -74,18 +85,31 @@ impl ReorderQueue {
 }
 
 impl Entry {
-    /// A sample is one of each event. `counts_kernel` says for each whether system calls are part of it.
+    /// A sample is one of each event. `counts_kernel` says for each whether system calls are part
+    /// of it.
     pub fn deliver(self, counts_kernel: &[bool], accept: Accept<'_>) {
         let (stamp, events) = (self.stamp, (0..).zip(counts_kernel));
         match self.content {
             Content::Sample { snapshot, weight } => {
-                for (event, _) in events.filter(|&(_, &counts_kernel)| counts_kernel || !snapshot.is_in_call) {
-                    accept(Input { stamp, record: Record::Sample(snapshot.as_sample(event, weight)) });
+                for (event, _) in
+                    events.filter(|&(_, &counts_kernel)| counts_kernel || !snapshot.is_in_call)
+                {
+                    accept(Input {
+                        stamp,
+                        record: Record::Sample(snapshot.as_sample(event, weight)),
+                    });
                 }
             }
             Content::Record(Record::Stackless { period, reason, .. }) => {
                 events.for_each(|(event, _)| {
-                    accept(Input { stamp, record: Record::Stackless { event, period, reason } })
+                    accept(Input {
+                        stamp,
+                        record: Record::Stackless {
+                            event,
+                            period,
+                            reason,
+                        },
+                    })
                 });
             }
             Content::Record(record) => accept(Input { stamp, record }),

@@ -1,7 +1,8 @@
 //! Lets a stopped thread go on as if it hadn't been.
 //!
-//! To a system call, our stop looks like a signal. The kernel restarts most by itself. But some fail with
-//! EINTR, some return having done a part, and an exec under a tracer grants no privileges.
+//! To a system call, our stop looks like a signal. The kernel restarts most by itself. But some
+//! fail with EINTR, some return having done a part, and an exec under a tracer grants no
+//! privileges.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -20,8 +21,9 @@ use crate::sampler::proc::{self, SystemCall};
 use crate::text::Text;
 use crate::untrusted::under;
 
-pub const DISTURBED: &str = "a sample interrupted a system call that couldn't be resumed, because this kernel hides \
-    its first argument: the program saw EINTR, or a short read or write; `sampler doctor` says how to allow perf events";
+pub const DISTURBED: &str = "a sample interrupted a system call that couldn't be resumed, because \
+                             this kernel hides its first argument: the program saw EINTR, or a \
+                             short read or write; `sampler doctor` says how to allow perf events";
 
 /// What a thread has to do before it is let go.
 pub enum PendingWork {
@@ -48,10 +50,12 @@ pub fn release(
     last_wait: Option<SystemCall>,
 ) -> Outcome {
     let outcome = match position {
-        _ if stop == Stop::Exec => match proc::gains_privilege(Path::new(&format!("/proc/{}/exe", tracee.0))) {
-            true => Outcome::Busy(PendingWork::Exec),
-            false => Outcome::Untouched,
-        },
+        _ if stop == Stop::Exec => {
+            match proc::gains_privilege(Path::new(&format!("/proc/{}/exe", tracee.0))) {
+                true => Outcome::Busy(PendingWork::Exec),
+                false => Outcome::Untouched,
+            }
+        }
         Position::Restarting => Outcome::Restarted,
         Position::Returning(call) if call.result == -i64::from(libc::EINTR) => {
             restart(tracee, stop, registers, call, last_wait)
@@ -73,13 +77,30 @@ pub fn release(
 }
 
 /// The thread was running a moment ago, so a timeout that starts again loses next to nothing.
-fn restart(tracee: Tracee, stop: Stop, registers: &Registers, call: Call, last_wait: Option<SystemCall>) -> Outcome {
+fn restart(
+    tracee: Tracee,
+    stop: Stop,
+    registers: &Registers,
+    call: Call,
+    last_wait: Option<SystemCall>,
+) -> Outcome {
     // The descriptor is gone whatever `close` returns. It has number 6 for 32-bit x86.
-    let close = if registers.arch() == Arch::X86 { 6 } else { libc::SYS_close };
-    if call.number == close || PendingSignals::for_thread(tracee.0, stop.signal()) == PendingSignals::Real {
+    let close = if registers.arch() == Arch::X86 {
+        6
+    } else {
+        libc::SYS_close
+    };
+    if call.number == close
+        || PendingSignals::for_thread(tracee.0, stop.signal()) == PendingSignals::Real
+    {
         return Outcome::Untouched;
     }
-    match registers.first_argument(tracee, call, Subject::of_interrupted(call.number), last_wait) {
+    match registers.first_argument(
+        tracee,
+        call,
+        Subject::of_interrupted(call.number),
+        last_wait,
+    ) {
         Ok(Some(first)) => {
             registers.restart(tracee, first);
             Outcome::Restarted
@@ -93,7 +114,9 @@ impl PendingWork {
     /// Deals with the thread's next stop. `None` once it has been let go, which `must_end` hastens.
     pub fn advance(self, tracee: Tracee, stop: Stop, must_end: bool) -> Option<Self> {
         let next = match self {
-            Self::Transfer(transfer) => transfer.advance(tracee, stop, must_end).map(Self::Transfer),
+            Self::Transfer(transfer) => {
+                transfer.advance(tracee, stop, must_end).map(Self::Transfer)
+            }
             Self::Exec if stop == Stop::Call => {
                 exec_again(tracee);
                 None
@@ -108,22 +131,40 @@ impl PendingWork {
     }
 }
 
-/// Has a program that is about to run its first instruction exec itself, once it is no longer traced.
+/// Has a program that is about to run its first instruction exec itself, once it is no longer
+/// traced.
 fn exec_again(tracee: Tracee) -> Option<()> {
     let (tid, mut buffer) = (tracee.0, Vec::new());
     let registers = Registers::read(tracee).filter(|registers| registers.arch() == Arch::HOST)?;
     let name = proc::auxiliary_value(tid, libc::AT_EXECFN)?;
 
-    // The name is that of a script where the program is its interpreter, and may be a closed descriptor's.
-    let path = Text::from(Cursor(proc::read_memory(tid, RuntimeAddress(name), 4096, &mut buffer).ok()?).c_string());
-    let start = format!("/proc/{tid}/{}", if path.as_path().is_absolute() { "root" } else { "cwd" });
-    let identity = |path: &Path| fs::metadata(path).ok().map(|found| (found.dev(), found.ino()));
-    let is_same =
-        identity(&under(Path::new(&start), path.as_path()))? == identity(format!("/proc/{tid}/exe").as_ref())?;
+    // The name is that of a script where the program is its interpreter, and may be a closed
+    // descriptor's.
+    let path = Text::from(
+        Cursor(proc::read_memory(tid, RuntimeAddress(name), 4096, &mut buffer).ok()?).c_string(),
+    );
+    let start = format!(
+        "/proc/{tid}/{}",
+        if path.as_path().is_absolute() {
+            "root"
+        } else {
+            "cwd"
+        }
+    );
+    let identity = |path: &Path| {
+        fs::metadata(path)
+            .ok()
+            .map(|found| (found.dev(), found.ino()))
+    };
+    let is_same = identity(&under(Path::new(&start), path.as_path()))?
+        == identity(format!("/proc/{tid}/exe").as_ref())?;
 
-    let count = Cursor(proc::read_memory(tid, RuntimeAddress(registers.sp()), 8, &mut buffer).ok()?).u64();
+    let count =
+        Cursor(proc::read_memory(tid, RuntimeAddress(registers.sp()), 8, &mut buffer).ok()?).u64();
     let (arguments, count) = (registers.sp() + 8, count.filter(|_| is_same)?);
-    tracee.write_word(registers.pc(), Registers::CALL_INSTRUCTION).ok()?;
+    tracee
+        .write_word(registers.pc(), Registers::CALL_INSTRUCTION)
+        .ok()?;
     registers.call_at(
         tracee,
         registers.pc(),

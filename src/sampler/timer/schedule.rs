@@ -1,4 +1,5 @@
-//! When the ticks fall: one somewhere in each period, so that they can't keep in step with the program.
+//! When the ticks fall: one somewhere in each period, so that they can't keep in step with the
+//! program.
 
 #[derive(Clone, Copy)]
 pub struct Schedule {
@@ -39,17 +40,31 @@ impl Pace {
     const TOLERANCE: i64 = 12;
 
     pub fn new(period: u64) -> Self {
-        Self { period, lack: 0, cpu_time: 0, is_hurried: false }
+        Self {
+            period,
+            lack: 0,
+            cpu_time: 0,
+            is_hurried: false,
+        }
     }
 
-    /// The period for the next ticks, given all the CPU time so far and the samples since the last call.
+    /// The period for the next ticks, given all the CPU time so far and the samples since the last
+    /// call.
     pub fn period_after(&mut self, cpu_time: u64, samples: u64) -> u64 {
         let gain = cpu_time.saturating_sub(std::mem::replace(&mut self.cpu_time, cpu_time));
         let tolerance = (self.period as i64).saturating_mul(Self::TOLERANCE);
-        let change = ((gain - gain / 8) as i64).saturating_sub(samples.saturating_mul(self.period) as i64);
-        self.lack = self.lack.saturating_add(change).clamp(0, tolerance.saturating_mul(4));
+        let change =
+            ((gain - gain / 8) as i64).saturating_sub(samples.saturating_mul(self.period) as i64);
+        self.lack = self
+            .lack
+            .saturating_add(change)
+            .clamp(0, tolerance.saturating_mul(4));
         self.is_hurried = self.lack > if self.is_hurried { 0 } else { tolerance };
-        if self.is_hurried && self.period / 2 >= Self::SHORTEST_PERIOD { self.period / 2 } else { self.period }
+        if self.is_hurried && self.period / 2 >= Self::SHORTEST_PERIOD {
+            self.period / 2
+        } else {
+            self.period
+        }
     }
 }
 
@@ -70,6 +85,10 @@ mod tests {
             samples / 20
         };
         assert_eq!(samples_a_second(100), 250);
-        assert!((215..235).contains(&samples_a_second(50)), "{}", samples_a_second(50));
+        assert!(
+            (215..235).contains(&samples_a_second(50)),
+            "{}",
+            samples_a_second(50)
+        );
     }
 }

@@ -24,7 +24,11 @@ pub struct Shared {
 impl Shared {
     pub fn new(targets: Targets) -> nix::Result<Self> {
         let wakeup = EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)?;
-        Ok(Self { targets: Mutex::new(targets), phase: AtomicU8::new(Phase::Waiting as u8), wakeup })
+        Ok(Self {
+            targets: Mutex::new(targets),
+            phase: AtomicU8::new(Phase::Waiting as u8),
+            wakeup,
+        })
     }
 
     pub fn targets(&self) -> MutexGuard<'_, Targets> {

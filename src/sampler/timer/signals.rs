@@ -1,5 +1,5 @@
-//! Tells the signals that would have interrupted a thread anyway from those that only reach it while it
-//! is traced. An ignored signal is normally dropped as it is sent.
+//! Tells the signals that would have interrupted a thread anyway from those that only reach it
+//! while it is traced. An ignored signal is normally dropped as it is sent.
 
 use nix::libc::{self, c_int};
 
@@ -22,10 +22,13 @@ fn bit(signal: c_int) -> u64 {
 impl PendingSignals {
     /// `stopped_by` is a signal that has left the queue already, or 0.
     pub fn for_thread(tid: i32, stopped_by: c_int) -> Self {
-        let Some(status) = Status::read(tid) else { return Self::Real };
+        let Some(status) = Status::read(tid) else {
+            return Self::Real;
+        };
         let set = |name| status.bits(name).unwrap_or(0);
         let pending_signals = (set("SigPnd") | set("ShdPnd")) & !set("SigBlk") | bit(stopped_by);
-        let ignored = set("SigIgn") | IGNORED_BY_DEFAULT.map(bit).iter().sum::<u64>() & !set("SigCgt");
+        let ignored =
+            set("SigIgn") | IGNORED_BY_DEFAULT.map(bit).iter().sum::<u64>() & !set("SigCgt");
         match pending_signals {
             0 => Self::None,
             _ if pending_signals & !ignored == 0 => Self::Ignored,

@@ -18,7 +18,8 @@ use crate::text::Text;
 /// With `--wall`, inputs are held for this long, so that the switches can be put among the markers.
 const SWITCH_LAG: u64 = 15_000_000;
 
-/// With more threads than this, one that has sat still for so many ticks is only looked at now and then.
+/// With more threads than this, one that has sat still for so many ticks is only looked at now and
+/// then.
 const MANY_THREADS: usize = 64;
 const DORMANT_AFTER: u32 = 200;
 const DORMANT_TICKS: u32 = 16;
@@ -81,7 +82,11 @@ pub struct Targets {
 impl Targets {
     pub fn new(discovery: Discovery, is_wall: bool, is_whole_run: bool) -> Self {
         Self {
-            last_tick: if discovery.is_launched() { machine::monotonic_now() } else { 0 },
+            last_tick: if discovery.is_launched() {
+                machine::monotonic_now()
+            } else {
+                0
+            },
             discovery,
             threads: FxHashMap::default(),
             processes: FxHashMap::default(),
@@ -102,12 +107,17 @@ impl Targets {
     }
 
     pub fn has_thread_alive(&self, tid: i32) -> bool {
-        let state = self.threads.get(&tid).and_then(|thread| thread.files.state());
+        let state = self
+            .threads
+            .get(&tid)
+            .and_then(|thread| thread.files.state());
         state.is_some_and(|state| state.activity != Activity::Ended)
     }
 
     pub fn was_recently_on(&self, tid: i32, cpu: u32) -> bool {
-        self.threads.get(&tid).is_some_and(|thread| thread.stamp.cpu == cpu && thread.quiet < RECENT_LOOKS)
+        self.threads
+            .get(&tid)
+            .is_some_and(|thread| thread.stamp.cpu == cpu && thread.quiet < RECENT_LOOKS)
     }
 
     pub fn tids(&self) -> Vec<i32> {
@@ -131,12 +141,23 @@ impl Targets {
             self.settle(tid, None);
         }
         self.is_on = is_on;
-        self.has_ended_while_on = !is_on && !self.discovery.roots.iter().any(|&pid| proc::is_alive(pid));
+        self.has_ended_while_on =
+            !is_on && !self.discovery.roots.iter().any(|&pid| proc::is_alive(pid));
         if self.is_wall {
             // A command that is sampled from its exec is found a moment later, and has run since.
             let is_first = is_on && self.is_whole_run && self.ticks == 0;
-            let time = if is_first { self.last_tick } else { machine::monotonic_now().max(now) };
-            self.queue.push(Stamp { time, ..Stamp::default() }, Record::Sampling(is_on));
+            let time = if is_first {
+                self.last_tick
+            } else {
+                machine::monotonic_now().max(now)
+            };
+            self.queue.push(
+                Stamp {
+                    time,
+                    ..Stamp::default()
+                },
+                Record::Sampling(is_on),
+            );
         }
         for tid in self.tids() {
             self.begin_timeline(tid, None);
@@ -152,7 +173,8 @@ impl Targets {
         self.queue.horizon = now.saturating_sub(if self.is_wall { SWITCH_LAG } else { 0 });
     }
 
-    /// A thread that has written a marker must be announced, even if it came and went between two ticks.
+    /// A thread that has written a marker must be announced, even if it came and went between two
+    /// ticks.
     pub fn notice(&mut self, stamp: Stamp) {
         let Stamp { pid, tid, .. } = stamp;
         if self.threads.contains_key(&tid) || (self.ticks == 0 && !self.discovery.is_launched()) {
@@ -165,15 +187,27 @@ impl Targets {
         }
         let is_ours = self.processes.contains_key(&pid) || self.discovery.is_launched();
         if is_ours {
-            self.queue.push(Stamp { time: born, ..stamp }, Record::Seen);
-            self.queue.push(Stamp { time: machine::monotonic_now(), ..stamp }, Record::Exit);
+            self.queue.push(
+                Stamp {
+                    time: born,
+                    ..stamp
+                },
+                Record::Seen,
+            );
+            self.queue.push(
+                Stamp {
+                    time: machine::monotonic_now(),
+                    ..stamp
+                },
+                Record::Exit,
+            );
         }
     }
 
     /// Says whether the thread is followed from now on.
     fn adopt(&mut self, tid: i32, parentage: Parentage, born: u64) -> bool {
-        let is_descendant =
-            self.processes.contains_key(&parentage.parent) && parentage.pid as u32 != std::process::id();
+        let is_descendant = self.processes.contains_key(&parentage.parent)
+            && parentage.pid as u32 != std::process::id();
         let is_new_process = !self.processes.contains_key(&parentage.pid);
         if self.threads.contains_key(&tid)
             || (is_new_process && !is_descendant && !self.discovery.is_root_or_orphan(parentage))
@@ -184,63 +218,135 @@ impl Targets {
             Ok(files) => files,
             Err(error) => {
                 if error.raw_os_error() == Some(nix::libc::EMFILE) {
-                    let text = "some threads aren't sampled, because descriptors ran out; raise `ulimit -Hn`";
+                    let text = "some threads aren't sampled, because descriptors ran out; raise \
+                                `ulimit -Hn`";
                     self.warn(text, || text.to_owned());
                 }
                 return false;
             }
         };
-        let Some(state) = files.state().filter(|state| state.activity != Activity::Ended) else { return false };
-        // What it inherits has to be announced before it is, and an exec is only noticed after a tick began.
-        let creator = self.processes.get(if is_new_process { &parentage.parent } else { &parentage.pid });
+        let Some(state) = files
+            .state()
+            .filter(|state| state.activity != Activity::Ended)
+        else {
+            return false;
+        };
+        // What it inherits has to be announced before it is, and an exec is only noticed after a
+        // tick began.
+        let creator = self.processes.get(if is_new_process {
+            &parentage.parent
+        } else {
+            &parentage.pid
+        });
         let born = born.max(creator.map_or(0, |creator| creator.announced));
-        let stamp = Stamp { time: born, pid: parentage.pid, tid, cpu: state.cpu };
+        let stamp = Stamp {
+            time: born,
+            pid: parentage.pid,
+            tid,
+            cpu: state.cpu,
+        };
         if is_new_process {
             self.add_process(stamp, parentage, &state);
         }
-        self.processes.entry(parentage.pid).and_modify(|process| _ = process.threads.insert(tid));
-        self.queue.push(stamp, Record::Name { name: state.name.clone(), exec: false });
+        self.processes
+            .entry(parentage.pid)
+            .and_modify(|process| _ = process.threads.insert(tid));
+        self.queue.push(
+            stamp,
+            Record::Name {
+                name: state.name.clone(),
+                exec: false,
+            },
+        );
         // All that a newborn has run so far counts.
         let is_newborn = born != 0 && (self.ticks > 0 || self.is_whole_run);
-        let usage = if is_newborn { Usage::default() } else { files.usage().unwrap_or_default() };
+        let usage = if is_newborn {
+            Usage::default()
+        } else {
+            files.usage().unwrap_or_default()
+        };
         let (meter, name) = (Meter::default(), state.name);
         self.threads.insert(
             tid,
-            Thread { stamp, meter, usage, last_wait: None, name, files, faults: 0, quiet: 0, timeline: None },
+            Thread {
+                stamp,
+                meter,
+                usage,
+                last_wait: None,
+                name,
+                files,
+                faults: 0,
+                quiet: 0,
+                timeline: None,
+            },
         );
         self.begin_timeline(tid, is_newborn.then_some(born));
         true
     }
 
     fn add_process(&mut self, stamp: Stamp, parentage: Parentage, state: &State) {
-        let (leader, parent) = (Stamp { tid: parentage.pid, ..stamp }, self.processes.get(&parentage.parent));
+        let (leader, parent) = (
+            Stamp {
+                tid: parentage.pid,
+                ..stamp
+            },
+            self.processes.get(&parentage.parent),
+        );
         let forked_from = parent.filter(|_| stamp.time != 0);
         if forked_from.is_some() {
-            self.queue.push(leader, Record::Fork { parent_pid: parentage.parent, parent_tid: parentage.parent });
+            self.queue.push(
+                leader,
+                Record::Fork {
+                    parent_pid: parentage.parent,
+                    parent_tid: parentage.parent,
+                },
+            );
         }
-        let mut mappings = parent.map(|parent| parent.mappings.for_fork()).unwrap_or_default();
+        let mut mappings = parent
+            .map(|parent| parent.mappings.for_fork())
+            .unwrap_or_default();
         // The parent may have made an exec since we last looked at it.
         if !state.is_fork || forked_from.is_none_or(|parent| parent.program != state.program) {
-            let name = proc::task_name(parentage.pid, parentage.pid).unwrap_or_else(|| state.name.clone());
+            let name =
+                proc::task_name(parentage.pid, parentage.pid).unwrap_or_else(|| state.name.clone());
             self.queue.push(leader, Record::Name { name, exec: true });
         }
         mappings.is_stale = true;
         self.processes.insert(
             parentage.pid,
-            Process { program: state.program, mappings, threads: FxHashSet::default(), announced: stamp.time },
+            Process {
+                program: state.program,
+                mappings,
+                threads: FxHashSet::default(),
+                announced: stamp.time,
+            },
         );
     }
 
     fn remove(&mut self, tid: i32, now: u64) {
-        let Some(thread) = self.threads.remove(&tid) else { return };
+        let Some(thread) = self.threads.remove(&tid) else {
+            return;
+        };
         let pid = thread.stamp.pid;
-        self.queue.push(Stamp { time: now, ..thread.stamp }, Record::Exit);
-        let Some(process) = self.processes.get_mut(&pid) else { return };
+        self.queue.push(
+            Stamp {
+                time: now,
+                ..thread.stamp
+            },
+            Record::Exit,
+        );
+        let Some(process) = self.processes.get_mut(&pid) else {
+            return;
+        };
         process.threads.remove(&tid);
         if process.threads.is_empty() {
             // Its last thread may have started another since the last tick.
             self.adopt_threads_of(pid, now);
-            if self.processes.get(&pid).is_some_and(|process| process.threads.is_empty()) {
+            if self
+                .processes
+                .get(&pid)
+                .is_some_and(|process| process.threads.is_empty())
+            {
                 self.processes.remove(&pid);
             }
         }
@@ -265,24 +371,36 @@ impl Targets {
         Some(usage != earlier)
     }
 
-    /// Brings what is known of a thread up to date. One that was runnable is asked for its state in any
-    /// case: the sums of a thread that stays on its CPU only move at the kernel's ticks.
+    /// Brings what is known of a thread up to date. One that was runnable is asked for its state in
+    /// any case: the sums of a thread that stays on its CPU only move at the kernel's ticks.
     pub fn look(&mut self, tid: i32) -> Look {
         let (has_many, ticks) = (self.threads.len() > MANY_THREADS, self.ticks);
-        let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
-        if has_many && thread.quiet >= DORMANT_AFTER && ticks.wrapping_add(tid as u32) % DORMANT_TICKS != 0 {
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return Look::Skipped;
+        };
+        if has_many
+            && thread.quiet >= DORMANT_AFTER
+            && ticks.wrapping_add(tid as u32) % DORMANT_TICKS != 0
+        {
             return Look::Skipped;
         }
         let (pid, now) = (thread.stamp.pid, machine::monotonic_now());
         let has_run = self.update_usage(tid);
-        let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return Look::Skipped;
+        };
         if has_run == Some(false) && thread.quiet > 0 {
             thread.quiet = thread.quiet.saturating_add(1);
-            thread.timeline.iter_mut().for_each(|timeline| timeline.stay(now));
+            thread
+                .timeline
+                .iter_mut()
+                .for_each(|timeline| timeline.stay(now));
             return Look::Other;
         }
         let activity = self.read_state(tid).unwrap_or(Activity::Ended);
-        let Some(thread) = self.threads.get_mut(&tid) else { return Look::Skipped };
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return Look::Skipped;
+        };
         thread.quiet = u32::from(activity == Activity::Blocked);
         match activity {
             Activity::Runnable => return Look::Runnable,
@@ -299,7 +417,14 @@ impl Targets {
     /// Notices a new name, and a new program.
     pub fn read_state(&mut self, tid: i32) -> Option<Activity> {
         let thread = self.threads.get_mut(&tid)?;
-        let State { name, activity, cpu, faults, program, .. } = thread.files.state()?;
+        let State {
+            name,
+            activity,
+            cpu,
+            faults,
+            program,
+            ..
+        } = thread.files.state()?;
         thread.stamp.cpu = cpu;
         let process = self.processes.get_mut(&thread.stamp.pid)?;
         process.mappings.is_stale |= std::mem::replace(&mut thread.faults, faults) != faults;
@@ -308,20 +433,38 @@ impl Targets {
             self.note_exec(tid);
         } else if name != thread.name && name.bytes() != markers::ANNOUNCEMENT {
             thread.name = name.clone();
-            self.queue
-                .push(Stamp { time: machine::monotonic_now(), ..thread.stamp }, Record::Name { name, exec: false });
+            self.queue.push(
+                Stamp {
+                    time: machine::monotonic_now(),
+                    ..thread.stamp
+                },
+                Record::Name { name, exec: false },
+            );
         }
         Some(activity)
     }
 
     fn note_exec(&mut self, pid: i32) {
         self.settle(pid, Some(false));
-        let (Some(process), Some(thread)) = (self.processes.get_mut(&pid), self.threads.get(&pid)) else { return };
-        let stamp = Stamp { time: machine::monotonic_now(), ..thread.stamp };
-        self.queue.push(stamp, Record::Name { name: thread.name.clone(), exec: true });
+        let (Some(process), Some(thread)) = (self.processes.get_mut(&pid), self.threads.get(&pid))
+        else {
+            return;
+        };
+        let stamp = Stamp {
+            time: machine::monotonic_now(),
+            ..thread.stamp
+        };
+        self.queue.push(
+            stamp,
+            Record::Name {
+                name: thread.name.clone(),
+                exec: true,
+            },
+        );
         (process.mappings, process.announced) = (Mappings::default(), stamp.time);
         process.mappings.is_stale = true;
-        // The exec has ended the old program's other threads, and the new one may have some already.
+        // The exec has ended the old program's other threads, and the new one may have some
+        // already.
         for other in process.threads.extract_if(|&tid| tid != pid) {
             self.threads.remove(&other);
         }
@@ -333,45 +476,73 @@ impl Targets {
     }
 
     pub fn read_due_mappings(&mut self, now: u64) {
-        let due = self.processes.values().filter(|process| process.mappings.is_due(now));
-        for tid in due.filter_map(|process| process.threads.iter().next().copied()).collect::<Vec<_>>() {
+        let due = self
+            .processes
+            .values()
+            .filter(|process| process.mappings.is_due(now));
+        for tid in due
+            .filter_map(|process| process.threads.iter().next().copied())
+            .collect::<Vec<_>>()
+        {
             self.read_mappings(tid, true);
         }
     }
 
-    /// An exec has to be told before the new program's code, but not before a sample from the old one.
+    /// An exec has to be told before the new program's code, but not before a sample from the old
+    /// one.
     pub fn read_mappings(&mut self, tid: i32, may_have_execed: bool) {
-        let Some(pid) = self.threads.get(&tid).map(|thread| thread.stamp.pid) else { return };
+        let Some(pid) = self.threads.get(&tid).map(|thread| thread.stamp.pid) else {
+            return;
+        };
         if may_have_execed {
             self.read_state(pid);
-        } else if self.threads.get(&tid).and_then(|thread| thread.files.state()?.program) != self.program_of(pid) {
+        } else if self
+            .threads
+            .get(&tid)
+            .and_then(|thread| thread.files.state()?.program)
+            != self.program_of(pid)
+        {
             return;
         }
-        let (Some(thread), Some(process)) = (self.threads.get(&tid), self.processes.get_mut(&pid)) else { return };
+        let (Some(thread), Some(process)) = (self.threads.get(&tid), self.processes.get_mut(&pid))
+        else {
+            return;
+        };
         if process.mappings.read(thread.stamp, &mut self.queue) {
-            // The program announces its markers by taking a name for a moment, which no tick would see.
-            let stamp = Stamp { time: machine::monotonic_now(), ..thread.stamp };
+            // The program announces its markers by taking a name for a moment, which no tick would
+            // see.
+            let stamp = Stamp {
+                time: machine::monotonic_now(),
+                ..thread.stamp
+            };
             for name in [markers::ANNOUNCEMENT.into(), thread.name.clone()] {
                 self.queue.push(stamp, Record::Name { name, exec: false });
             }
         }
     }
 
-    /// Reads the mappings again if a sample shows that they are out of date. That is worth keeping the
-    /// thread stopped for only in a process that changes them.
+    /// Reads the mappings again if a sample shows that they are out of date. That is worth keeping
+    /// the thread stopped for only in a process that changes them.
     pub fn check_mappings(&mut self, tid: i32, snapshot: &Snapshot, is_stopped: bool) {
-        let process = self.threads.get(&tid).and_then(|thread| self.processes.get(&thread.stamp.pid));
+        let process = self
+            .threads
+            .get(&tid)
+            .and_then(|thread| self.processes.get(&thread.stamp.pid));
         let mappings = process
             .map(|process| &process.mappings)
             .filter(|mappings| mappings.is_stale && mappings.is_changeable == is_stopped);
-        if mappings.is_some_and(|mappings| mappings.has_grown(tid) || !mappings.are_current(tid, snapshot.words())) {
+        if mappings.is_some_and(|mappings| {
+            mappings.has_grown(tid) || !mappings.are_current(tid, snapshot.words())
+        }) {
             self.read_mappings(tid, is_stopped);
         }
     }
 
     fn found_blocked(&mut self, tid: i32, pid: i32) {
         if cfg!(target_arch = "aarch64") && self.is_on {
-            self.threads.entry(tid).and_modify(|thread| thread.last_wait = proc::system_call(tid).or(thread.last_wait));
+            self.threads.entry(tid).and_modify(|thread| {
+                thread.last_wait = proc::system_call(tid).or(thread.last_wait)
+            });
         }
         if !self.is_wall || !self.is_on {
             return;
@@ -381,10 +552,15 @@ impl Targets {
         let look = blocked::look(pid, tid, &mut self.buffer);
         // A look only counts if the thread didn't run while it lasted.
         let is_sound = self.update_usage(tid) == Some(false);
-        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return;
+        };
         match look.filter(|_| is_sound) {
             Some(look) => {
-                let stamp = Stamp { time: thread.timeline.as_ref().map_or(0, Timeline::settled_at), ..thread.stamp };
+                let stamp = Stamp {
+                    time: thread.timeline.as_ref().map_or(0, Timeline::settled_at),
+                    ..thread.stamp
+                };
                 self.queue.push(stamp, Record::Blocked(Box::new(look)));
             }
             None => thread.quiet = 0,
@@ -393,29 +569,65 @@ impl Targets {
 
     fn observe(&self, tid: i32, is_blocked: Option<bool>) -> Option<Observation> {
         let thread = self.threads.get(&tid)?;
-        let is_blocked = is_blocked.or_else(|| Some(thread.files.state()?.activity == Activity::Blocked))?;
-        let waits = proc::status_field(tid, "voluntary_ctxt_switches")?.parse().ok()?;
-        Some(Observation { time: machine::monotonic_now(), usage: thread.usage, waits, is_blocked })
+        let is_blocked =
+            is_blocked.or_else(|| Some(thread.files.state()?.activity == Activity::Blocked))?;
+        let waits = proc::status_field(tid, "voluntary_ctxt_switches")?
+            .parse()
+            .ok()?;
+        Some(Observation {
+            time: machine::monotonic_now(),
+            usage: thread.usage,
+            waits,
+            is_blocked,
+        })
     }
 
     /// From a thread's birth, or else from now.
     fn begin_timeline(&mut self, tid: i32, born: Option<u64>) {
         let is_wanted = self.is_wall && self.is_on;
         let first = is_wanted.then(|| {
-            born.map(|time| Observation { time, ..Observation::default() }).or_else(|| self.observe(tid, None))
+            born.map(|time| Observation {
+                time,
+                ..Observation::default()
+            })
+            .or_else(|| self.observe(tid, None))
         });
-        let Some(thread) = self.threads.get_mut(&tid) else { return };
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return;
+        };
         let (stamp, queue) = (thread.stamp, &mut self.queue);
         let mut emit = |time, record| queue.push(Stamp { time, ..stamp }, record);
-        (thread.timeline, thread.quiet) = (first.flatten().map(|first| Timeline::begin(first, &mut emit)), 0);
+        (thread.timeline, thread.quiet) = (
+            first
+                .flatten()
+                .map(|first| Timeline::begin(first, &mut emit)),
+            0,
+        );
     }
 
     /// Accounts for a thread's time up to now. `is_blocked` is asked if it isn't given.
     fn settle(&mut self, tid: i32, is_blocked: Option<bool>) {
-        let has_timeline = self.threads.get(&tid).is_some_and(|thread| thread.timeline.is_some());
-        let Some(now) = has_timeline.then(|| self.observe(tid, is_blocked)).flatten() else { return };
-        let Some(Thread { stamp, timeline: Some(timeline), .. }) = self.threads.get_mut(&tid) else { return };
-        timeline.advance(now, &mut |time, record| self.queue.push(Stamp { time, ..*stamp }, record));
+        let has_timeline = self
+            .threads
+            .get(&tid)
+            .is_some_and(|thread| thread.timeline.is_some());
+        let Some(now) = has_timeline
+            .then(|| self.observe(tid, is_blocked))
+            .flatten()
+        else {
+            return;
+        };
+        let Some(Thread {
+            stamp,
+            timeline: Some(timeline),
+            ..
+        }) = self.threads.get_mut(&tid)
+        else {
+            return;
+        };
+        timeline.advance(now, &mut |time, record| {
+            self.queue.push(Stamp { time, ..*stamp }, record)
+        });
     }
 
     /// We have stopped the thread.

@@ -1,5 +1,5 @@
-//! Reads what the scheduler knows of one thread. The files stay open, which makes a look cheap and ties
-//! it to that thread even if its number is used again.
+//! Reads what the scheduler knows of one thread. The files stay open, which makes a look cheap and
+//! ties it to that thread even if its number is used again.
 
 use std::fs::File;
 use std::io;
@@ -10,7 +10,8 @@ use procfs_core::process::{Schedstat, Stat, StatFlags};
 
 use crate::text::Text;
 
-/// Exact while the thread is off its CPU. Otherwise `running` lags by up to one of the kernel's ticks.
+/// Exact while the thread is off its CPU. Otherwise `running` lags by up to one of the kernel's
+/// ticks.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Usage {
     pub running: u64,
@@ -60,13 +61,20 @@ fn read<'a>(file: &File, buffer: &'a mut [u8]) -> Option<&'a [u8]> {
 impl TaskFiles {
     pub fn open(pid: i32, tid: i32) -> io::Result<Self> {
         let open = |name| File::open(format!("/proc/{pid}/task/{tid}/{name}"));
-        Ok(Self { schedstat: open("schedstat")?, stat: open("stat")? })
+        Ok(Self {
+            schedstat: open("schedstat")?,
+            stat: open("stat")?,
+        })
     }
 
     /// Here and below, `None` if the thread is gone.
     pub fn usage(&self) -> Option<Usage> {
         let found = Schedstat::from_read(read(&self.schedstat, &mut [0; 80])?).ok()?;
-        Some(Usage { running: found.sum_exec_runtime, queued: found.run_delay, turns: found.pcount })
+        Some(Usage {
+            running: found.sum_exec_runtime,
+            queued: found.run_delay,
+            turns: found.pcount,
+        })
     }
 
     pub fn state(&self) -> Option<State> {
@@ -74,8 +82,12 @@ impl TaskFiles {
         let line = read(&self.stat, &mut buffer)?;
         let found = Stat::from_read(line).ok()?;
         // The parser's copy of the name has lost what isn't UTF-8.
-        let name = line.iter().position(|&byte| byte == b'(')? + 1..line.iter().rposition(|&byte| byte == b')')?;
-        let program = Program { code: (found.startcode, found.endcode), first_sp: found.startstack };
+        let name = line.iter().position(|&byte| byte == b'(')? + 1
+            ..line.iter().rposition(|&byte| byte == b')')?;
+        let program = Program {
+            code: (found.startcode, found.endcode),
+            first_sp: found.startstack,
+        };
         Some(State {
             name: line.get(name)?.into(),
             activity: match found.state {

@@ -1,8 +1,8 @@
 //! Makes up one thread's context switches from the scheduler's sums, for `--wall`.
 //!
-//! Whenever the thread is found off its CPU, the sums say exactly how long it has run and queued since
-//! the last time, and how often it has blocked. The rest of that time was waiting. Only the order within
-//! such a stretch is a guess, and a stretch is a millisecond or two.
+//! Whenever the thread is found off its CPU, the sums say exactly how long it has run and queued
+//! since the last time, and how often it has blocked. The rest of that time was waiting. Only the
+//! order within such a stretch is a guess, and a stretch is a millisecond or two.
 
 use super::task::Usage;
 use crate::records::Record;
@@ -33,9 +33,17 @@ impl Timeline {
     pub fn begin(first: Observation, emit: &mut impl FnMut(u64, Record<'static>)) -> Self {
         emit(first.time, Record::SwitchIn);
         if first.is_blocked {
-            emit(first.time, Record::SwitchOut { is_preempted: false });
+            emit(
+                first.time,
+                Record::SwitchOut {
+                    is_preempted: false,
+                },
+            );
         }
-        Self { last: first, quiet_until: first.time }
+        Self {
+            last: first,
+            quiet_until: first.time,
+        }
     }
 
     pub fn settled_at(&self) -> u64 {
@@ -55,15 +63,30 @@ impl Timeline {
     pub fn advance(&mut self, now: Observation, emit: &mut impl FnMut(u64, Record<'static>)) {
         let last = std::mem::replace(&mut self.last, now);
         let elapsed = now.time.saturating_sub(last.time);
-        let running = now.usage.running.saturating_sub(last.usage.running).min(elapsed);
-        let mut queued = now.usage.queued.saturating_sub(last.usage.queued).min(elapsed - running);
-        let new_waits = now.waits.saturating_sub(last.waits).clamp(now.is_blocked.into(), MOST_WAITS);
+        let running = now
+            .usage
+            .running
+            .saturating_sub(last.usage.running)
+            .min(elapsed);
+        let mut queued = now
+            .usage
+            .queued
+            .saturating_sub(last.usage.queued)
+            .min(elapsed - running);
+        let new_waits = now
+            .waits
+            .saturating_sub(last.waits)
+            .clamp(now.is_blocked.into(), MOST_WAITS);
         let waits = new_waits + u64::from(last.is_blocked);
         if waits == 0 {
             queued = elapsed - running;
         }
         let blocked = elapsed - running - queued;
-        let known = if last.is_blocked { self.quiet_until.saturating_sub(last.time).min(blocked) } else { 0 };
+        let known = if last.is_blocked {
+            self.quiet_until.saturating_sub(last.time).min(blocked)
+        } else {
+            0
+        };
         let runs = new_waits + u64::from(!now.is_blocked);
         // A wait that was found at either end is, on average, half over by then.
         let halves = 2 * waits - u64::from(last.is_blocked) - u64::from(now.is_blocked);
@@ -83,7 +106,12 @@ impl Timeline {
             }
             time += (queued + running) / runs;
             if run < new_waits {
-                emit(time, Record::SwitchOut { is_preempted: false });
+                emit(
+                    time,
+                    Record::SwitchOut {
+                        is_preempted: false,
+                    },
+                );
                 time += 2 * half;
             }
         }

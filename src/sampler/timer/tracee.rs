@@ -1,7 +1,7 @@
 //! The ptrace requests. nix's can't name a real-time signal, and would lose one.
 //!
-//! No stop is ever taken from the kernel's queue. So if the recorder dies while a signal has stopped a
-//! thread, that signal is still delivered.
+//! No stop is ever taken from the kernel's queue. So if the recorder dies while a signal has
+//! stopped a thread, that signal is still delivered.
 #![allow(unsafe_code)]
 
 use std::time::Duration;
@@ -28,7 +28,11 @@ pub enum Stop {
 impl Stop {
     /// What the thread has to be given as it goes on, or 0.
     pub fn signal(self) -> c_int {
-        if let Self::Signal(signal) = self { signal } else { 0 }
+        if let Self::Signal(signal) = self {
+            signal
+        } else {
+            0
+        }
     }
 }
 
@@ -39,9 +43,17 @@ pub struct Tracee(pub i32);
 impl Tracee {
     /// # Safety
     /// `address` and `data` point to what the request reads or writes there, if it does.
-    pub(super) unsafe fn request(self, request: impl Into<i64>, address: usize, data: usize) -> nix::Result<()> {
+    pub(super) unsafe fn request(
+        self,
+        request: impl Into<i64>,
+        address: usize,
+        data: usize,
+    ) -> nix::Result<()> {
         // SAFETY: as the caller promises.
-        Errno::result(unsafe { libc::syscall(libc::SYS_ptrace, request.into(), self.0, address, data) }).map(drop)
+        Errno::result(unsafe {
+            libc::syscall(libc::SYS_ptrace, request.into(), self.0, address, data)
+        })
+        .map(drop)
     }
 
     pub fn seize(tid: i32) -> nix::Result<Self> {
@@ -50,7 +62,8 @@ impl Tracee {
         unsafe { Self(tid).request(libc::PTRACE_SEIZE, 0, options as usize) }.map(|()| Self(tid))
     }
 
-    /// Here and below, a request only fails for a thread that is being killed, whose end is reported next.
+    /// Here and below, a request only fails for a thread that is being killed, whose end is
+    /// reported next.
     pub fn interrupt(self) {
         // SAFETY: the request takes nothing.
         let _ = unsafe { self.request(libc::PTRACE_INTERRUPT, 0, 0) };
@@ -86,7 +99,12 @@ pub fn next_stop(waits: bool) -> nix::Result<Option<(Tracee, Stop)>> {
     // SAFETY: the call fills in one `siginfo_t`, for which zeros are a valid value.
     let (tid, code, status) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        Errno::result(libc::waitid(libc::P_ALL, 0, &mut info, flags | if waits { 0 } else { libc::WNOHANG }))?;
+        Errno::result(libc::waitid(
+            libc::P_ALL,
+            0,
+            &mut info,
+            flags | if waits { 0 } else { libc::WNOHANG },
+        ))?;
         (info.si_pid(), info.si_code, info.si_status())
     };
     let stop = match (status >> 8, status & 0xff) {
@@ -100,11 +118,15 @@ pub fn next_stop(waits: bool) -> nix::Result<Option<(Tracee, Stop)>> {
     Ok((tid != 0).then_some((Tracee(tid), stop)))
 }
 
-/// Finds out whether we may, without stopping the thread. That needs a tracer that ends, since only a
-/// stopped thread can be let go in any other way.
+/// Finds out whether we may, without stopping the thread. That needs a tracer that ends, since only
+/// a stopped thread can be let go in any other way.
 pub fn try_tracing(tid: i32) -> nix::Result<()> {
-    let trial = std::thread::Builder::new().spawn(move || Tracee::seize(tid).map(|_| nix::unistd::gettid()));
-    let tracer = trial.map_err(|_| Errno::EAGAIN)?.join().unwrap_or(Err(Errno::EAGAIN))?;
+    let trial = std::thread::Builder::new()
+        .spawn(move || Tracee::seize(tid).map(|_| nix::unistd::gettid()));
+    let tracer = trial
+        .map_err(|_| Errno::EAGAIN)?
+        .join()
+        .unwrap_or(Err(Errno::EAGAIN))?;
     while proc::status_field(tid, "TracerPid") == Some(tracer.to_string()) {
         std::thread::sleep(Duration::from_micros(50));
     }

@@ -1,8 +1,8 @@
 //! Finishes a read or a write that our stop cut short.
 //!
-//! Alone, a blocking write returns when all of it is done, and so does a read of `/dev/zero`. Programs
-//! rely on that. So the thread makes further calls for the rest, and then gets its registers back, with
-//! the sum as the result.
+//! Alone, a blocking write returns when all of it is done, and so does a read of `/dev/zero`.
+//! Programs rely on that. So the thread makes further calls for the rest, and then gets its
+//! registers back, with the sum as the result.
 
 use std::collections::VecDeque;
 use std::fs;
@@ -59,21 +59,41 @@ pub struct Transfer {
 
 fn read_words(tid: i32, address: u64, count: u64) -> Option<Vec<u64>> {
     let mut buffer = Vec::new();
-    let bytes = proc::read_memory(tid, RuntimeAddress(address), 8 * count as usize, &mut buffer).ok()?;
-    Some(Words(bytes.as_chunks().0).iter().collect()).filter(|words: &Vec<_>| words.len() as u64 == count)
+    let bytes = proc::read_memory(
+        tid,
+        RuntimeAddress(address),
+        8 * count as usize,
+        &mut buffer,
+    )
+    .ok()?;
+    Some(Words(bytes.as_chunks().0).iter().collect())
+        .filter(|words: &Vec<_>| words.len() as u64 == count)
 }
 
 /// The kind of a call, and all that it was asked to move.
-fn describe(tid: i32, Call { number, arguments, .. }: Call) -> Option<(Kind, Vec<Buffer>)> {
+fn describe(
+    tid: i32,
+    Call {
+        number, arguments, ..
+    }: Call,
+) -> Option<(Kind, Vec<Buffer>)> {
     let [_, second, third, fourth, fifth, _] = arguments;
     let one = |address, length| Some(vec![Buffer { address, length }]);
     let vector = |address, count: u64| {
         let words = read_words(tid, address, 2 * count.min(MOST_BUFFERS))?;
-        Some(words.as_chunks().0.iter().map(|&[address, length]| Buffer { address, length }).collect())
+        Some(
+            words
+                .as_chunks()
+                .0
+                .iter()
+                .map(|&[address, length]| Buffer { address, length })
+                .collect(),
+        )
     };
     // A `msghdr` starts with a name and its length.
     let message = || read_words(tid, second, 4).and_then(|header| vector(header[2], header[3]));
-    let waits_for_all = |flags: u64| flags as i32 & (libc::MSG_WAITALL | libc::MSG_PEEK) == libc::MSG_WAITALL;
+    let waits_for_all =
+        |flags: u64| flags as i32 & (libc::MSG_WAITALL | libc::MSG_PEEK) == libc::MSG_WAITALL;
     Some(match number {
         libc::SYS_read | libc::SYS_pread64 => (Kind::Read, one(second, third)?),
         libc::SYS_readv => (Kind::Read, vector(second, third)?),
@@ -81,7 +101,9 @@ fn describe(tid: i32, Call { number, arguments, .. }: Call) -> Option<(Kind, Vec
         libc::SYS_writev => (Kind::Write, vector(second, third)?),
         libc::SYS_sendto => (Kind::Send { flags: fourth }, one(second, third)?),
         libc::SYS_sendmsg => (Kind::Send { flags: third }, message()?),
-        libc::SYS_recvfrom if waits_for_all(fourth) => (Kind::Receive { flags: fourth }, one(second, third)?),
+        libc::SYS_recvfrom if waits_for_all(fourth) => {
+            (Kind::Receive { flags: fourth }, one(second, third)?)
+        }
         libc::SYS_recvmsg if waits_for_all(third) => (Kind::Receive { flags: third }, message()?),
         libc::SYS_getrandom => (Kind::Random, one(0, second)?),
         libc::SYS_sendfile => (Kind::SendFile, one(0, fourth)?),
@@ -110,7 +132,9 @@ impl Kind {
             Self::Read => bytes.is_multiple_of(PAGE) && suspects.iter().any(is_whole),
             // The end of a file makes these short too.
             Self::SendFile | Self::CopyFile => false,
-            Self::Random | Self::Write | Self::Send { .. } | Self::Receive { .. } => suspects.iter().all(is_whole),
+            Self::Random | Self::Write | Self::Send { .. } | Self::Receive { .. } => {
+                suspects.iter().all(is_whole)
+            }
         }
     }
 
@@ -120,15 +144,20 @@ impl Kind {
         let kind = || fs::metadata(&link).ok().map(|found| found.file_type());
         let blocks = |flags: u64| {
             flags as i32 & libc::MSG_DONTWAIT == 0
-                && proc::descriptor_flags(tid, descriptor as i32).is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
+                && proc::descriptor_flags(tid, descriptor as i32)
+                    .is_some_and(|flags| flags & libc::O_NONBLOCK == 0)
         };
         match self {
             Self::Random | Self::CopyFile => true,
             Self::Read => fs::read_link(&link).is_ok_and(|path| {
-                ["/dev/zero", "/dev/urandom", "/dev/random", "/dev/full"].contains(&&*os_text(path).decoded())
+                ["/dev/zero", "/dev/urandom", "/dev/random", "/dev/full"]
+                    .contains(&&*os_text(path).decoded())
             }),
             Self::Write => {
-                blocks(0) && kind().is_some_and(|kind| kind.is_fifo() || kind.is_socket() || kind.is_char_device())
+                blocks(0)
+                    && kind().is_some_and(|kind| {
+                        kind.is_fifo() || kind.is_socket() || kind.is_char_device()
+                    })
             }
             Self::SendFile => blocks(0) && kind().is_some_and(|kind| !kind.is_fifo()),
             Self::Send { flags } => blocks(flags),
@@ -146,26 +175,46 @@ struct NextCall {
 
 impl Transfer {
     /// Sets the thread up for its next call, if it needs one.
-    pub fn begin(tracee: Tracee, stop: Stop, registers: &Registers, call: Call) -> Result<Option<Self>, Hidden> {
-        let Some((kind, buffers)) = (call.result > 0).then(|| describe(tracee.0, call)).flatten() else {
+    pub fn begin(
+        tracee: Tracee,
+        stop: Stop,
+        registers: &Registers,
+        call: Call,
+    ) -> Result<Option<Self>, Hidden> {
+        let Some((kind, buffers)) = (call.result > 0)
+            .then(|| describe(tracee.0, call))
+            .flatten()
+        else {
             return Ok(None);
         };
-        let wanted = buffers.iter().map(|buffer| buffer.length).fold(0, u64::saturating_add);
+        let wanted = buffers
+            .iter()
+            .map(|buffer| buffer.length)
+            .fold(0, u64::saturating_add);
         if call.result as u64 >= wanted.min(LARGEST_TRANSFER) {
             return Ok(None);
         }
-        let first = match registers.first_argument(tracee, call, kind.subject(call.result as u64), None) {
-            Ok(Some(first)) if kind.is_whole_on(tracee.0, first) => first,
-            Err(hidden) if kind.was_cut(tracee.0, call.result as u64, &hidden.suspects) => return Err(hidden),
-            _ => return Ok(None),
-        };
+        let first =
+            match registers.first_argument(tracee, call, kind.subject(call.result as u64), None) {
+                Ok(Some(first)) if kind.is_whole_on(tracee.0, first) => first,
+                Err(hidden) if kind.was_cut(tracee.0, call.result as u64, &hidden.suspects) => {
+                    return Err(hidden);
+                }
+                _ => return Ok(None),
+            };
         if PendingSignals::for_thread(tracee.0, stop.signal()) == PendingSignals::Real {
             return Ok(None);
         }
         let mut arguments = call.arguments;
         arguments[0] = first;
-        let mut transfer =
-            Self { kind, arguments, registers: *registers, done: 0, left: buffers.into(), is_in_call: false };
+        let mut transfer = Self {
+            kind,
+            arguments,
+            registers: *registers,
+            done: 0,
+            left: buffers.into(),
+            is_in_call: false,
+        };
         transfer.count(call.result as u64);
         Ok(transfer.call(tracee).map(|()| transfer))
     }
@@ -176,53 +225,92 @@ impl Transfer {
             bytes -= whole.length;
         }
         if let Some(part) = self.left.front_mut() {
-            *part = Buffer { address: part.address.wrapping_add(bytes), length: part.length - bytes };
+            *part = Buffer {
+                address: part.address.wrapping_add(bytes),
+                length: part.length - bytes,
+            };
         }
     }
 
     /// `None` if nothing is left.
     fn next_call(&self) -> Option<NextCall> {
         let Buffer { address, length } = *self.left.front()?;
-        let length = Some(length.min(LARGEST_TRANSFER.saturating_sub(self.done))).filter(|&length| length > 0)?;
+        let length = Some(length.min(LARGEST_TRANSFER.saturating_sub(self.done)))
+            .filter(|&length| length > 0)?;
         let [first, second, third, fourth, _, sixth] = self.arguments;
         let (number, arguments) = match self.kind {
             Kind::Read => (libc::SYS_read, [first, address, length, 0, 0, 0]),
             Kind::Write => (libc::SYS_write, [first, address, length, 0, 0, 0]),
-            Kind::Send { flags } => {
-                (libc::SYS_sendto, [first, address, length, flags & !(libc::MSG_FASTOPEN as u64), 0, 0])
-            }
+            Kind::Send { flags } => (
+                libc::SYS_sendto,
+                [
+                    first,
+                    address,
+                    length,
+                    flags & !(libc::MSG_FASTOPEN as u64),
+                    0,
+                    0,
+                ],
+            ),
             Kind::Receive { flags } => (libc::SYS_recvfrom, [first, address, length, flags, 0, 0]),
-            Kind::Random => (libc::SYS_getrandom, [first + address, length, third, 0, 0, 0]),
+            Kind::Random => (
+                libc::SYS_getrandom,
+                [first + address, length, third, 0, 0, 0],
+            ),
             // The kernel has moved the offsets on.
             Kind::SendFile => (libc::SYS_sendfile, [first, second, third, length, 0, 0]),
-            Kind::CopyFile => (libc::SYS_copy_file_range, [first, second, third, fourth, length, sixth]),
+            Kind::CopyFile => (
+                libc::SYS_copy_file_range,
+                [first, second, third, fourth, length, sixth],
+            ),
         };
-        Some(NextCall { number, arguments, length })
+        Some(NextCall {
+            number,
+            arguments,
+            length,
+        })
     }
 
     fn call(&mut self, tracee: Tracee) -> Option<()> {
-        let NextCall { number, arguments, .. } = self.next_call()?;
-        self.registers.call_at(tracee, self.registers.call_address(), number, arguments);
+        let NextCall {
+            number, arguments, ..
+        } = self.next_call()?;
+        self.registers
+            .call_at(tracee, self.registers.call_address(), number, arguments);
         Some(())
     }
 
     /// `None` once the thread has its registers back.
-    pub fn advance(mut self: Box<Self>, tracee: Tracee, stop: Stop, must_end: bool) -> Option<Box<Self>> {
+    pub fn advance(
+        mut self: Box<Self>,
+        tracee: Tracee,
+        stop: Stop,
+        must_end: bool,
+    ) -> Option<Box<Self>> {
         let pending_signals = || PendingSignals::for_thread(tracee.0, stop.signal());
         let goes_on = match stop {
             Stop::Call if !std::mem::replace(&mut self.is_in_call, true) => true,
             Stop::Call => {
                 self.is_in_call = false;
                 let result = Registers::read(tracee).map_or(0, |registers| registers.result());
-                let is_whole = self.next_call().is_some_and(|call| result as u64 == call.length);
+                let is_whole = self
+                    .next_call()
+                    .is_some_and(|call| result as u64 == call.length);
                 let is_failure = result <= 0 && !Position::is_interruption(result);
                 self.count(result.max(0) as u64);
                 let wants_more = self.next_call().is_some() && !is_failure && !must_end;
                 wants_more
-                    && pending_signals() == if is_whole { PendingSignals::None } else { PendingSignals::Ignored }
+                    && pending_signals()
+                        == if is_whole {
+                            PendingSignals::None
+                        } else {
+                            PendingSignals::Ignored
+                        }
                     && self.call(tracee).is_some()
             }
-            Stop::Interrupt | Stop::Signal(_) => !must_end && pending_signals() != PendingSignals::Real,
+            Stop::Interrupt | Stop::Signal(_) => {
+                !must_end && pending_signals() != PendingSignals::Real
+            }
             Stop::Group | Stop::Exec | Stop::Ended => false,
         };
         if !goes_on {

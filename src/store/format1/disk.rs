@@ -1,4 +1,5 @@
-//! The values in the chunks of format 1. The order of fields and variants is that format, and never changes.
+//! The values in the chunks of format 1. The order of fields and variants is that format, and never
+//! changes.
 
 use serde::Deserialize;
 
@@ -68,7 +69,8 @@ pub struct Tables {
     pub frame_modules: Vec<u32>,
     /// Each less the one before it.
     pub frame_addresses: Vec<i64>,
-    /// Each is its distance below a guess, which grows by one a node and is never under an earlier parent.
+    /// Each is its distance below a guess, which grows by one a node and is never under an earlier
+    /// parent.
     pub node_parents: Vec<i32>,
     /// Here and below, an optional id is one higher, and 0 is none.
     pub node_frames: Vec<u32>,
@@ -105,7 +107,8 @@ pub struct Samples {
     pub times: Vec<i64>,
     pub weights: Vec<i64>,
     pub threads: Vec<u32>,
-    /// Odd: a new highest id, as twice its distance from the last such, less one. Even: twice the id.
+    /// Odd: a new highest id, as twice its distance from the last such, less one. Even: twice the
+    /// id.
     pub stacks: Vec<u64>,
     pub cpus: Vec<u32>,
     pub events: Vec<u16>,

@@ -13,7 +13,9 @@ use super::format2::refuse_unknown;
 use crate::analyses::{calls, marks, samples::SampleRow, waits::WaitRow};
 use crate::format::chunk::{self, Chunk, MUST_UNDERSTAND};
 use crate::format::{Blocks, Content, Row, Skipped};
-use crate::profile::{Caveat, ChunkSource, MOST_EVENTS, Module, SegmentHeader, StoredFile, StoredSegment};
+use crate::profile::{
+    Caveat, ChunkSource, MOST_EVENTS, Module, SegmentHeader, StoredFile, StoredSegment,
+};
 
 const RUN: u32 = MUST_UNDERSTAND | 1;
 const TABLES: u32 = MUST_UNDERSTAND | 2;
@@ -49,29 +51,47 @@ impl ChunkSource for Chunks {
 }
 
 pub fn scan(file: File, stored: &mut StoredFile) -> Result<()> {
-    let (mut header, mut progress, mut chunks) = (None::<SegmentHeader>, None, BTreeMap::<_, Vec<_>>::new());
+    let (mut header, mut progress, mut chunks) =
+        (None::<SegmentHeader>, None, BTreeMap::<_, Vec<_>>::new());
     stored.damaged_at = chunk::walk(&file, |chunk| {
         let Some(header) = &mut header else {
-            let run = decode(&chunk).filter(|_| chunk.kind == RUN).map(convert::run);
+            let run = decode(&chunk)
+                .filter(|_| chunk.kind == RUN)
+                .map(convert::run);
             let run = run.filter(|run| (1..=MOST_EVENTS).contains(&run.events.len()));
             return Ok(run.map(|run| header = Some(SegmentHeader::first_of(run))));
         };
         // A reader asks for all the tables at once, so one of their streams stands for the others.
         let streams: &[&str] = match chunk.kind {
             RUN => return Ok(None),
-            PROGRESS => return Ok(decode(&chunk).map(|disk| progress = Some(convert::progress(disk)))),
-            ENGINE => return Ok(decode(&chunk).map(|disk| header.run.engine = disk::Engine::into(disk))),
+            PROGRESS => {
+                return Ok(decode(&chunk).map(|disk| progress = Some(convert::progress(disk))));
+            }
+            ENGINE => {
+                return Ok(decode(&chunk).map(|disk| header.run.engine = disk::Engine::into(disk)));
+            }
             TABLES | NAMES | CAVEAT => &[Module::STREAM],
             SAMPLES => &[SampleRow::STREAM, WaitRow::STREAM],
             CALLS => &calls::streams::ALL,
             MARKS => &marks::streams::ALL,
             unknown => return refuse_unknown(unknown, &header.run.recorder).map(Some),
         };
-        streams.iter().for_each(|&stream| chunks.entry(stream).or_default().push(chunk.offset));
+        streams
+            .iter()
+            .for_each(|&stream| chunks.entry(stream).or_default().push(chunk.offset));
         Ok(Some(()))
     })?;
-    let chunks = chunks.into_iter().map(|(stream, offsets)| (stream.to_owned(), offsets)).collect();
+    let chunks = chunks
+        .into_iter()
+        .map(|(stream, offsets)| (stream.to_owned(), offsets))
+        .collect();
     let (source, skipped) = (Box::new(Chunks(file)), Skipped::default());
-    stored.segments.extend(header.map(|header| StoredSegment { header, progress, chunks, source, skipped }));
+    stored.segments.extend(header.map(|header| StoredSegment {
+        header,
+        progress,
+        chunks,
+        source,
+        skipped,
+    }));
     Ok(())
 }

@@ -1,5 +1,8 @@
 //! Finds an address's inline chain in DWARF. Only the units that are hit get parsed.
-#![expect(clippy::arc_with_non_send_sync, reason = "gimli and addr2line ask for an `Arc`")]
+#![expect(
+    clippy::arc_with_non_send_sync,
+    reason = "gimli and addr2line ask for an `Arc`"
+)]
 
 mod declarations;
 mod files;
@@ -53,10 +56,12 @@ impl Dwarf {
     pub fn open(binary: Arc<Binary>, image: Arc<Image>, search: &Search) -> Result<Self, String> {
         let cell = Cell::try_new(Store::default(), |store| {
             let mut problems = Vec::new();
-            let supplement = binary.supplement(&image, |id| search.by_build_id(id)).unwrap_or_else(|problem| {
-                problems.push(problem);
-                None
-            });
+            let supplement = binary
+                .supplement(&image, |id| search.by_build_id(id))
+                .unwrap_or_else(|problem| {
+                    problems.push(problem);
+                    None
+                });
             let mut sections = store.sections(image.clone(), false)?;
             if let Some(supplement) = supplement {
                 sections.set_sup(store.sections(Arc::new(supplement), false)?);
@@ -84,10 +89,12 @@ impl Dwarf {
         search: &Search,
     ) -> Result<Vec<Level>, Option<Place>> {
         self.0.with_dependent_mut(|store, parsed| {
-            parsed.resolve(address, symbol, store, search).unwrap_or_else(|error| {
-                note(&mut parsed.problems, format!("damaged DWARF: {error}"));
-                Err(None)
-            })
+            parsed
+                .resolve(address, symbol, store, search)
+                .unwrap_or_else(|error| {
+                    note(&mut parsed.problems, format!("damaged DWARF: {error}"));
+                    Err(None)
+                })
         })
     }
 
@@ -146,13 +153,24 @@ impl<'a> Parsed<'a> {
         store: &'a Store,
         search: &Search,
     ) -> gimli::Result<Result<Vec<Level>, Option<Place>>> {
-        let Self { split, declarations, outermost, paths, problems, .. } = self;
+        let Self {
+            split,
+            declarations,
+            outermost,
+            paths,
+            problems,
+            ..
+        } = self;
         let mut lookup = context.find_frames(address.0);
         let mut found = loop {
             lookup = match lookup {
                 LookupResult::Output(found) => break found?,
-                LookupResult::Load { load, continuation } => continuation
-                    .resume(split.load(&load, store, search).map_err(|problem| note(problems, problem)).ok()),
+                LookupResult::Load { load, continuation } => continuation.resume(
+                    split
+                        .load(&load, store, search)
+                        .map_err(|problem| note(problems, problem))
+                        .ok(),
+                ),
             };
         };
         let mut frames = Vec::new();
@@ -166,31 +184,44 @@ impl<'a> Parsed<'a> {
         let unit = unit.or_else(|| likely.filter(|&unit| entry_in(unit).is_some()));
         let mut place = |location: Option<&addr2line::Location<'_>>| {
             let file = location?.file.filter(|file| !file.is_empty())?;
-            let path =
-                paths.entry(file.as_ptr() as usize).or_insert_with(|| Rc::new(declarations::exact_path(likely, file)));
+            let path = paths
+                .entry(file.as_ptr() as usize)
+                .or_insert_with(|| Rc::new(declarations::exact_path(likely, file)));
             Some((path.clone(), location?.line.unwrap_or(0)))
         };
         let Some(outer) = outer else {
-            return Ok(Err(frames.first().and_then(|frame| place(frame.location.as_ref()))));
+            return Ok(Err(frames
+                .first()
+                .and_then(|frame| place(frame.location.as_ref()))));
         };
         let mut chain = Vec::with_capacity(frames.len());
         for frame in &frames {
             let declared = match unit.zip(frame.dw_die_offset) {
                 Some((unit, offset)) => declarations.describe(unit, offset)?,
                 None => {
-                    let name = frame.function.as_ref().map(|function| function.name.to_slice()).transpose()?;
+                    let name = frame
+                        .function
+                        .as_ref()
+                        .map(|function| function.name.to_slice())
+                        .transpose()?;
                     Rc::new(Declaration::named(&name.unwrap_or_default()))
                 }
             };
             let (file, line) = place(frame.location.as_ref()).unzip();
             let function = if chain.len() + 1 < frames.len() {
-                // With line tables only, nothing says where an inlined function is from but the code itself.
+                // With line tables only, nothing says where an inlined function is from but the
+                // code itself.
                 match declared.identity.file {
                     Some(_) => declared.identity.clone(),
-                    None => Rc::new(Identity { file: file.clone(), ..Identity::clone(&declared.identity) }),
+                    None => Rc::new(Identity {
+                        file: file.clone(),
+                        ..Identity::clone(&declared.identity)
+                    }),
                 }
             } else {
-                let key = unit.map_or(address.0 as usize, |unit| declarations::address_of(unit, outer));
+                let key = unit.map_or(address.0 as usize, |unit| {
+                    declarations::address_of(unit, outer)
+                });
                 let identity = outermost.entry(key).or_insert_with(|| {
                     let mut identity = Identity {
                         name: outer_name(&declared, symbol()),
@@ -198,19 +229,33 @@ impl<'a> Parsed<'a> {
                         ..Identity::clone(&declared.identity)
                     };
                     if identity.file.is_none() {
-                        let at_entry =
-                            unit.and_then(|unit| context.find_frames(entry_in(unit)?.0).skip_all_loads().ok());
-                        let last = at_entry.and_then(|mut frames| std::iter::from_fn(|| frames.next().ok()?).last());
-                        identity.file = last.and_then(|frame| place(frame.location.as_ref())).map(|(file, _)| file);
+                        let at_entry = unit.and_then(|unit| {
+                            context.find_frames(entry_in(unit)?.0).skip_all_loads().ok()
+                        });
+                        let last = at_entry.and_then(|mut frames| {
+                            std::iter::from_fn(|| frames.next().ok()?).last()
+                        });
+                        identity.file = last
+                            .and_then(|frame| place(frame.location.as_ref()))
+                            .map(|(file, _)| file);
                     }
                     Rc::new(identity)
                 });
                 identity.clone()
             };
-            chain.push(Level { function, file, line: line.unwrap_or(0) });
+            chain.push(Level {
+                function,
+                file,
+                line: line.unwrap_or(0),
+            });
         }
-        if chain.last().is_some_and(|level| level.function.name.bytes().is_empty()) {
-            return Ok(Err(frames.last().and_then(|frame| place(frame.location.as_ref()))));
+        if chain
+            .last()
+            .is_some_and(|level| level.function.name.bytes().is_empty())
+        {
+            return Ok(Err(frames
+                .last()
+                .and_then(|frame| place(frame.location.as_ref()))));
         }
         // A missing dwz file takes the names of inlined functions with it.
         chain.retain(|level| !level.function.name.bytes().is_empty());
@@ -218,8 +263,9 @@ impl<'a> Parsed<'a> {
     }
 }
 
-/// The symbol table knows which of a C function's aliases is the public one. DWARF knows which of the functions that
-/// the linker folded together the lines are from, and what a Fortran procedure is called in its source.
+/// The symbol table knows which of a C function's aliases is the public one. DWARF knows which of
+/// the functions that the linker folded together the lines are from, and what a Fortran procedure
+/// is called in its source.
 fn outer_name(declared: &Declaration, symbol: Option<&[u8]>) -> Text {
     let name = &declared.identity.name;
     // GCC numbers a nested function, as in `inner.0`.
@@ -231,7 +277,8 @@ fn outer_name(declared: &Declaration, symbol: Option<&[u8]>) -> Text {
         Some(symbol) if is_nested(symbol) == Some(true) => name.clone(),
         _ if declared.is_mangled => name.clone(),
         Some(symbol)
-            if !is_mangled(symbol) && (symbol == b"MAIN__" || symbol.strip_suffix(b"_") == Some(name.bytes())) =>
+            if !is_mangled(symbol)
+                && (symbol == b"MAIN__" || symbol.strip_suffix(b"_") == Some(name.bytes())) =>
         {
             name.clone()
         }
@@ -247,7 +294,13 @@ pub(super) fn tidy_path(path: &[u8]) -> Text {
         match part {
             b"." => {}
             b"" if !parts.is_empty() => {}
-            b".." if parts.last().is_some_and(|last| !matches!(*last, b".." | b"")) => drop(parts.pop()),
+            b".."
+                if parts
+                    .last()
+                    .is_some_and(|last| !matches!(*last, b".." | b"")) =>
+            {
+                drop(parts.pop())
+            }
             _ => parts.push(part),
         }
     }

@@ -1,8 +1,9 @@
 //! Finds the unit that covers an address, without opening the others.
 //!
-//! An addr2line context reads the abbreviations of every unit it is given, which for glibc's 4,000 takes longer than all
-//! our lookups. So where `.debug_aranges` names an address's unit, that unit gets a context to itself. The context for
-//! the whole file is only made when that won't do: the table has gaps, or the unit refers to entries in another.
+//! An addr2line context reads the abbreviations of every unit it is given, which for glibc's 4,000
+//! takes longer than all our lookups. So where `.debug_aranges` names an address's unit, that unit
+//! gets a context to itself. The context for the whole file is only made when that won't do: the
+//! table has gaps, or the unit refers to entries in another.
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -45,16 +46,36 @@ impl<'a> Units<'a> {
         let mut headers = sections.debug_aranges.headers();
         while let Ok(Some(header)) = headers.next() {
             listed.insert(header.debug_info_offset());
-            let entries = header.entries().flatten().filter(|entry| entry.length() > 0);
-            ranges.extend(entries.map(|entry| (entry.range().begin..entry.range().end, header.debug_info_offset())));
+            let entries = header
+                .entries()
+                .flatten()
+                .filter(|entry| entry.length() > 0);
+            ranges.extend(entries.map(|entry| {
+                (
+                    entry.range().begin..entry.range().end,
+                    header.debug_info_offset(),
+                )
+            }));
         }
         ranges.sort_unstable_by_key(|(range, _)| range.start);
         let (mut unlisted, mut headers) = (Vec::new(), sections.units());
         while let Some(header) = headers.next()? {
-            unlisted.extend(header.debug_info_offset().filter(|offset| !listed.contains(offset)));
+            unlisted.extend(
+                header
+                    .debug_info_offset()
+                    .filter(|offset| !listed.contains(offset)),
+            );
         }
         let (singles, whole, checked) = Default::default();
-        let mut units = Self { sections, store, ranges, unlisted, singles, whole, checked };
+        let mut units = Self {
+            sections,
+            store,
+            ranges,
+            unlisted,
+            singles,
+            whole,
+            checked,
+        };
         if listed.len() < MANY_UNITS {
             units.whole()?;
         }
@@ -67,45 +88,83 @@ impl<'a> Units<'a> {
             return Err(());
         }
         let Some(offset) = self.listed(address) else {
-            return if self.unlisted.is_empty() { Ok(None) } else { Err(()) };
+            return if self.unlisted.is_empty() {
+                Ok(None)
+            } else {
+                Err(())
+            };
         };
-        let single =
-            self.singles.entry(offset).or_insert_with(|| open_single(&self.sections, offset, self.store).map(Rc::new));
+        let single = self
+            .singles
+            .entry(offset)
+            .or_insert_with(|| open_single(&self.sections, offset, self.store).map(Rc::new));
         single.clone().map(Some).ok_or(())
     }
 
     fn listed(&self, address: LinkAddress) -> Option<DebugInfoOffset> {
-        let before = &self.ranges[..self.ranges.partition_point(|(range, _)| range.start <= address.0)];
-        before.iter().rev().take(8).find(|(range, _)| range.contains(&address.0)).map(|&(_, offset)| offset)
+        let before = &self.ranges[..self
+            .ranges
+            .partition_point(|(range, _)| range.start <= address.0)];
+        before
+            .iter()
+            .rev()
+            .take(8)
+            .find(|(range, _)| range.contains(&address.0))
+            .map(|&(_, offset)| offset)
     }
 
-    /// addr2line passes over a unit that it can't read. This opens the one that should have covered `address`, once.
+    /// addr2line passes over a unit that it can't read. This opens the one that should have covered
+    /// `address`, once.
     pub fn check(&mut self, address: LinkAddress) -> gimli::Result<()> {
         let suspect = self.listed(address).or(self.unlisted.first().copied());
-        let Some(offset) = suspect.filter(|&offset| self.checked.insert(offset)) else { return Ok(()) };
-        self.store.reading_units(|| self.sections.unit(self.sections.unit_header(offset)?).map(drop))
+        let Some(offset) = suspect.filter(|&offset| self.checked.insert(offset)) else {
+            return Ok(());
+        };
+        self.store.reading_units(|| {
+            self.sections
+                .unit(self.sections.unit_header(offset)?)
+                .map(drop)
+        })
     }
 
     pub fn whole(&mut self) -> gimli::Result<Rc<Context<Reader<'a>>>> {
         let whole = match self.whole.take() {
             Some(whole) => whole,
-            None => Rc::new(self.store.reading_units(|| Context::from_arc_dwarf(self.sections.clone()))?),
+            None => Rc::new(
+                self.store
+                    .reading_units(|| Context::from_arc_dwarf(self.sections.clone()))?,
+            ),
         };
         Ok(self.whole.insert(whole).clone())
     }
 }
 
-fn open_single<'a>(sections: &Sections<'a>, offset: DebugInfoOffset, store: &Store) -> Option<Single<'a>> {
+fn open_single<'a>(
+    sections: &Sections<'a>,
+    offset: DebugInfoOffset,
+    store: &Store,
+) -> Option<Single<'a>> {
     store.reading_units(|| {
-        let unit = sections.unit(sections.unit_header(offset).ok()?).ok().filter(|unit| unit.dwo_id.is_none())?;
+        let unit = sections
+            .unit(sections.unit_header(offset).ok()?)
+            .ok()
+            .filter(|unit| unit.dwo_id.is_none())?;
         let mut entries = sections.debug_info.reader().clone();
         entries.skip(offset.0).ok()?;
         entries.truncate(unit.header.length_including_self()).ok()?;
         let mut narrowed = strings_and_lines(sections);
         narrowed.debug_info = entries.into();
-        narrowed.abbreviations_cache.set::<Reader<'a>>(unit.header.debug_abbrev_offset(), unit.abbreviations.clone());
-        narrowed.sup = sections.sup().map(|supplement| Arc::new(strings_and_lines(supplement)));
-        Some(Single { context: Context::from_dwarf(narrowed).ok()?, unit })
+        narrowed.abbreviations_cache.set::<Reader<'a>>(
+            unit.header.debug_abbrev_offset(),
+            unit.abbreviations.clone(),
+        );
+        narrowed.sup = sections
+            .sup()
+            .map(|supplement| Arc::new(strings_and_lines(supplement)));
+        Some(Single {
+            context: Context::from_dwarf(narrowed).ok()?,
+            unit,
+        })
     })
 }
 

@@ -32,14 +32,21 @@ pub struct Block {
     pub starts_loop: bool,
 }
 
-/// Covers each piece of the function that was seen. Where it was inlined, only its blocks of the host are kept.
-pub fn disassemble(listing: &mut Listing<'_>, name: &Text, costs: &BTreeMap<LinkAddress, Cost>) -> Vec<Block> {
+/// Covers each piece of the function that was seen. Where it was inlined, only its blocks of the
+/// host are kept.
+pub fn disassemble(
+    listing: &mut Listing<'_>,
+    name: &Text,
+    costs: &BTreeMap<LinkAddress, Cost>,
+) -> Vec<Block> {
     let mut pieces: Vec<Range<LinkAddress>> = Vec::new();
     for (&address, cost) in costs {
         // A caller's address is inside an instruction, so decoding can't start there.
         let blind = || (cost.samples > 0).then(|| address..address.plus(BLIND_REACH));
         match (listing.extent(address).or_else(blind), pieces.last_mut()) {
-            (Some(piece), Some(last)) if piece.start < last.end => last.end = last.end.max(piece.end),
+            (Some(piece), Some(last)) if piece.start < last.end => {
+                last.end = last.end.max(piece.end)
+            }
             (piece, _) => pieces.extend(piece),
         }
     }
@@ -47,9 +54,15 @@ pub fn disassemble(listing: &mut Listing<'_>, name: &Text, costs: &BTreeMap<Link
     for piece in pieces {
         let is_inlined = listing.name(piece.start).as_ref() != Some(name);
         let belongs = |block: &Block| {
-            !is_inlined || block.cost.samples > 0 || block.instructions.iter().any(|it| it.source.is_some())
+            !is_inlined
+                || block.cost.samples > 0
+                || block.instructions.iter().any(|it| it.source.is_some())
         };
-        blocks.extend(split(listing, name, &piece, costs).into_iter().filter(belongs));
+        blocks.extend(
+            split(listing, name, &piece, costs)
+                .into_iter()
+                .filter(belongs),
+        );
     }
     blocks
 }
@@ -60,32 +73,55 @@ fn split(
     piece: &Range<LinkAddress>,
     costs: &BTreeMap<LinkAddress, Cost>,
 ) -> Vec<Block> {
-    let Some((arch, code)) = listing.image().arch().zip(listing.image().bytes_at(piece.start)) else {
+    let Some((arch, code)) = listing
+        .image()
+        .arch()
+        .zip(listing.image().bytes_at(piece.start))
+    else {
         return Vec::new();
     };
     let end = piece.end.min(piece.start.plus(LARGEST_FUNCTION as i64));
-    let decoded =
-        instructions::decode_all(arch, code, piece.start).take_while(|(instruction, _)| instruction.address < end);
+    let decoded = instructions::decode_all(arch, code, piece.start)
+        .take_while(|(instruction, _)| instruction.address < end);
     let decoded: Vec<_> = decoded
-        .map(|(instruction, bytes)| (instruction, instructions::text(arch, bytes, instruction.address)))
+        .map(|(instruction, bytes)| {
+            (
+                instruction,
+                instructions::text(arch, bytes, instruction.address),
+            )
+        })
         .collect();
-    let cases = switches::cases(listing.image(), &Vec::from_iter(decoded.iter().map(|&(instruction, _)| instruction)));
-    let mut leaders: BTreeSet<_> = cases.values().flatten().copied().chain([piece.start]).collect();
+    let cases = switches::cases(
+        listing.image(),
+        &Vec::from_iter(decoded.iter().map(|&(instruction, _)| instruction)),
+    );
+    let mut leaders: BTreeSet<_> = cases
+        .values()
+        .flatten()
+        .copied()
+        .chain([piece.start])
+        .collect();
     let mut is_reached = true;
     for (instruction, _) in &decoded {
         // The padding after a jump never runs, and is no part of the block that it aligns.
-        leaders.extend((!is_reached && instruction.flow != Flow::Padding).then_some(instruction.address));
+        leaders.extend(
+            (!is_reached && instruction.flow != Flow::Padding).then_some(instruction.address),
+        );
         is_reached = match instruction.flow {
             Flow::Padding => is_reached,
             flow => !matches!(flow, Flow::Jump(_) | Flow::Return | Flow::Trap),
         };
         match instruction.flow {
             Flow::Next | Flow::Padding | Flow::Call(_) => {}
-            Flow::Jump(Some(target)) | Flow::Branch(target) => leaders.extend([target, instruction.next()]),
+            Flow::Jump(Some(target)) | Flow::Branch(target) => {
+                leaders.extend([target, instruction.next()])
+            }
             Flow::Jump(None) | Flow::Return | Flow::Trap => leaders.extend([instruction.next()]),
         }
     }
-    let runs: Vec<_> = decoded.chunk_by(|_, (next, _)| !leaders.contains(&next.address)).collect();
+    let runs: Vec<_> = decoded
+        .chunk_by(|_, (next, _)| !leaders.contains(&next.address))
+        .collect();
     let successors = |run: &&[(instructions::Instruction, String)]| {
         let targets = run.last().map_or([None; 2], |(last, _)| match last.flow {
             Flow::Next | Flow::Padding | Flow::Call(_) => [Some(last.next()), None],
@@ -98,7 +134,10 @@ fn split(
             .into_iter()
             .flatten()
             .chain(cases.into_iter().flatten().copied())
-            .filter_map(|target| runs.binary_search_by_key(&target, |run| run[0].0.address).ok())
+            .filter_map(|target| {
+                runs.binary_search_by_key(&target, |run| run[0].0.address)
+                    .ok()
+            })
             .collect()
     };
     let loops = loops::find(&runs.iter().map(successors).collect::<Vec<_>>());

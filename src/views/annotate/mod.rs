@@ -55,42 +55,72 @@ pub struct Request<'a> {
     pub wants_code: bool,
 }
 
-pub fn annotate(selection: &Selection<'_>, request: &Request<'_>, search: &Search) -> Result<Annotation> {
+pub fn annotate(
+    selection: &Selection<'_>,
+    request: &Request<'_>,
+    search: &Search,
+) -> Result<Annotation> {
     let (id, usage) = choose(selection, request)?;
     let (function, mut advice) = (selection.profile.function(id), Vec::new());
     let module = selection.module(function.module);
-    let lines = Sources::new(request.sources).lines(selection.profile, function, &usage.lines, &mut advice);
+    let lines =
+        Sources::new(request.sources).lines(selection.profile, function, &usage.lines, &mut advice);
     let mut blocks = Vec::new();
     if request.wants_code || lines.is_empty() {
         match Listing::open(module, search) {
-            Ok(mut listing) => blocks = blocks::disassemble(&mut listing, &function.name, &usage.addresses),
-            Err(reason) => advice
-                .push(Advice::Warning(format!("no disassembly: {reason}; --symbols can supply the build that ran"))),
+            Ok(mut listing) => {
+                blocks = blocks::disassemble(&mut listing, &function.name, &usage.addresses)
+            }
+            Err(reason) => advice.push(Advice::Warning(format!(
+                "no disassembly: {reason}; --symbols can supply the build that ran"
+            ))),
         }
     } else if let (true, Err(reason)) = (module.size > 0, search.binary(module)) {
-        advice.push(Advice::Note(format!("{reason}; the costs are those of the build that ran")));
+        advice.push(Advice::Note(format!(
+            "{reason}; the costs are those of the build that ran"
+        )));
     }
-    Ok(Annotation { function: id, own: usage.own, total: usage.total, lines, blocks, advice })
+    Ok(Annotation {
+        function: id,
+        own: usage.own,
+        total: usage.total,
+        lines,
+        blocks,
+        advice,
+    })
 }
 
 fn choose(selection: &Selection<'_>, request: &Request<'_>) -> Result<(FunctionId, Usage)> {
     let (profile, pattern) = (selection.profile, request.function);
     let mut candidates: Vec<_> = usages(selection, pattern).into_iter().collect();
-    if candidates.iter().any(|(id, _)| selection.name(*id).to_string() == pattern.to_string()) {
+    if candidates
+        .iter()
+        .any(|(id, _)| selection.name(*id).to_string() == pattern.to_string())
+    {
         candidates.retain(|(id, _)| selection.name(*id).to_string() == pattern.to_string());
     }
     candidates.sort_by_key(|(_, usage)| std::cmp::Reverse((usage.own.weight, usage.total.weight)));
     match (candidates.len(), request.nth) {
         (0, _) => {
-            let names = profile.functions.iter().map(|function| function.name.clone()).collect();
-            bail!("no function with samples matches `{pattern}`\nhint: there is: {}", nearest(pattern, names))
+            let names = profile
+                .functions
+                .iter()
+                .map(|function| function.name.clone())
+                .collect();
+            bail!(
+                "no function with samples matches `{pattern}`\nhint: there is: {}",
+                nearest(pattern, names)
+            )
         }
         (1, None) => Ok(candidates.remove(0)),
         (count, Some(nth)) if (1..=count).contains(&nth) => Ok(candidates.remove(nth - 1)),
         (count, _) => {
             let describe = |(index, (id, usage)): (usize, &(FunctionId, Usage))| {
                 let function = profile.function(*id);
-                let place = short_place(function.file.map(|file| &profile.files[file.index()].path), function.line);
+                let place = short_place(
+                    function.file.map(|file| &profile.files[file.index()].path),
+                    function.line,
+                );
                 let place = place.map_or(String::new(), |place| format!(", {place}"));
                 let module = selection.module(function.module).name();
                 format!(
@@ -100,29 +130,46 @@ fn choose(selection: &Selection<'_>, request: &Request<'_>) -> Result<(FunctionI
                     counted(usage.own.samples, "sample")
                 )
             };
-            let list: String = candidates.iter().enumerate().take(20).map(describe).collect();
+            let list: String = candidates
+                .iter()
+                .enumerate()
+                .take(20)
+                .map(describe)
+                .collect();
             bail!(
-                "`{pattern}` matches {}:{list}\nhint: give more of the name, or pick one with --nth",
+                "`{pattern}` matches {}:{list}\nhint: give more of the name, or pick one with \
+                 --nth",
                 counted(count as u64, "function")
             )
         }
     }
 }
 
-/// Which lines and instructions of each shown function were sampled, without walking a stack for each. The self costs
-/// mix the events, and the total costs are left out.
+/// Which lines and instructions of each shown function were sampled, without walking a stack for
+/// each. The self costs mix the events, and the total costs are left out.
 pub fn usages_in_any_event(
     selection: &Selection<'_>,
     frames: impl Iterator<Item = FrameId>,
 ) -> BTreeMap<FunctionId, Usage> {
-    let (mut usages, mut own) = (BTreeMap::<_, Usage>::new(), vec![Cost::default(); selection.profile.frames.len()]);
-    selection.stacks.for_each_leaf(|stack| own[stack.frames[0].index()] += stack.cost);
+    let (mut usages, mut own) = (
+        BTreeMap::<_, Usage>::new(),
+        vec![Cost::default(); selection.profile.frames.len()],
+    );
+    selection
+        .stacks
+        .for_each_leaf(|stack| own[stack.frames[0].index()] += stack.cost);
     for frame in frames {
         for step in selection.stacks.steps.of(Item::Frame(frame)) {
             let usage = usages.entry(step.function).or_default();
             usage.own += own[frame.index()];
-            *usage.addresses.entry(address_of(selection, frame)).or_default() += own[frame.index()];
-            usage.lines.extend(step.file.map(|file| ((file, step.line), Default::default())));
+            *usage
+                .addresses
+                .entry(address_of(selection, frame))
+                .or_default() += own[frame.index()];
+            usage.lines.extend(
+                step.file
+                    .map(|file| ((file, step.line), Default::default())),
+            );
         }
     }
     usages
@@ -131,30 +178,51 @@ pub fn usages_in_any_event(
 /// Whatever `--inline` says, a function is found wherever it was inlined.
 fn usages(selection: &Selection<'_>, pattern: &Pattern) -> BTreeMap<FunctionId, Usage> {
     let profile = selection.profile;
-    let matches: Vec<_> = profile.functions.iter().map(|function| pattern.matches_function(&function.name)).collect();
+    let matches: Vec<_> = profile
+        .functions
+        .iter()
+        .map(|function| pattern.matches_function(&function.name))
+        .collect();
     let (mut usages, mut seen) = (BTreeMap::<_, Usage>::new(), Vec::new());
     selection.stacks.for_each(|stack| {
         seen.clear();
         for (depth, &frame) in stack.frames.iter().enumerate() {
-            // A function inlined into itself is charged to its outermost line, like any other inlined code.
+            // A function inlined into itself is charged to its outermost line, like any other
+            // inlined code.
             let mut in_frame = Vec::new();
-            for location in profile.locations(frame).iter().rev().filter(|location| matches[location.function.index()])
+            for location in profile
+                .locations(frame)
+                .iter()
+                .rev()
+                .filter(|location| matches[location.function.index()])
             {
                 if in_frame.contains(&location.function) {
                     continue;
                 }
                 in_frame.push(location.function);
                 let usage = usages.entry(location.function).or_default();
-                let own = if depth == 0 { stack.cost } else { Cost::default() };
+                let own = if depth == 0 {
+                    stack.cost
+                } else {
+                    Cost::default()
+                };
                 usage.own += own;
-                *usage.addresses.entry(address_of(selection, frame)).or_default() += own;
-                if !seen.iter().any(|(function, _)| *function == location.function) {
+                *usage
+                    .addresses
+                    .entry(address_of(selection, frame))
+                    .or_default() += own;
+                if !seen
+                    .iter()
+                    .any(|(function, _)| *function == location.function)
+                {
                     usage.total += stack.cost;
                 }
                 let line = location.file.map(|file| (file, location.line));
                 if !seen.contains(&(location.function, line)) {
                     seen.push((location.function, line));
-                    if let Some((line_own, line_total)) = line.map(|line| usage.lines.entry(line).or_default()) {
+                    if let Some((line_own, line_total)) =
+                        line.map(|line| usage.lines.entry(line).or_default())
+                    {
                         *line_own += own;
                         *line_total += stack.cost;
                     }

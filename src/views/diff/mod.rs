@@ -21,7 +21,8 @@ use crate::units::counted;
 /// A function as it is known across rebuilds: its module and its name.
 type Key = (Text, Text);
 
-/// A function with fewer samples on both sides together can't be shown to have changed, so it uses up none of the risk.
+/// A function with fewer samples on both sides together can't be shown to have changed, so it uses
+/// up none of the risk.
 const TESTABLE: f64 = 8.0;
 
 pub struct Comparison {
@@ -42,7 +43,8 @@ struct CallChange {
 }
 
 impl CallChange {
-    /// Counts are exact, so they explain a change if they moved its way at all. The cost of a call needs evidence.
+    /// Counts are exact, so they explain a change if they moved its way at all. The cost of a call
+    /// needs evidence.
     fn cause(&self, verdict: Verdict) -> Option<&'static str> {
         let [old, new] = self.means;
         match (verdict, self.each.verdict == verdict) {
@@ -57,8 +59,8 @@ impl CallChange {
     }
 }
 
-/// The weight by which one sample can be off. Measured time is exact but for its stacks, which are as fine as the
-/// samples on a CPU and the looks at waits.
+/// The weight by which one sample can be off. Measured time is exact but for its stacks, which are
+/// as fine as the samples on a CPU and the looks at waits.
 pub fn resolution(run: &Selection<'_>) -> f64 {
     let mean = |cost: Cost| cost.weight as f64 / cost.whole_samples().max(1) as f64;
     match (run.chosen().rate, run.profile.events[0].unit) {
@@ -69,56 +71,89 @@ pub fn resolution(run: &Selection<'_>) -> f64 {
 }
 
 fn observation(run: &Selection<'_>, cost: Cost) -> Observation {
-    let (weight, samples) = (cost.weight as f64, cost.whole_samples().max(cost.samples.min(1)) as f64);
+    let (weight, samples) = (
+        cost.weight as f64,
+        cost.whole_samples().max(cost.samples.min(1)) as f64,
+    );
     // A long wait is one sample, but is known as well as this many would tell.
     let equal = || (weight / resolution(run)).powi(2) / samples.max(1.0);
-    Observation { weight, samples: if run.chosen().rate == Rate::Measured { equal().max(samples) } else { samples } }
+    Observation {
+        weight,
+        samples: if run.chosen().rate == Rate::Measured {
+            equal().max(samples)
+        } else {
+            samples
+        },
+    }
 }
 
 /// `app` for Cargo's `app-0123456789abcdef`, and `libapp.so` for `libapp-0123456789abcdef.so`.
 fn without_hash(name: &Text) -> Text {
     let name = name.decoded();
     let (stem, extension) = name.split_at(name.find(".so").unwrap_or(name.len()));
-    let bare =
-        stem.rsplit_once('-').filter(|(_, hash)| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
-    [bare.map_or(stem, |(bare, _)| bare), extension].concat().into()
+    let bare = stem
+        .rsplit_once('-')
+        .filter(|(_, hash)| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
+    [bare.map_or(stem, |(bare, _)| bare), extension]
+        .concat()
+        .into()
 }
 
 /// From old names of modules to new ones.
 type Renames = BTreeMap<Text, Text>;
 
-/// If each side has just one executable that the other lacks, they are two builds of one program. The same goes for two
-/// versions of a library, like `libz.so.1.2` and `libz.so.1.3`.
+/// If each side has just one executable that the other lacks, they are two builds of one program.
+/// The same goes for two versions of a library, like `libz.so.1.2` and `libz.so.1.3`.
 fn renames(sides: [&[Selection<'_>]; 2]) -> Renames {
     let [old, new] = sides.map(|runs| {
-        let files = runs.iter().flat_map(|run| &run.profile.modules).filter(|module| module.kind == ModuleKind::File);
-        files.map(|module| without_hash(&module.name())).collect::<BTreeSet<_>>()
+        let files = runs
+            .iter()
+            .flat_map(|run| &run.profile.modules)
+            .filter(|module| module.kind == ModuleKind::File);
+        files
+            .map(|module| without_hash(&module.name()))
+            .collect::<BTreeSet<_>>()
     });
     let mut families = BTreeMap::<_, [Vec<&Text>; 2]>::new();
     for name in old.symmetric_difference(&new) {
-        let stem = name.decoded().split_once(".so").map(|(stem, _)| stem.to_owned());
+        let stem = name
+            .decoded()
+            .split_once(".so")
+            .map(|(stem, _)| stem.to_owned());
         families.entry(stem).or_default()[usize::from(new.contains(name))].push(name);
     }
-    let pairs = families.into_values().filter(|sides| sides.iter().all(|names| names.len() == 1));
-    pairs.map(|[old, new]| (old[0].clone(), new[0].clone())).collect()
+    let pairs = families
+        .into_values()
+        .filter(|sides| sides.iter().all(|names| names.len() == 1));
+    pairs
+        .map(|[old, new]| (old[0].clone(), new[0].clone()))
+        .collect()
 }
 
 fn self_costs(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, Observation> {
     let mut by_id = BTreeMap::<FunctionId, Cost>::new();
     run.stacks.for_each(|stack| {
-        stack.path.last().into_iter().for_each(|leaf| *by_id.entry(leaf.function).or_default() += stack.cost)
+        stack
+            .path
+            .last()
+            .into_iter()
+            .for_each(|leaf| *by_id.entry(leaf.function).or_default() += stack.cost)
     });
     let mut costs = BTreeMap::<Key, Cost>::new();
-    by_id.into_iter().for_each(|(id, cost)| *costs.entry(key_of(run, id, renamed)).or_default() += cost);
-    costs.into_iter().map(|(key, cost)| (key, observation(run, cost))).collect()
+    by_id
+        .into_iter()
+        .for_each(|(id, cost)| *costs.entry(key_of(run, id, renamed)).or_default() += cost);
+    costs
+        .into_iter()
+        .map(|(key, cost)| (key, observation(run, cost)))
+        .collect()
 }
 
 fn call_counts(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, f64> {
     let mut counts = BTreeMap::new();
-    run.calls
-        .by_function()
-        .into_iter()
-        .for_each(|(id, calls)| *counts.entry(key_of(run, id, renamed)).or_default() += calls as f64);
+    run.calls.by_function().into_iter().for_each(|(id, calls)| {
+        *counts.entry(key_of(run, id, renamed)).or_default() += calls as f64
+    });
     counts
 }
 
@@ -135,8 +170,12 @@ fn key_of(run: &Selection<'_>, id: FunctionId, renamed: &Renames) -> Key {
 }
 
 fn total_cost(run: &Selection<'_>, pattern: &Pattern) -> Observation {
-    let matches: Vec<_> =
-        run.profile.functions.iter().map(|function| pattern.matches_function(&function.name)).collect();
+    let matches: Vec<_> = run
+        .profile
+        .functions
+        .iter()
+        .map(|function| pattern.matches_function(&function.name))
+        .collect();
     let mut cost = Cost::default();
     run.stacks.for_each(|stack| {
         if stack
@@ -154,54 +193,107 @@ fn total_cost(run: &Selection<'_>, pattern: &Pattern) -> Observation {
 /// Of the sampled events that the runs would show by default, the first that all of them recorded.
 pub fn shared_event(sides: [&[Selection<'_>]; 2]) -> Option<String> {
     let all = || sides.into_iter().flatten();
-    let is_shared = |event: &&Event| all().all(|run| run.profile.events.iter().any(|its| its.name == event.name));
-    let chosen = all().map(Selection::chosen).filter(|event| event.rate != Rate::Measured).find(is_shared)?;
-    all().any(|run| run.chosen().name != chosen.name).then(|| chosen.name.clone())
+    let is_shared = |event: &&Event| {
+        all().all(|run| run.profile.events.iter().any(|its| its.name == event.name))
+    };
+    let chosen = all()
+        .map(Selection::chosen)
+        .filter(|event| event.rate != Rate::Measured)
+        .find(is_shared)?;
+    all()
+        .any(|run| run.chosen().name != chosen.name)
+        .then(|| chosen.name.clone())
 }
 
 /// Each side has at least one run.
 pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Result<Comparison> {
     let all = || sides.into_iter().flatten();
     let event = &sides[0][0].chosen().name;
-    if let Some(other) = all().map(|run| &run.chosen().name).find(|name| *name != event) {
+    if let Some(other) = all()
+        .map(|run| &run.chosen().name)
+        .find(|name| *name != event)
+    {
         bail!(
-            "the recordings are of unlike events, {} and {}\nhint: record both with the same --event",
+            "the recordings are of unlike events, {} and {}\nhint: record both with the same \
+             --event",
             printable(event),
             printable(other)
         );
     }
-    if function.is_some() && all().any(|run| run.profile.recordings[0].run.stacks == StackMode::None) {
-        bail!("--function includes callees, and a recording has no stacks\nhint: record it without `--stacks none`");
+    if function.is_some()
+        && all().any(|run| run.profile.recordings[0].run.stacks == StackMode::None)
+    {
+        bail!(
+            "--function includes callees, and a recording has no stacks\nhint: record it without \
+             `--stacks none`"
+        );
     }
     let renamed = renames(sides);
-    let costs = sides.map(|runs| runs.iter().map(|run| self_costs(run, &renamed)).collect::<Vec<_>>());
+    let costs = sides.map(|runs| {
+        runs.iter()
+            .map(|run| self_costs(run, &renamed))
+            .collect::<Vec<_>>()
+    });
     let keys: BTreeSet<_> = costs.iter().flatten().flat_map(BTreeMap::keys).collect();
     let observe = |key: &Key| {
-        costs
-            .each_ref()
-            .map(|runs| runs.iter().map(|run| run.get(key).copied().unwrap_or_default()).collect::<Vec<_>>())
+        costs.each_ref().map(|runs| {
+            runs.iter()
+                .map(|run| run.get(key).copied().unwrap_or_default())
+                .collect::<Vec<_>>()
+        })
     };
-    let observed: Vec<_> = keys.into_iter().map(|key| (key.clone(), observe(key))).collect();
+    let observed: Vec<_> = keys
+        .into_iter()
+        .map(|key| (key.clone(), observe(key)))
+        .collect();
     let testable = observed
         .iter()
         .filter(|(_, sides)| sides.iter().flatten().map(|run| run.samples).sum::<f64>() >= TESTABLE)
         .count();
     let (whole_risk, risk) = risks(testable);
-    let [old, new] = sides.map(|runs| runs.iter().map(|run| run.profile.started()).collect::<Vec<_>>());
+    let [old, new] = sides.map(|runs| {
+        runs.iter()
+            .map(|run| run.profile.started())
+            .collect::<Vec<_>>()
+    });
     let order = Order::of(&old, &new);
-    let counts = sides.map(|runs| runs.iter().map(|run| call_counts(run, &renamed)).collect::<Vec<_>>());
+    let counts = sides.map(|runs| {
+        runs.iter()
+            .map(|run| call_counts(run, &renamed))
+            .collect::<Vec<_>>()
+    });
     let call_change = |(key, observed): &(Key, [Vec<Observation>; 2])| {
-        let [old, new] =
-            counts.each_ref().map(|runs| runs.iter().map(|run| run.get(key).copied()).collect::<Option<Vec<_>>>());
+        let [old, new] = counts.each_ref().map(|runs| {
+            runs.iter()
+                .map(|run| run.get(key).copied())
+                .collect::<Option<Vec<_>>>()
+        });
         let counts = [old?, new?];
-        let per_call = |(run, calls): (&Observation, &f64)| Observation { weight: run.weight / calls, ..*run };
-        let [old, new] = [0, 1].map(|side| observed[side].iter().zip(&counts[side]).map(per_call).collect::<Vec<_>>());
+        let per_call = |(run, calls): (&Observation, &f64)| Observation {
+            weight: run.weight / calls,
+            ..*run
+        };
+        let [old, new] = [0, 1].map(|side| {
+            observed[side]
+                .iter()
+                .zip(&counts[side])
+                .map(per_call)
+                .collect::<Vec<_>>()
+        });
         let means = counts.map(|runs| runs.iter().sum::<f64>() / runs.len() as f64);
-        Some((key.clone(), CallChange { means, each: estimate(&old, &new, risk, order) }))
+        Some((
+            key.clone(),
+            CallChange {
+                means,
+                each: estimate(&old, &new, risk, order),
+            },
+        ))
     };
     let calls = observed.iter().filter_map(call_change).collect();
-    let mut rows: Vec<_> =
-        observed.into_iter().map(|(key, [old, new])| (key, estimate(&old, &new, risk, order))).collect();
+    let mut rows: Vec<_> = observed
+        .into_iter()
+        .map(|(key, [old, new])| (key, estimate(&old, &new, risk, order)))
+        .collect();
     rows.sort_by(|(_, a), (_, b)| {
         (a.verdict == Verdict::Same)
             .cmp(&(b.verdict == Verdict::Same))
@@ -211,31 +303,67 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
         let [old, new] = sides.map(|runs| runs.iter().map(cost).collect::<Vec<_>>());
         estimate(&old, &new, whole_risk, order)
     };
-    let subject = function.map(|pattern| (pattern.to_string(), of_all(&|run| total_cost(run, pattern), order)));
-    if let Some(pattern) = function.filter(|_| subject.as_ref().is_some_and(|(_, it)| it.old + it.new == 0.0)) {
-        let names = all().flat_map(|run| &run.profile.functions).map(|function| function.name.clone()).collect();
-        bail!("no function with samples matches `{pattern}`\nhint: there is: {}", nearest(pattern, names));
+    let subject = function.map(|pattern| {
+        (
+            pattern.to_string(),
+            of_all(&|run| total_cost(run, pattern), order),
+        )
+    });
+    if let Some(pattern) = function.filter(|_| {
+        subject
+            .as_ref()
+            .is_some_and(|(_, it)| it.old + it.new == 0.0)
+    }) {
+        let names = all()
+            .flat_map(|run| &run.profile.functions)
+            .map(|function| function.name.clone())
+            .collect();
+        bail!(
+            "no function with samples matches `{pattern}`\nhint: there is: {}",
+            nearest(pattern, names)
+        );
     }
     let mut advice = Vec::new();
     if sides.iter().all(|runs| runs.len() == 1) {
-        advice.push(Advice::Note("with one run a side, the intervals cover sampling error only; `record --repeat 5` adds the variation between runs".to_owned()));
+        advice.push(Advice::Note(
+            "with one run a side, the intervals cover sampling error only; `record --repeat 5` \
+             adds the variation between runs"
+                .to_owned(),
+        ));
     }
-    let [whole, if_in_turns] = [order, Order::InTurns].map(|order| of_all(&|run| observation(run, run.total()), order));
+    let [whole, if_in_turns] =
+        [order, Order::InTurns].map(|order| of_all(&|run| observation(run, run.total()), order));
     if whole.verdict != if_in_turns.verdict {
-        advice.push(Advice::Note("the runs vary enough that a drift in the machine's speed could explain the change; to tell, record old and new in turns, a file each, and give them to --old and --new".to_owned()));
+        advice.push(Advice::Note(
+            "the runs vary enough that a drift in the machine's speed could explain the change; \
+             to tell, record old and new in turns, a file each, and give them to --old and --new"
+                .to_owned(),
+        ));
     }
     let has_kernel = |run: &Selection<'_>| !run.profile.recordings[0].run.kernel_refused;
-    if all().any(|run| !run.calls.recorded.is_empty()) && all().any(|run| run.calls.recorded.is_empty()) {
+    if all().any(|run| !run.calls.recorded.is_empty())
+        && all().any(|run| run.calls.recorded.is_empty())
+    {
         advice.push(Advice::Warning(
-            "only some of the recordings pay for counting calls; make them all with --calls, or none".to_owned(),
+            "only some of the recordings pay for counting calls; make them all with --calls, or \
+             none"
+                .to_owned(),
         ));
     }
     if all().any(has_kernel) && !all().all(has_kernel) {
         advice.push(Advice::Warning(
-            "only some of the recordings include time in the kernel; make them all as the same user".to_owned(),
+            "only some of the recordings include time in the kernel; make them all as the same \
+             user"
+                .to_owned(),
         ));
     }
-    Ok(Comparison { whole, subject, rows, calls, advice })
+    Ok(Comparison {
+        whole,
+        subject,
+        rows,
+        calls,
+        advice,
+    })
 }
 
 fn verdict(estimate: &Estimate) -> &'static str {
@@ -247,45 +375,79 @@ fn verdict(estimate: &Estimate) -> &'static str {
 }
 
 fn change(estimate: &Estimate) -> String {
-    let absent = if estimate.new > 0.0 { "new" } else { "no samples" };
-    estimate.change.map_or(absent.to_owned(), |[change, ..]| format!("{change:+.1}%"))
+    let absent = if estimate.new > 0.0 {
+        "new"
+    } else {
+        "no samples"
+    };
+    estimate
+        .change
+        .map_or(absent.to_owned(), |[change, ..]| format!("{change:+.1}%"))
 }
 
 fn interval(estimate: &Estimate) -> Option<String> {
     estimate.change.map(|[_, low, high]| {
-        if high > 9999.0 { format!("{low:+.0}% or more") } else { format!("{low:+.1}% to {high:+.1}%") }
+        if high > 9999.0 {
+            format!("{low:+.0}% or more")
+        } else {
+            format!("{low:+.1}% to {high:+.1}%")
+        }
     })
 }
 
 impl Comparison {
-    /// Whether the function, or without one the whole program, is surely slower by more than `percent`.
+    /// Whether the function, or without one the whole program, is surely slower by more than
+    /// `percent`.
     pub fn is_slower_than(&self, percent: f64) -> bool {
-        let estimate = self.subject.as_ref().map_or(&self.whole, |(_, estimate)| estimate);
-        estimate.verdict == Verdict::Slower && estimate.change.is_none_or(|[_, low, _]| low > percent)
+        let estimate = self
+            .subject
+            .as_ref()
+            .map_or(&self.whole, |(_, estimate)| estimate);
+        estimate.verdict == Verdict::Slower
+            && estimate.change.is_none_or(|[_, low, _]| low > percent)
     }
 
     pub fn report(&self, sides: [&[Selection<'_>]; 2], shape: &Shape) -> Report {
         let event = sides[0][0].chosen();
-        let part = |(_, estimate): &(Key, Estimate), at: usize| estimate.change.map(|change| change[at]);
+        let part =
+            |(_, estimate): &(Key, Estimate), at: usize| estimate.change.map(|change| change[at]);
         let table = Builder::new("Self cost of each function, in one run", &self.rows, shape)
             .column("Verdict", Style::Plain, |(_, estimate)| verdict(estimate))
             .column("Change", Style::Id, |(_, estimate)| change(estimate))
-            .column("95% interval", Style::Id, |(_, estimate)| interval(estimate))
+            .column("95% interval", Style::Id, |(_, estimate)| {
+                interval(estimate)
+            })
             .field("function", |((_, name), _)| name)
             .field("module", |((module, _), _)| module)
-            .both("old_weight", "Old", Style::Weight(event.unit), |(_, estimate)| estimate.old.round() as u64)
-            .both("new_weight", "New", Style::Weight(event.unit), |(_, estimate)| estimate.new.round() as u64)
+            .both(
+                "old_weight",
+                "Old",
+                Style::Weight(event.unit),
+                |(_, estimate)| estimate.old.round() as u64,
+            )
+            .both(
+                "new_weight",
+                "New",
+                Style::Weight(event.unit),
+                |(_, estimate)| estimate.new.round() as u64,
+            )
             .field("change_percent", |row| part(row, 0))
             .field("low", |row| part(row, 1))
             .field("high", |row| part(row, 2))
             .field("verdict", |(_, estimate)| verdict(estimate))
             .both("old_calls", "Old calls", Style::Exact, |(key, _)| {
-                self.calls.get(key).map(|calls| calls.means[0].round() as u64)
+                self.calls
+                    .get(key)
+                    .map(|calls| calls.means[0].round() as u64)
             })
             .both("new_calls", "New calls", Style::Exact, |(key, _)| {
-                self.calls.get(key).map(|calls| calls.means[1].round() as u64)
+                self.calls
+                    .get(key)
+                    .map(|calls| calls.means[1].round() as u64)
             })
-            .both("cause", "Cause", Style::Plain, |(key, estimate)| self.calls.get(key)?.cause(estimate.verdict))
+            .both("cause", "Cause", Style::Plain, |(key, estimate)| {
+                self.calls.get(key)?.cause(estimate.verdict)
+            })
             .column("Function", Style::Name, |((_, name), _)| name)
             .column("Module", Style::Aside, |((module, _), _)| module);
         let mut report = Report::plain("diff", table.finish());
@@ -296,22 +458,41 @@ impl Comparison {
         };
         report.set("event", json!(event.name));
         report.set("unit", json!(unit_name(event.unit)));
-        report.set("runs", json!({ "old": sides[0].len(), "new": sides[1].len() }));
+        report.set(
+            "runs",
+            json!({ "old": sides[0].len(), "new": sides[1].len() }),
+        );
         report.set("total", as_json(&self.whole));
-        report.set("function", json!(self.subject.as_ref().map(|(_, estimate)| as_json(estimate))));
+        report.set(
+            "function",
+            json!(self.subject.as_ref().map(|(_, estimate)| as_json(estimate))),
+        );
         let in_words = |estimate: &Estimate| {
-            let [old, new] = [estimate.old, estimate.new].map(|weight| show_weight(weight as u64, event.unit));
-            let interval = interval(estimate).map_or(String::new(), |interval| format!(" (95% interval {interval})"));
-            format!("{}: {}{interval}, from {old} to {new}", verdict(estimate), change(estimate))
+            let [old, new] =
+                [estimate.old, estimate.new].map(|weight| show_weight(weight as u64, event.unit));
+            let interval = interval(estimate).map_or(String::new(), |interval| {
+                format!(" (95% interval {interval})")
+            });
+            format!(
+                "{}: {}{interval}, from {old} to {new}",
+                verdict(estimate),
+                change(estimate)
+            )
         };
         let [old, new] = sides.map(|runs| counted(runs.len() as u64, "run"));
         report.facts = vec![("Program", in_words(&self.whole))];
-        report.facts.extend(
-            self.subject
-                .iter()
-                .map(|(name, estimate)| ("Function", format!("{name} with its callees is {}", in_words(estimate)))),
-        );
-        report.facts.push(("Compared", format!("{} of {old} before and {new} after", printable(&event.name))));
+        report
+            .facts
+            .extend(self.subject.iter().map(|(name, estimate)| {
+                (
+                    "Function",
+                    format!("{name} with its callees is {}", in_words(estimate)),
+                )
+            }));
+        report.facts.push((
+            "Compared",
+            format!("{} of {old} before and {new} after", printable(&event.name)),
+        ));
         report
     }
 }
@@ -323,7 +504,16 @@ mod tests {
     #[test]
     fn only_cargos_hash_is_removed() {
         let bare = |name: &str| without_hash(&name.into()).to_string();
-        assert_eq!([bare("my-app-0123456789abcdef"), bare("libstd-0123456789abcdef.so")], ["my-app", "libstd.so"]);
-        assert_eq!([bare("ld-linux-x86-64.so.2"), bare("my-app")], ["ld-linux-x86-64.so.2", "my-app"]);
+        assert_eq!(
+            [
+                bare("my-app-0123456789abcdef"),
+                bare("libstd-0123456789abcdef.so")
+            ],
+            ["my-app", "libstd.so"]
+        );
+        assert_eq!(
+            [bare("ld-linux-x86-64.so.2"), bare("my-app")],
+            ["ld-linux-x86-64.so.2", "my-app"]
+        );
     }
 }

@@ -11,15 +11,29 @@ pub struct Object<'a> {
     is_empty: bool,
 }
 
-pub fn object(output: &mut dyn Write, fill: impl FnOnce(&mut Object<'_>) -> io::Result<()>) -> io::Result<()> {
+pub fn object(
+    output: &mut dyn Write,
+    fill: impl FnOnce(&mut Object<'_>) -> io::Result<()>,
+) -> io::Result<()> {
     output.write_all(b"{")?;
-    fill(&mut Object { output, is_empty: true })?;
+    fill(&mut Object {
+        output,
+        is_empty: true,
+    })?;
     output.write_all(b"}")
 }
 
 impl Object<'_> {
     fn name(&mut self, name: &str) -> io::Result<&mut dyn Write> {
-        write!(self.output, "{}\"{name}\":", if std::mem::take(&mut self.is_empty) { "" } else { "," })?;
+        write!(
+            self.output,
+            "{}\"{name}\":",
+            if std::mem::take(&mut self.is_empty) {
+                ""
+            } else {
+                ","
+            }
+        )?;
         Ok(self.output)
     }
 
@@ -29,10 +43,18 @@ impl Object<'_> {
 
     /// Those of a JSON object.
     pub fn fields(&mut self, values: serde_json::Value) -> io::Result<()> {
-        values.as_object().into_iter().flatten().try_for_each(|(name, value)| self.field(name, value))
+        values
+            .as_object()
+            .into_iter()
+            .flatten()
+            .try_for_each(|(name, value)| self.field(name, value))
     }
 
-    pub fn object(&mut self, name: &str, fill: impl FnOnce(&mut Object<'_>) -> io::Result<()>) -> io::Result<()> {
+    pub fn object(
+        &mut self,
+        name: &str,
+        fill: impl FnOnce(&mut Object<'_>) -> io::Result<()>,
+    ) -> io::Result<()> {
         object(self.name(name)?, fill)
     }
 

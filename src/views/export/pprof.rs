@@ -14,7 +14,8 @@ use crate::views::table::unit_name;
 
 const CPU: &str = "cpu";
 
-/// The samples are written one at a time, as the field with this tag, ahead of the rest of the message.
+/// The samples are written one at a time, as the field with this tag, ahead of the rest of the
+/// message.
 const SAMPLE_TAG: u32 = 2;
 
 #[derive(Message)]
@@ -43,7 +44,8 @@ struct Profile {
     default_sample_type: u64,
 }
 
-/// Here and below, text is a position in the table of strings. On the wire, `uint64` is `int64` without negatives.
+/// Here and below, text is a position in the table of strings. On the wire, `uint64` is `int64`
+/// without negatives.
 #[derive(Message)]
 struct ValueType {
     #[prost(uint64)]
@@ -133,7 +135,10 @@ impl Strings {
     }
 
     fn value_type(&mut self, name: &str, unit: Unit) -> ValueType {
-        ValueType { name: self.add(Text::from(name)), unit: self.add(unit_name(unit)) }
+        ValueType {
+            name: self.add(Text::from(name)),
+            unit: self.add(unit_name(unit)),
+        }
     }
 }
 
@@ -142,12 +147,17 @@ fn id<T: std::hash::Hash + Eq>(set: &mut IndexSet<T>, item: T) -> u64 {
     set.insert_full(item).0 as u64 + 1
 }
 
-/// The first value of each sample is its number of whole samples of the chosen event. The events' weights follow, and
-/// then the CPU time, by whose name Pyroscope and Parca know a CPU profile.
-pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {
+/// The first value of each sample is its number of whole samples of the chosen event. The events'
+/// weights follow, and then the CPU time, by whose name Pyroscope and Parca know a CPU profile.
+pub fn pprof(
+    selection: &Selection<'_>,
+    as_samples: bool,
+    output: &mut dyn Write,
+) -> io::Result<()> {
     let (profile, chosen) = (selection.profile, selection.chosen());
     let (mut strings, mut items) = (Strings([String::new()].into()), IndexSet::new());
-    let clock = CpuClock::best(selection).filter(|_| profile.events.iter().all(|event| event.name != CPU));
+    let clock =
+        CpuClock::best(selection).filter(|_| profile.events.iter().all(|event| event.name != CPU));
     write_samples(selection, clock, &mut items, &mut strings, output)?;
     let (mut modules, mut functions) = (modules(selection), IndexSet::new());
     let location = |(&item, number): (&Item, u64)| {
@@ -160,12 +170,22 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
             id: number,
             mapping: frame.map_or(0, |frame| id(&mut modules, frame.module)),
             address: frame.map_or(0, |frame| frame.address),
-            lines: selection.stacks.steps.of(item).iter().rev().map(line).collect(),
+            lines: selection
+                .stacks
+                .steps
+                .of(item)
+                .iter()
+                .rev()
+                .map(line)
+                .collect(),
         }
     };
     let locations: Vec<_> = items.iter().zip(1..).map(location).collect();
-    let mut mappings: Vec<_> =
-        modules.iter().zip(1..).map(|(&module, id)| mapping(selection, module, id, &mut strings)).collect();
+    let mut mappings: Vec<_> = modules
+        .iter()
+        .zip(1..)
+        .map(|(&module, id)| mapping(selection, module, id, &mut strings))
+        .collect();
     for location in locations.iter().filter(|location| location.mapping > 0) {
         let limit = &mut mappings[location.mapping as usize - 1].limit;
         *limit = location.address.saturating_add(1).max(*limit);
@@ -174,23 +194,44 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
         id,
         name: strings.add(selection.name(function)),
         file: file.map_or(0, |file| strings.add(&profile.files[file.index()].path)),
-        start_line: selection.function(function).filter(|it| it.file == file).map_or(0, |it| it.line.into()),
+        start_line: selection
+            .function(function)
+            .filter(|it| it.file == file)
+            .map_or(0, |it| it.line.into()),
     };
     let functions = functions.iter().zip(1..).map(function).collect();
-    let types =
-        [("samples", Unit::Count)].into_iter().chain(profile.events.iter().map(|event| (&*event.name, event.unit)));
+    let types = [("samples", Unit::Count)].into_iter().chain(
+        profile
+            .events
+            .iter()
+            .map(|event| (&*event.name, event.unit)),
+    );
     let types = types.chain(clock.map(|_| (CPU, Unit::Nanoseconds)));
-    let (period_type, period) = match (clock.filter(|clock| clock.event == selection.event), period(chosen, selection))
-    {
-        (Some(clock), period) => (strings.value_type(CPU, Unit::Nanoseconds), clock.time(period)),
+    let (period_type, period) = match (
+        clock.filter(|clock| clock.event == selection.event),
+        period(chosen, selection),
+    ) {
+        (Some(clock), period) => (
+            strings.value_type(CPU, Unit::Nanoseconds),
+            clock.time(period),
+        ),
         (None, period) => (strings.value_type(&chosen.name, chosen.unit), period),
     };
     let message = Profile {
-        sample_types: types.map(|(name, unit)| strings.value_type(name, unit)).collect(),
+        sample_types: types
+            .map(|(name, unit)| strings.value_type(name, unit))
+            .collect(),
         period_type: Some(period_type),
         period,
-        comments: vec![strings.add(&profile.recordings[0].run.target), strings.add(quality::verdict(selection))],
-        default_sample_type: strings.add(Text::from(if as_samples { "samples" } else { &chosen.name })),
+        comments: vec![
+            strings.add(&profile.recordings[0].run.target),
+            strings.add(quality::verdict(selection)),
+        ],
+        default_sample_type: strings.add(Text::from(if as_samples {
+            "samples"
+        } else {
+            &chosen.name
+        })),
         started: profile.started(),
         elapsed: profile.elapsed(),
         mappings,
@@ -204,7 +245,11 @@ pub fn pprof(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write
 fn period(event: &Event, selection: &Selection<'_>) -> u64 {
     match event.rate {
         Rate::Period(period) => period,
-        _ => selection.total().weight.checked_div(selection.total().whole_samples()).unwrap_or(1),
+        _ => selection
+            .total()
+            .weight
+            .checked_div(selection.total().whole_samples())
+            .unwrap_or(1),
     }
 }
 
@@ -219,12 +264,24 @@ fn write_samples(
     let mut sample = |same: &[(Key, Cost)]| {
         let (key, mut values) = (same[0].0, vec![0; 1 + profile.events.len()]);
         for (key, cost) in same {
-            values[0] += if key.event == selection.event { cost.whole_samples() } else { 0 };
+            values[0] += if key.event == selection.event {
+                cost.whole_samples()
+            } else {
+                0
+            };
             values[1 + usize::from(key.event)] = cost.weight.min(i64::MAX as u64);
         }
-        values.extend(clock.map(|clock| clock.time(values[1 + usize::from(clock.event)]).min(i64::MAX as u64)));
-        let (thread, process) = (&profile.threads[key.thread.index()], profile.process_of(key.thread));
-        // Only text can be matched by `-tagfocus` everywhere, and kept as a label by the continuous profilers.
+        values.extend(clock.map(|clock| {
+            clock
+                .time(values[1 + usize::from(clock.event)])
+                .min(i64::MAX as u64)
+        }));
+        let (thread, process) = (
+            &profile.threads[key.thread.index()],
+            profile.process_of(key.thread),
+        );
+        // Only text can be matched by `-tagfocus` everywhere, and kept as a label by the continuous
+        // profilers.
         let mut labels = vec![
             ("pid", process.pid.to_string()),
             ("process", process.name.to_string()),
@@ -233,7 +290,12 @@ fn write_samples(
         ];
         if let Some(cause) = key.cause.map(|cause| &profile.causes[cause.index()]) {
             labels.push(("wait", cause.kind.name().to_owned()));
-            labels.extend(cause.object.as_ref().map(|object| ("object", object.to_string())));
+            labels.extend(
+                cause
+                    .object
+                    .as_ref()
+                    .map(|object| ("object", object.to_string())),
+            );
         }
         let shown = selection
             .stacks
@@ -244,7 +306,10 @@ fn write_samples(
             locations: shown.rev().map(|item| id(items, item)).collect(),
             labels: labels
                 .into_iter()
-                .map(|(key, text)| Label { key: strings.add(key), text: strings.add(text) })
+                .map(|(key, text)| Label {
+                    key: strings.add(key),
+                    text: strings.add(text),
+                })
                 .collect(),
             values,
         }
@@ -252,7 +317,9 @@ fn write_samples(
     let mut entries = selection.stacks.entries().to_vec();
     entries.sort_by_key(|(key, _)| (key.stack, key.thread, key.cause));
     let mut bytes = Vec::new();
-    for same in entries.chunk_by(|(a, _), (b, _)| (a.stack, a.thread, a.cause) == (b.stack, b.thread, b.cause)) {
+    for same in entries
+        .chunk_by(|(a, _), (b, _)| (a.stack, a.thread, a.cause) == (b.stack, b.thread, b.cause))
+    {
         bytes.clear();
         prost::encoding::message::encode(SAMPLE_TAG, &sample(same), &mut bytes);
         output.write_all(&bytes)?;
@@ -264,24 +331,42 @@ fn write_samples(
 fn modules(selection: &Selection<'_>) -> IndexSet<ModuleId> {
     let profile = selection.profile;
     let mut weights = vec![0_u64; profile.processes.len()];
-    for (key, cost) in selection.stacks.entries().iter().filter(|(key, _)| key.event == selection.event) {
+    for (key, cost) in selection
+        .stacks
+        .entries()
+        .iter()
+        .filter(|(key, _)| key.event == selection.event)
+    {
         let weight = &mut weights[profile.threads[key.thread.index()].process.index()];
         *weight = weight.saturating_add(cost.weight);
     }
-    let busiest = std::iter::zip(weights, &profile.processes).max_by_key(|(weight, _)| *weight).map(|(_, it)| &it.name);
-    let programs = profile.modules.iter().enumerate().filter(|(_, it)| it.kind == ModuleKind::File && !it.is_library());
+    let busiest = std::iter::zip(weights, &profile.processes)
+        .max_by_key(|(weight, _)| *weight)
+        .map(|(_, it)| &it.name);
+    let programs = profile
+        .modules
+        .iter()
+        .enumerate()
+        .filter(|(_, it)| it.kind == ModuleKind::File && !it.is_library());
     let main = programs.min_by_key(|(_, module)| Some(&module.name()) != busiest);
-    main.map(|(index, _)| ModuleId::new(index)).into_iter().collect()
+    main.map(|(index, _)| ModuleId::new(index))
+        .into_iter()
+        .collect()
 }
 
-/// It starts at 0, because the addresses are link-time ones. Claiming every kind of name keeps pprof from looking again.
+/// It starts at 0, because the addresses are link-time ones. Claiming every kind of name keeps
+/// pprof from looking again.
 fn mapping(selection: &Selection<'_>, module: ModuleId, id: u64, strings: &mut Strings) -> Mapping {
     let module = selection.module(module);
     Mapping {
         id,
         limit: 1,
         path: strings.add(&module.path),
-        build_id: if module.kind == ModuleKind::Kernel { 0 } else { strings.add(hex(&module.build_id)) },
+        build_id: if module.kind == ModuleKind::Kernel {
+            0
+        } else {
+            strings.add(hex(&module.build_id))
+        },
         has_functions: true,
         has_files: true,
         has_lines: true,

@@ -1,4 +1,5 @@
-//! speedscope's JSON, as its `file-format-schema.json` defines it: a profile for each thread, with the samples in order.
+//! speedscope's JSON, as its `file-format-schema.json` defines it: a profile for each thread, with
+//! the samples in order.
 
 use std::io::{self, Write};
 
@@ -23,7 +24,11 @@ struct Frame {
     line: Option<u32>,
 }
 
-pub fn speedscope(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {
+pub fn speedscope(
+    selection: &Selection<'_>,
+    as_samples: bool,
+    output: &mut dyn Write,
+) -> io::Result<()> {
     let (threads, mut functions) = (by_thread(selection)?, Functions::default());
     json::object(output, |file| {
         file.fields(json!({
@@ -32,9 +37,20 @@ pub fn speedscope(selection: &Selection<'_>, as_samples: bool, output: &mut dyn 
             "exporter": concat!("sampler@", env!("CARGO_PKG_VERSION")),
         }))?;
         file.list_with("profiles", threads.iter(), |(thread, timeline), output| {
-            json::object(output, |object| profile(selection, *thread, timeline, as_samples, &mut functions, object))
+            json::object(output, |object| {
+                profile(
+                    selection,
+                    *thread,
+                    timeline,
+                    as_samples,
+                    &mut functions,
+                    object,
+                )
+            })
         })?;
-        file.object("shared", |shared| shared.list("frames", functions.iter().map(|&id| frame(selection, id))))
+        file.object("shared", |shared| {
+            shared.list("frames", functions.iter().map(|&id| frame(selection, id)))
+        })
     })?;
     writeln!(output)
 }
@@ -47,8 +63,15 @@ fn profile(
     functions: &mut Functions,
     object: &mut Object<'_>,
 ) -> io::Result<()> {
-    let (thread, process) = (&selection.profile.threads[id.index()], selection.profile.process_of(id));
-    let weights = || timeline.iter().map(|moment| if as_samples { 1 } else { moment.weight });
+    let (thread, process) = (
+        &selection.profile.threads[id.index()],
+        selection.profile.process_of(id),
+    );
+    let weights = || {
+        timeline
+            .iter()
+            .map(|moment| if as_samples { 1 } else { moment.weight })
+    };
     let is_time = !as_samples && selection.chosen().unit == Unit::Nanoseconds;
     object.fields(json!({
         "type": "sampled",
@@ -58,7 +81,11 @@ fn profile(
         "endValue": weights().fold(0, u64::saturating_add),
     }))?;
     let stack = |Moment { stack, cause, .. }| {
-        let steps = selection.stacks.items(stack, cause).into_iter().flat_map(|item| selection.stacks.steps.of(item));
+        let steps = selection
+            .stacks
+            .items(stack, cause)
+            .into_iter()
+            .flat_map(|item| selection.stacks.steps.of(item));
         Vec::from_iter(steps.map(|step| functions.insert_full(step.function).0))
     };
     object.list("samples", timeline.iter().map(stack))?;
@@ -67,10 +94,16 @@ fn profile(
 
 fn frame(selection: &Selection<'_>, id: FunctionId) -> Frame {
     let function = selection.function(id);
-    let file = function.and_then(|function| function.file).map(|file| &selection.profile.files[file.index()].path);
+    let file = function
+        .and_then(|function| function.file)
+        .map(|file| &selection.profile.files[file.index()].path);
     Frame {
         name: selection.name(id).to_string(),
-        file: file.or_else(|| Some(&selection.module(function?.module).path)).map(ToString::to_string),
-        line: function.map(|function| function.line).filter(|&line| line > 0),
+        file: file
+            .or_else(|| Some(&selection.module(function?.module).path))
+            .map(ToString::to_string),
+        line: function
+            .map(|function| function.line)
+            .filter(|&line| line > 0),
     }
 }

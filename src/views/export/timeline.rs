@@ -28,19 +28,34 @@ pub struct Timeline {
 }
 
 impl Timeline {
-    fn push(&mut self, Moment { time, weight, stack, cause }: Moment) {
+    fn push(
+        &mut self,
+        Moment {
+            time,
+            weight,
+            stack,
+            cause,
+        }: Moment,
+    ) {
         let cause = cause.map_or(0, |cause| u64::from(cause.0) + 1);
-        for number in [time.wrapping_sub(self.latest), weight, stack.0.into(), cause] {
+        for number in [
+            time.wrapping_sub(self.latest),
+            weight,
+            stack.0.into(),
+            cause,
+        ] {
             encode_varint(number, &mut self.bytes);
         }
         self.is_out_of_order |= time < self.latest;
-        (self.latest, self.count, self.weight) = (time, self.count + 1, self.weight + u128::from(weight));
+        (self.latest, self.count, self.weight) =
+            (time, self.count + 1, self.weight + u128::from(weight));
     }
 
     pub fn iter(&self) -> impl Iterator<Item = Moment> {
         let (mut rest, mut time) = (self.bytes.as_slice(), 0_u64);
         (0..self.count).map(move |_| {
-            let [delay, weight, stack, cause] = [(); 4].map(|()| decode_varint(&mut rest).unwrap_or_default());
+            let [delay, weight, stack, cause] =
+                [(); 4].map(|()| decode_varint(&mut rest).unwrap_or_default());
             time = time.wrapping_add(delay);
             Moment {
                 time,
@@ -65,14 +80,21 @@ pub fn by_thread(selection: &Selection<'_>) -> io::Result<Vec<(ThreadId, Timelin
     let mut threads: Vec<_> = (0..selection.profile.threads.len()).map(empty).collect();
     let read = selection.for_each_sample(|sample| {
         if sample.event == selection.event {
-            let moment =
-                Moment { time: sample.time, weight: sample.weight, stack: sample.stack, cause: sample.cause() };
+            let moment = Moment {
+                time: sample.time,
+                weight: sample.weight,
+                stack: sample.stack,
+                cause: sample.cause(),
+            };
             threads[sample.thread.index()].1.push(moment);
         }
     });
     read.map_err(io::Error::other)?;
     threads.retain(|(_, timeline)| timeline.count > 0);
-    for (_, timeline) in threads.iter_mut().filter(|(_, timeline)| timeline.is_out_of_order) {
+    for (_, timeline) in threads
+        .iter_mut()
+        .filter(|(_, timeline)| timeline.is_out_of_order)
+    {
         *timeline = Timeline::sorted(timeline.iter());
     }
     threads.sort_by_key(|(_, timeline)| std::cmp::Reverse(timeline.weight));

@@ -19,7 +19,11 @@ use crate::units::{counted, show_nanoseconds};
 pub fn describe(profile: &Profile) -> Option<String> {
     let facts = Some(MarkFacts::of(profile)).filter(|facts| facts.count > 0)?;
     let cost = facts.cost.map(|cost| {
-        format!(", at {} each: {} in all", show_nanoseconds(cost), show_nanoseconds(cost.saturating_mul(facts.count)))
+        format!(
+            ", at {} each: {} in all",
+            show_nanoseconds(cost),
+            show_nanoseconds(cost.saturating_mul(facts.count))
+        )
     });
     Some(counted(facts.count, "marker") + &cost.unwrap_or_default())
 }
@@ -33,11 +37,17 @@ pub fn advise(profile: &Profile) -> impl Iterator<Item = Advice> {
     let facts = MarkFacts::of(profile);
     let dropped = (facts.dropped > 0).then(|| {
         format!(
-            "{} dropped because a buffer was full or damaged, so some spans are missing; mark less often",
+            "{} dropped because a buffer was full or damaged, so some spans are missing; mark \
+             less often",
             counted(facts.dropped, "marker")
         )
     });
-    facts.problems.iter().map(Text::to_string).chain(dropped).map(Advice::Warning)
+    facts
+        .problems
+        .iter()
+        .map(Text::to_string)
+        .chain(dropped)
+        .map(Advice::Warning)
 }
 
 /// A view of markers says what they cost, or how to get some.
@@ -46,9 +56,12 @@ fn report(view: &str, selection: &Selection<'_>, table: Table) -> Report {
     report.tables[0].title = title;
     report.set("markers", to_json(selection.profile));
     let none = || {
-        "none were recorded; they need sampler.h or the crate sampler-markers, and no low `ulimit -f` or `-v`"
+        "none were recorded; they need sampler.h or the crate sampler-markers, and no low `ulimit \
+         -f` or `-v`"
             .to_owned()
     };
-    report.facts.push(("Markers", describe(selection.profile).unwrap_or_else(none)));
+    report
+        .facts
+        .push(("Markers", describe(selection.profile).unwrap_or_else(none)));
     report
 }

@@ -27,9 +27,14 @@ struct Row {
 }
 
 fn rows(marked: &Marked) -> Vec<Row> {
-    let (mut rows, mut latest) = (Vec::<Row>::new(), vec![None::<usize>; marked.trace.stretches.len()]);
+    let (mut rows, mut latest) = (
+        Vec::<Row>::new(),
+        vec![None::<usize>; marked.trace.stretches.len()],
+    );
     for point in &marked.trace.points {
-        let before = latest[point.thread.index()].take().map(|index| &mut rows[index]);
+        let before = latest[point.thread.index()]
+            .take()
+            .map(|index| &mut rows[index]);
         if point.kind == MarkKind::Gap {
             continue;
         }
@@ -39,8 +44,14 @@ fn rows(marked: &Marked) -> Vec<Row> {
             (row.is_wait, row.section, row.section_elapsed)
         });
         let going_on = before.filter(|&(was_wait, ..)| point.kind == MarkKind::Point && !was_wait);
-        let (section, section_elapsed) = going_on.map_or((point.name, 0), |(_, section, so_far)| (section, so_far));
-        let (name, thread, time, is_wait) = (point.name, point.thread, point.time, point.kind == MarkKind::Wait);
+        let (section, section_elapsed) =
+            going_on.map_or((point.name, 0), |(_, section, so_far)| (section, so_far));
+        let (name, thread, time, is_wait) = (
+            point.name,
+            point.thread,
+            point.time,
+            point.kind == MarkKind::Wait,
+        );
         latest[thread.index()] = Some(rows.len());
         rows.push(Row {
             name,
@@ -62,14 +73,25 @@ fn summed(rows: Vec<Row>) -> Vec<Row> {
     let mut sections = IndexMap::<_, IndexMap<_, Row>>::new();
     for row in rows {
         let points = sections.entry((row.section, row.is_wait)).or_default();
-        let sum = points.entry(row.name).or_insert(Row { count: 0, elapsed: None, ..row });
+        let sum = points.entry(row.name).or_insert(Row {
+            count: 0,
+            elapsed: None,
+            ..row
+        });
         sum.count += 1;
-        sum.elapsed = sum.elapsed.into_iter().chain(row.elapsed).reduce(u64::saturating_add);
+        sum.elapsed = sum
+            .elapsed
+            .into_iter()
+            .chain(row.elapsed)
+            .reduce(u64::saturating_add);
     }
     let with_totals = |points: IndexMap<_, Row>| {
         points.into_values().scan(0_u64, |total, row| {
             *total = total.saturating_add(row.elapsed.unwrap_or(0));
-            Some(Row { section_elapsed: *total, ..row })
+            Some(Row {
+                section_elapsed: *total,
+                ..row
+            })
         })
     };
     sections.into_values().flat_map(with_totals).collect()
@@ -80,7 +102,10 @@ pub fn points(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report
     let (trace, mut rows) = (&marked.trace, rows(marked));
     rows.retain(|row| selection.filter.keeps_point(marked, row.thread, row.time));
     let [work, wait] = [false, true].map(|is_wait| {
-        rows.iter().filter(|row| row.is_wait == is_wait).filter_map(|row| row.elapsed).fold(0, u64::saturating_add)
+        rows.iter()
+            .filter(|row| row.is_wait == is_wait)
+            .filter_map(|row| row.elapsed)
+            .fold(0, u64::saturating_add)
     });
     let rows = if shape.sum { summed(rows) } else { rows };
     let has_threads = !shape.sum && rows.iter().any(|row| row.thread != rows[0].thread);
@@ -97,16 +122,26 @@ pub fn points(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report
         .column("Passes", Style::Exact, |row| shape.sum.then_some(row.count))
         .column("TID", Style::Id, |row| has_threads.then(|| tid(row)))
         .column("Work", TIME, |row| row.elapsed.filter(|_| !row.is_wait))
-        .column("Section", TIME, |row| (!row.is_wait && row.section_elapsed > 0).then_some(row.section_elapsed))
+        .column("Section", TIME, |row| {
+            (!row.is_wait && row.section_elapsed > 0).then_some(row.section_elapsed)
+        })
         .column("Waiting", TIME, |row| row.elapsed.filter(|_| row.is_wait))
         .column("Point", Style::Name, |row| {
-            Cell::Indented(if row.starts_section { "" } else { "  " }.to_owned(), trace.text(row.name).clone())
+            Cell::Indented(
+                if row.starts_section { "" } else { "  " }.to_owned(),
+                trace.text(row.name).clone(),
+            )
         });
     let mut report = super::report("points", selection, table.finish());
     report.set("work", json!(work));
     report.set("wait", json!(wait));
-    report
-        .facts
-        .push(("Time", format!("{} of work, and {} of waiting", show_nanoseconds(work), show_nanoseconds(wait))));
+    report.facts.push((
+        "Time",
+        format!(
+            "{} of work, and {} of waiting",
+            show_nanoseconds(work),
+            show_nanoseconds(wait)
+        ),
+    ));
     Ok(report)
 }

@@ -31,67 +31,125 @@ struct Row {
 
 impl Row {
     fn quantile(&self, percent: usize) -> Option<u64> {
-        self.durations.get((self.durations.len() * percent).div_ceil(100).saturating_sub(1)).copied()
+        self.durations
+            .get(
+                (self.durations.len() * percent)
+                    .div_ceil(100)
+                    .saturating_sub(1),
+            )
+            .copied()
     }
 }
 
-/// By span, with all that lies in it: the cost in the chosen event, and the time on a CPU if anything tells it.
-pub fn costs(selection: &Selection<'_>, marked: &Marked) -> anyhow::Result<(Vec<Cost>, Option<Vec<u64>>)> {
+/// By span, with all that lies in it: the cost in the chosen event, and the time on a CPU if
+/// anything tells it.
+pub fn costs(
+    selection: &Selection<'_>,
+    marked: &Marked,
+) -> anyhow::Result<(Vec<Cost>, Option<Vec<u64>>)> {
     let (trace, events) = (&marked.trace, &selection.profile.events);
     // Without `--wall` it is estimated from an event that ticks with time.
     let ticks = |event: &Event| {
-        event.unit == Unit::Nanoseconds || (event.name.starts_with("cycles") && matches!(event.rate, Rate::Hertz(_)))
+        event.unit == Unit::Nanoseconds
+            || (event.name.starts_with("cycles") && matches!(event.rate, Rate::Hertz(_)))
     };
-    let clock = Event::find_measured(events, Event::WALL).or(events.iter().position(ticks).map(|index| index as u16));
-    let (mut costs, mut on_cpu) = (vec![Cost::default(); trace.spans.len()], vec![Cost::default(); trace.spans.len()]);
+    let clock = Event::find_measured(events, Event::WALL)
+        .or(events.iter().position(ticks).map(|index| index as u16));
+    let (mut costs, mut on_cpu) = (
+        vec![Cost::default(); trace.spans.len()],
+        vec![Cost::default(); trace.spans.len()],
+    );
     selection.for_each_sample(|sample| {
-        if let Some(span) = trace.span_at(sample.thread, sample.time).filter(|_| sample.event == selection.event) {
-            costs[span] += Cost { samples: 1, weight: sample.weight, ..Cost::default() };
+        if let Some(span) = trace
+            .span_at(sample.thread, sample.time)
+            .filter(|_| sample.event == selection.event)
+        {
+            costs[span] += Cost {
+                samples: 1,
+                weight: sample.weight,
+                ..Cost::default()
+            };
         }
     })?;
     // Like its duration, this is of the whole span, whatever the filters keep of its samples.
     selection.profile.for_each_sample(0, 1, |sample| {
         let is_running = Some(sample.event) == clock && sample.wait.is_none();
-        if let Some(span) = trace.span_at(sample.thread, sample.time).filter(|_| is_running) {
+        if let Some(span) = trace
+            .span_at(sample.thread, sample.time)
+            .filter(|_| is_running)
+        {
             let weight = match events[usize::from(sample.event)] {
-                Event { unit: Unit::Count, rate: Rate::Hertz(frequency), .. } => 1_000_000_000 / frequency.max(1),
+                Event {
+                    unit: Unit::Count,
+                    rate: Rate::Hertz(frequency),
+                    ..
+                } => 1_000_000_000 / frequency.max(1),
                 _ => sample.weight,
             };
-            on_cpu[span] += Cost { weight, ..Cost::default() };
+            on_cpu[span] += Cost {
+                weight,
+                ..Cost::default()
+            };
         }
     })?;
     trace.accumulate(&mut costs);
     trace.accumulate(&mut on_cpu);
-    Ok((costs, clock.map(|_| on_cpu.iter().map(|cost| cost.weight).collect())))
+    Ok((
+        costs,
+        clock.map(|_| on_cpu.iter().map(|cost| cost.weight).collect()),
+    ))
 }
 
 pub fn spans(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
     let marked = selection.filter.marked()?;
-    let (trace, (costs, on_cpu), own) = (&marked.trace, costs(selection, marked)?, marked.trace.self_times());
-    let (mut by_name, mut path, mut open) =
-        (FxHashMap::<u32, Row>::default(), Vec::new(), vec![0_u32; trace.texts.len()]);
+    let (trace, (costs, on_cpu), own) = (
+        &marked.trace,
+        costs(selection, marked)?,
+        marked.trace.self_times(),
+    );
+    let (mut by_name, mut path, mut open) = (
+        FxHashMap::<u32, Row>::default(),
+        Vec::new(),
+        vec![0_u32; trace.texts.len()],
+    );
     let mut subjects = Vec::new();
     for (index, depth) in trace.preorder() {
         let span = &trace.spans[index];
-        path.drain(depth..).flatten().for_each(|name: u32| open[name as usize] -= 1);
-        let name = span.name.filter(|_| selection.filter.keeps_span(marked, index));
+        path.drain(depth..)
+            .flatten()
+            .for_each(|name: u32| open[name as usize] -= 1);
+        let name = span
+            .name
+            .filter(|_| selection.filter.keeps_span(marked, index));
         path.push(name);
         let Some(name) = name else { continue };
-        let row = by_name.entry(name).or_insert_with(|| Row { name, ..Row::default() });
-        (row.count, row.own, row.longest) =
-            (row.count + 1, row.own.saturating_add(own[index]), row.longest.max(span.duration()));
-        row.durations.extend(span.is_finished.then(|| span.duration()));
+        let row = by_name.entry(name).or_insert_with(|| Row {
+            name,
+            ..Row::default()
+        });
+        (row.count, row.own, row.longest) = (
+            row.count + 1,
+            row.own.saturating_add(own[index]),
+            row.longest.max(span.duration()),
+        );
+        row.durations
+            .extend(span.is_finished.then(|| span.duration()));
         if open[name as usize] == 0 {
             row.total = row.total.saturating_add(span.duration());
-            row.on_cpu = row.on_cpu.saturating_add(on_cpu.as_ref().map_or(0, |times| times[index]));
+            row.on_cpu = row
+                .on_cpu
+                .saturating_add(on_cpu.as_ref().map_or(0, |times| times[index]));
             row.cost += costs[index];
         }
         open[name as usize] += 1;
-        subjects
-            .extend((!marked.names.is_empty() && span.is_finished && marked.is_subject(span)).then(|| span.duration()));
+        subjects.extend(
+            (!marked.names.is_empty() && span.is_finished && marked.is_subject(span))
+                .then(|| span.duration()),
+        );
     }
     let mut rows: Vec<_> = by_name.into_values().collect();
-    rows.iter_mut().for_each(|row| row.durations.sort_unstable());
+    rows.iter_mut()
+        .for_each(|row| row.durations.sort_unstable());
     rows.sort_by_key(|row| (std::cmp::Reverse(row.total), row.name));
 
     let is_too_short = |row: &Row| {
@@ -115,13 +173,17 @@ pub fn spans(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report>
         .both("total", "Total", TIME, |row| row.total)
         .both("self", "Self", TIME, |row| row.own)
         .both("on_cpu", "On CPU", TIME, running)
-        .both("off_cpu", "Off CPU", TIME, |row| Some(row.total - running(row)?))
+        .both("off_cpu", "Off CPU", TIME, |row| {
+            Some(row.total - running(row)?)
+        })
         .both("p50", "p50", TIME, |row| row.quantile(50))
         .both("p99", "p99", TIME, |row| row.quantile(99))
         .both("max", "Longest", TIME, |row| row.longest)
         .field("samples", |row| row.cost.samples)
         .field("weight", |row| row.cost.weight)
-        .both("percent", "Samples", Style::Percent, |row| percent(row.cost.weight, selection.total().weight))
+        .both("percent", "Samples", Style::Percent, |row| {
+            percent(row.cost.weight, selection.total().weight)
+        })
         .field("too_short", is_too_short)
         .field("unfinished", unfinished)
         .column("Span", Style::Name, |row| trace.text(row.name))
@@ -140,21 +202,42 @@ fn add_histogram(report: &mut Report, durations: &[u64], shape: &Shape) {
         .chain((0..19).flat_map(|power| [1, 2, 5].map(|step| step * 10_u64.pow(power))))
         .chain([u64::MAX])
         .collect();
-    let mut bins: Vec<_> = bounds.windows(2).map(|ends| (ends[0], ends[1], 0_u64)).collect();
-    durations
+    let mut bins: Vec<_> = bounds
+        .windows(2)
+        .map(|ends| (ends[0], ends[1], 0_u64))
+        .collect();
+    durations.iter().for_each(|&duration| {
+        bins[bounds[1..bounds.len() - 1].partition_point(|&bound| bound <= duration)].2 += 1
+    });
+    let used = bins
         .iter()
-        .for_each(|&duration| bins[bounds[1..bounds.len() - 1].partition_point(|&bound| bound <= duration)].2 += 1);
-    let used = bins.iter().position(|bin| bin.2 > 0).zip(bins.iter().rposition(|bin| bin.2 > 0));
+        .position(|bin| bin.2 > 0)
+        .zip(bins.iter().rposition(|bin| bin.2 > 0));
     let bins = used.map_or(&[][..], |(first, last)| &bins[first..=last]);
     report.set(
         "histogram",
-        bins.iter().map(|(from, to, count)| json!({ "from": from, "to": to, "count": count })).collect(),
+        bins.iter()
+            .map(|(from, to, count)| json!({ "from": from, "to": to, "count": count }))
+            .collect(),
     );
     let most = bins.iter().map(|bin| bin.2).max().unwrap_or(0);
-    let table = Builder::new("Durations", bins, &Shape { limit: None, ..shape.clone() })
-        .column("From", Style::Id, |bin| show_nanoseconds(bin.0))
-        .column("To", Style::Id, |bin| show_nanoseconds(bin.1))
-        .column("Count", Style::Exact, |bin| bin.2)
-        .column("", Style::Bar, |bin| if bin.2 > 0 { percent(bin.2, most).max(1.25) } else { 0.0 });
+    let table = Builder::new(
+        "Durations",
+        bins,
+        &Shape {
+            limit: None,
+            ..shape.clone()
+        },
+    )
+    .column("From", Style::Id, |bin| show_nanoseconds(bin.0))
+    .column("To", Style::Id, |bin| show_nanoseconds(bin.1))
+    .column("Count", Style::Exact, |bin| bin.2)
+    .column("", Style::Bar, |bin| {
+        if bin.2 > 0 {
+            percent(bin.2, most).max(1.25)
+        } else {
+            0.0
+        }
+    });
     report.tables.push(table.finish());
 }

@@ -39,14 +39,20 @@ pub fn gather(
     search: &Search,
 ) -> Code {
     let profile = selection.profile;
-    let mut usages: Vec<_> = annotate::usages_in_any_event(selection, frames).into_iter().collect();
+    let mut usages: Vec<_> = annotate::usages_in_any_event(selection, frames)
+        .into_iter()
+        .collect();
     usages.sort_by_key(|(_, usage)| std::cmp::Reverse(usage.own.samples));
     let (mut code, mut listings) = (Code::default(), FxHashMap::default());
-    let (mut sources, mut lines_used, mut instructions_used) = (wanted.sources.map(Sources::new), 0, 0);
+    let (mut sources, mut lines_used, mut instructions_used) =
+        (wanted.sources.map(Sources::new), 0, 0);
     for (id, usage) in usages {
         let (function, mut advice, mut lines) = (profile.function(id), Vec::new(), Vec::new());
-        let left_out =
-            |what| Advice::Note(format!("the page has {what} only of costlier functions; `sampler annotate` has all"));
+        let left_out = |what| {
+            Advice::Note(format!(
+                "the page has {what} only of costlier functions; `sampler annotate` has all"
+            ))
+        };
         match &mut sources {
             Some(sources) if lines_used < MOST_LINES => {
                 lines = sources.lines(profile, function, &usage.lines, &mut advice)
@@ -61,7 +67,13 @@ pub fn gather(
                 .iter()
                 .map(|text| crate::text::printable_except(&text.decoded(), &['\t']).into_owned())
                 .collect();
-            lines_used += usize::from(code.texts.entry(line.file).or_default().insert(line.number, text).is_none());
+            lines_used += usize::from(
+                code.texts
+                    .entry(line.file)
+                    .or_default()
+                    .insert(line.number, text)
+                    .is_none(),
+            );
         }
         code.with_source += usize::from(!lines.is_empty());
         let mut blocks = Vec::new();
@@ -70,12 +82,19 @@ pub fn gather(
                 .entry(function.module)
                 .or_insert_with(|| Listing::open(selection.module(function.module), search))
             {
-                Ok(_) if instructions_used >= MOST_INSTRUCTIONS => advice.push(left_out("the assembly")),
-                Ok(listing) => blocks = annotate::disassemble(listing, &function.name, &usage.addresses),
+                Ok(_) if instructions_used >= MOST_INSTRUCTIONS => {
+                    advice.push(left_out("the assembly"))
+                }
+                Ok(listing) => {
+                    blocks = annotate::disassemble(listing, &function.name, &usage.addresses)
+                }
                 Err(reason) => advice.push(Advice::Note(format!("no disassembly: {reason}"))),
             }
         }
-        instructions_used += blocks.iter().map(|block| block.instructions.len()).sum::<usize>();
+        instructions_used += blocks
+            .iter()
+            .map(|block| block.instructions.len())
+            .sum::<usize>();
         let runs = lines.chunk_by(|a, b| a.file == b.file && a.number + 1 == b.number);
         let entry = json!({
             "runs": runs.map(|run| json!([run[0].file, run[0].number, run.len()])).collect::<Value>(),
@@ -89,9 +108,16 @@ pub fn gather(
 
 /// An instruction is its distance from the one before, its text, and its line.
 fn block(block: &Block) -> Value {
-    let instructions = block.instructions.iter().scan(block.address, |last, instruction| {
-        let distance = instruction.address.0 - std::mem::replace(last, instruction.address).0;
-        Some(json!([distance, instruction.text, instruction.source.as_ref().map_or(0, |(_, line)| *line)]))
-    });
+    let instructions = block
+        .instructions
+        .iter()
+        .scan(block.address, |last, instruction| {
+            let distance = instruction.address.0 - std::mem::replace(last, instruction.address).0;
+            Some(json!([
+                distance,
+                instruction.text,
+                instruction.source.as_ref().map_or(0, |(_, line)| *line)
+            ]))
+        });
     json!({ "address": block.address.0, "loops": block.loop_depth, "instructions": instructions.collect::<Value>() })
 }

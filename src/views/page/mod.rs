@@ -1,6 +1,8 @@
-//! The page of `sampler html`: the files of `web/`, and the profile packed into one deflated, base64-encoded blob.
+//! The page of `sampler html`: the files of `web/`, and the profile packed into one deflated,
+//! base64-encoded blob.
 //!
-//! No name ever appears in the page's markup. `web/profile.js` unpacks the blob, and is the other half of its format.
+//! No name ever appears in the page's markup. `web/profile.js` unpacks the blob, and is the other
+//! half of its format.
 
 mod code;
 mod samples;
@@ -24,7 +26,8 @@ macro_rules! modules {
     ($($name:literal),*) => { [$(include_str!(concat!("../../../web/", $name, ".js"))),*] };
 }
 
-/// Each after those that it imports. They end up in one scope, so their top-level names have to differ.
+/// Each after those that it imports. They end up in one scope, so their top-level names have to
+/// differ.
 const MODULES: &[&str] = &modules![
     "format",
     "dom",
@@ -61,22 +64,55 @@ pub struct Page {
 }
 
 impl Page {
-    pub fn new(selection: &Selection<'_>, advice: &[Advice], wanted: &Wanted<'_>, search: &Search) -> Result<Self> {
+    pub fn new(
+        selection: &Selection<'_>,
+        advice: &[Advice],
+        wanted: &Wanted<'_>,
+        search: &Search,
+    ) -> Result<Self> {
         let spans = spans::Spans::new(selection)?;
         let packed = samples::pack(selection, &spans)?;
-        let code = code::gather(selection, packed.items.iter().filter_map(|item| item.frame()), wanted, search);
-        let tables = serde_json::to_vec(&tables::describe(selection, advice, wanted, &packed, &code, spans.table)?)?;
-        let mut packer = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::default());
-        [&(tables.len() as u32).to_le_bytes()[..], &tables, &packed.columns]
-            .iter()
-            .try_for_each(|part| packer.write_all(part))?;
-        Ok(Self { blob: packer.finish()?, with_source: code.with_source })
+        let code = code::gather(
+            selection,
+            packed.items.iter().filter_map(|item| item.frame()),
+            wanted,
+            search,
+        );
+        let tables = serde_json::to_vec(&tables::describe(
+            selection,
+            advice,
+            wanted,
+            &packed,
+            &code,
+            spans.table,
+        )?)?;
+        let mut packer =
+            flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::default());
+        [
+            &(tables.len() as u32).to_le_bytes()[..],
+            &tables,
+            &packed.columns,
+        ]
+        .iter()
+        .try_for_each(|part| packer.write_all(part))?;
+        Ok(Self {
+            blob: packer.finish()?,
+            with_source: code.with_source,
+        })
     }
 
     pub fn write(&self, output: &mut dyn Write) -> std::io::Result<()> {
-        let (style, script, blob) = (STYLE, script(), base64::prelude::BASE64_STANDARD.encode(&self.blob));
+        let (style, script, blob) = (
+            STYLE,
+            script(),
+            base64::prelude::BASE64_STANDARD.encode(&self.blob),
+        );
         let mut rest = TEMPLATE;
-        for (mark, content) in [("/* style */", style), ("<!-- profile -->", &blob), ("/* script */", &script)] {
+        for (mark, content) in [
+            ("/* style */", style),
+            ("<!-- profile -->", &blob),
+            ("/* script */", &script),
+        ] {
             let (before, after) = rest.split_once(mark).unwrap_or((rest, ""));
             write!(output, "{before}{content}")?;
             rest = after;
@@ -85,7 +121,8 @@ impl Page {
     }
 }
 
-/// Joins the modules by dropping their imports. An inline module may export, although nothing can import from it.
+/// Joins the modules by dropping their imports. An inline module may export, although nothing can
+/// import from it.
 fn script() -> String {
     let mut is_import = false;
     let is_kept = |line: &&str| {
@@ -93,5 +130,9 @@ fn script() -> String {
         is_import = is_dropped && !line.trim_end().ends_with(';');
         !is_dropped
     };
-    MODULES.iter().flat_map(|module| module.split_inclusive('\n')).filter(is_kept).collect()
+    MODULES
+        .iter()
+        .flat_map(|module| module.split_inclusive('\n'))
+        .filter(is_kept)
+        .collect()
 }

@@ -1,4 +1,5 @@
-//! Everything on a page that isn't a sample: the run, its quality, and the tables that samples refer to.
+//! Everything on a page that isn't a sample: the run, its quality, and the tables that samples
+//! refer to.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -15,7 +16,8 @@ use crate::views::origin::Origin;
 use crate::views::table::{Style, unit_name};
 use crate::views::{call_graph, quality, summary, waits};
 
-/// A longer name is also given in a form without its generic arguments, for tables and the flame graph.
+/// A longer name is also given in a form without its generic arguments, for tables and the flame
+/// graph.
 const LONGEST_NAME: usize = 72;
 
 /// `web/profile.js` has the type of each part.
@@ -28,8 +30,13 @@ pub fn describe(
     spans: Value,
 ) -> Result<Value> {
     let profile = selection.profile;
-    let idle = if wanted.with_idle { vec![false; profile.threads.len()] } else { crate::query::idle_threads(profile)? };
-    // Only the functions that passed the filters are named, because the page may be handed to someone else.
+    let idle = if wanted.with_idle {
+        vec![false; profile.threads.len()]
+    } else {
+        crate::query::idle_threads(profile)?
+    };
+    // Only the functions that passed the filters are named, because the page may be handed to
+    // someone else.
     let mut functions = indexmap::IndexSet::new();
     let item = |&item: &Item| {
         let frame = item.frame().map(|frame| profile.frames[frame.index()]);
@@ -41,26 +48,49 @@ pub fn describe(
                 json!(step.line),
             ]
         });
-        // A kernel address is too large for a JavaScript number, and has no disassembly to be matched with.
-        let address = frame.map(|frame| frame.address).filter(|address| address >> 53 == 0);
+        // A kernel address is too large for a JavaScript number, and has no disassembly to be
+        // matched with.
+        let address = frame
+            .map(|frame| frame.address)
+            .filter(|address| address >> 53 == 0);
         let is_named = item.frame().is_none_or(|frame| profile.is_named(frame));
-        json!([frame.map(|frame| frame.module), address, steps.collect::<Value>(), is_named])
+        json!([
+            frame.map(|frame| frame.module),
+            address,
+            steps.collect::<Value>(),
+            is_named
+        ])
     };
     let items: Value = packed.items.iter().map(item).collect();
     let mut edges: Vec<_> = selection
         .calls
-        .by(|edge| call_graph::ends_of(selection, edge).map(|(site, callee)| (edge.process, site.function, callee)))
+        .by(|edge| {
+            call_graph::ends_of(selection, edge)
+                .map(|(site, callee)| (edge.process, site.function, callee))
+        })
         .into_iter()
         .collect();
     edges.sort_unstable();
     let edge = |((process, caller, callee), count)| {
-        json!([process, functions.insert_full(caller).0, functions.insert_full(callee).0, count])
+        json!([
+            process,
+            functions.insert_full(caller).0,
+            functions.insert_full(callee).0,
+            count
+        ])
     };
-    let edges = selection.calls.edges().map(|_| edges.into_iter().map(edge).collect::<Value>());
+    let edges = selection
+        .calls
+        .edges()
+        .map(|_| edges.into_iter().map(edge).collect::<Value>());
     let function = |&id: &FunctionId| {
         let function: Option<&Function> = selection.function(id);
         let name = selection.name(id).to_string();
-        let cause = selection.stacks.steps.cause_of(id).map(|cause| &profile.causes[cause.index()]);
+        let cause = selection
+            .stacks
+            .steps
+            .cause_of(id)
+            .map(|cause| &profile.causes[cause.index()]);
         json!({
             "name": name,
             "short": Some(shorten(&name, LONGEST_NAME)).filter(|short| *short != name),
@@ -75,7 +105,10 @@ pub fn describe(
         })
     };
     let module = |index| {
-        let (module, source) = (selection.module(ModuleId::new(index)), profile.name_sources[index].as_ref());
+        let (module, source) = (
+            selection.module(ModuleId::new(index)),
+            profile.name_sources[index].as_ref(),
+        );
         json!({ "name": module.name().to_string(), "path": module.path.to_string(), "names": source.map_or("", |it| &it.description) })
     };
     let thread = |(thread, is_idle): (&Thread, bool)| json!({ "process": thread.process, "tid": thread.tid, "name": thread.name.to_string(), "isIdle": is_idle });

@@ -1,4 +1,5 @@
-//! JSON and CSV. Both have the same fields, and neither can steer the terminal that it is printed to.
+//! JSON and CSV. Both have the same fields, and neither can steer the terminal that it is printed
+//! to.
 
 use std::io::{self, Write};
 
@@ -10,14 +11,24 @@ use crate::text::{is_hazardous, printable_except};
 use crate::views::report::Report;
 use crate::views::table::{Cell, Table};
 
-/// JSON only demands that C0 controls be escaped. This escapes the other hazardous characters as well.
+/// JSON only demands that C0 controls be escaped. This escapes the other hazardous characters as
+/// well.
 struct EscapingFormatter;
 
 impl Formatter for EscapingFormatter {
-    fn write_string_fragment<W: Write + ?Sized>(&mut self, output: &mut W, fragment: &str) -> io::Result<()> {
+    fn write_string_fragment<W: Write + ?Sized>(
+        &mut self,
+        output: &mut W,
+        fragment: &str,
+    ) -> io::Result<()> {
         for part in fragment.split_inclusive(is_hazardous) {
             match part.chars().next_back().filter(|&last| is_hazardous(last)) {
-                Some(last) => write!(output, "{}\\u{:04x}", &part[..part.len() - last.len_utf8()], u32::from(last))?,
+                Some(last) => write!(
+                    output,
+                    "{}\\u{:04x}",
+                    &part[..part.len() - last.len_utf8()],
+                    u32::from(last)
+                )?,
                 None => output.write_all(part.as_bytes())?,
             }
         }
@@ -26,7 +37,10 @@ impl Formatter for EscapingFormatter {
 }
 
 pub fn write_json(value: &impl Serialize, output: &mut dyn Write) -> io::Result<()> {
-    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(output, EscapingFormatter))?)
+    Ok(value.serialize(&mut serde_json::Serializer::with_formatter(
+        output,
+        EscapingFormatter,
+    ))?)
 }
 
 /// Digits beyond these are noise, and make the output harder to read.
@@ -41,9 +55,11 @@ impl Serialize for Cell {
             Self::Text(text) | Self::Indented(_, text) => serializer.serialize_str(&text.decoded()),
             Self::Integer(number) => serializer.serialize_i128(*number),
             Self::Real(number) => serializer.serialize_f64(rounded(*number)),
-            Self::Pairs(pairs) => {
-                serializer.collect_map(pairs.iter().map(|(key, value)| (key.decoded(), value.decoded())))
-            }
+            Self::Pairs(pairs) => serializer.collect_map(
+                pairs
+                    .iter()
+                    .map(|(key, value)| (key.decoded(), value.decoded())),
+            ),
             Self::Flag(flag) => serializer.serialize_bool(*flag),
         }
     }
@@ -53,7 +69,12 @@ struct Row<'a>(&'a Table, usize);
 
 impl Serialize for Row<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_map(self.0.columns.iter().map(|column| (&column.name, &column.cells[self.1])))
+        serializer.collect_map(
+            self.0
+                .columns
+                .iter()
+                .map(|column| (&column.name, &column.cells[self.1])),
+        )
     }
 }
 
@@ -75,7 +96,11 @@ pub fn json(report: &Report, output: &mut dyn Write) -> io::Result<()> {
 
 /// A spreadsheet runs text that starts like a formula, unless a quote comes first.
 fn inert(text: &str) -> String {
-    let quote = if text.starts_with(['=', '+', '-', '@', '\t', '\r']) { "'" } else { "" };
+    let quote = if text.starts_with(['=', '+', '-', '@', '\t', '\r']) {
+        "'"
+    } else {
+        ""
+    };
     format!("{quote}{}", printable_except(text, &['\t']))
 }
 
@@ -85,16 +110,21 @@ pub fn csv(table: &Table, output: &mut dyn Write) -> io::Result<()> {
         csv::ErrorKind::Io(error) => error,
         other => io::Error::other(format!("{other:?}")),
     };
-    writer.write_record(table.columns.iter().map(|column| inert(&column.name))).map_err(plain_error)?;
+    writer
+        .write_record(table.columns.iter().map(|column| inert(&column.name)))
+        .map_err(plain_error)?;
     for index in 0..table.height() {
-        let fields = table.columns.iter().map(|column| match &column.cells[index] {
-            Cell::Null => String::new(),
-            Cell::Text(text) | Cell::Indented(_, text) => inert(&text.decoded()),
-            Cell::Integer(number) => number.to_string(),
-            Cell::Real(number) => rounded(*number).to_string(),
-            Cell::Pairs(pairs) => inert(&crate::views::table::join_pairs(pairs)),
-            Cell::Flag(flag) => flag.to_string(),
-        });
+        let fields = table
+            .columns
+            .iter()
+            .map(|column| match &column.cells[index] {
+                Cell::Null => String::new(),
+                Cell::Text(text) | Cell::Indented(_, text) => inert(&text.decoded()),
+                Cell::Integer(number) => number.to_string(),
+                Cell::Real(number) => rounded(*number).to_string(),
+                Cell::Pairs(pairs) => inert(&crate::views::table::join_pairs(pairs)),
+                Cell::Flag(flag) => flag.to_string(),
+            });
         writer.write_record(fields).map_err(plain_error)?;
     }
     writer.flush()

@@ -23,14 +23,22 @@ pub enum Format {
 impl Choices for Format {
     fn choices() -> Vec<Choice<Self>> {
         vec![
-            Choice { aliases: &["text"], ..Choice::new(Self::Table, "table", "") },
+            Choice {
+                aliases: &["text"],
+                ..Choice::new(Self::Table, "table", "")
+            },
             Choice::new(Self::Json, "json", ""),
             Choice::new(Self::Csv, "csv", ""),
         ]
     }
 }
 
-pub fn write(report: &Report, format: Format, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
+pub fn write(
+    report: &Report,
+    format: Format,
+    screen: Screen,
+    output: &mut dyn Write,
+) -> io::Result<()> {
     match format {
         Format::Table => text::write(report, screen, output),
         Format::Json => data::json(report, output),

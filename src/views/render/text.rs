@@ -11,7 +11,8 @@ use crate::views::table::{Cell, Column, Style, Table, show_weight};
 
 const BAR_WIDTH: usize = 10;
 
-/// Without a terminal nothing is shortened, but one long name shouldn't push every other row's end away.
+/// Without a terminal nothing is shortened, but one long name shouldn't push every other row's end
+/// away.
 const WIDEST_PADDING: usize = 60;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -27,12 +28,17 @@ impl Screen {
     pub const HEAT: anstyle::Style = AnsiColor::Yellow.on_default();
 
     pub fn paint(&self, style: anstyle::Style, text: &str) -> String {
-        if self.has_color && !text.is_empty() { format!("{style}{text}{style:#}") } else { text.to_owned() }
+        if self.has_color && !text.is_empty() {
+            format!("{style}{text}{style:#}")
+        } else {
+            text.to_owned()
+        }
     }
 
     /// Cuts a line that would wrap.
     pub fn fit(&self, text: &str) -> String {
-        self.width.map_or_else(|| text.to_owned(), |width| cut(text, width))
+        self.width
+            .map_or_else(|| text.to_owned(), |width| cut(text, width))
     }
 }
 
@@ -65,12 +71,20 @@ impl<'a> ColumnText<'a> {
             (&Cell::Flag(flag), _) => ("", if flag { "yes" } else { "no" }.to_owned()),
         };
         let cells: Vec<_> = column.cells.iter().map(text).collect();
-        let width = cells.iter().map(|(prefix, text)| prefix.width() + text.width()).max().unwrap_or(0);
+        let width = cells
+            .iter()
+            .map(|(prefix, text)| prefix.width() + text.width())
+            .max()
+            .unwrap_or(0);
         // A column with nothing in it is left out.
         Self {
             heading: &column.name,
             style: column.style,
-            width: if width == 0 { 0 } else { width.max(column.name.width()) },
+            width: if width == 0 {
+                0
+            } else {
+                width.max(column.name.width())
+            },
             cells,
         }
     }
@@ -79,15 +93,24 @@ impl<'a> ColumnText<'a> {
         let (mut prefix, mut text) = (prefix.to_owned(), text.to_owned());
         if screen.width.is_some() && prefix.width() + text.width() > self.width {
             if let Some(excess @ 1..) = prefix.chars().count().checked_sub(self.width / 2) {
-                prefix = ['…'].into_iter().chain(prefix.chars().skip(excess + 1)).collect();
+                prefix = ['…']
+                    .into_iter()
+                    .chain(prefix.chars().skip(excess + 1))
+                    .collect();
             }
             let room = self.width.saturating_sub(prefix.width());
-            text =
-                if text.contains(", ") && self.style == Style::Aside { cut(&text, room) } else { shorten(&text, room) };
+            text = if text.contains(", ") && self.style == Style::Aside {
+                cut(&text, room)
+            } else {
+                shorten(&text, room)
+            };
         }
         let padding = " ".repeat(self.width.saturating_sub(prefix.width() + text.width()));
         let painted = screen.paint(Screen::DIM, &prefix) + &screen.paint(color, &text);
-        if matches!(self.style, Style::Name | Style::Aside | Style::Plain | Style::Bar) {
+        if matches!(
+            self.style,
+            Style::Name | Style::Aside | Style::Plain | Style::Bar
+        ) {
             painted + &padding
         } else {
             padding + &painted
@@ -95,11 +118,15 @@ impl<'a> ColumnText<'a> {
     }
 }
 
-/// Narrows the asides, then the names; drops asides and the bar; narrows the names further; and at last drops figures,
-/// whose headings it returns.
+/// Narrows the asides, then the names; drops asides and the bar; narrows the names further; and at
+/// last drops figures, whose headings it returns.
 fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> {
     let excess = |columns: &[ColumnText<'_>]| {
-        columns.iter().map(|column| column.width + 2).sum::<usize>().saturating_sub(available + 1)
+        columns
+            .iter()
+            .map(|column| column.width + 2)
+            .sum::<usize>()
+            .saturating_sub(available + 1)
     };
     let narrow = |columns: &mut [ColumnText<'_>], style, least| {
         for _ in 0..excess(columns) {
@@ -111,14 +138,22 @@ fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> 
             widest.width -= 1;
         }
     };
-    let natural: Vec<_> = columns.iter().map(|column| (column.heading, column.width)).collect();
+    let natural: Vec<_> = columns
+        .iter()
+        .map(|column| (column.heading, column.width))
+        .collect();
     loop {
         narrow(columns, Style::Aside, 24);
         narrow(columns, Style::Name, 48);
         narrow(columns, Style::Aside, 14);
         narrow(columns, Style::Name, 30);
         let last = |style| columns.iter().rposition(|column| column.style == style);
-        let Some(dropped) = last(Style::Aside).or(last(Style::Bar)).filter(|_| excess(columns) > 0) else { break };
+        let Some(dropped) = last(Style::Aside)
+            .or(last(Style::Bar))
+            .filter(|_| excess(columns) > 0)
+        else {
+            break;
+        };
         columns.remove(dropped);
         for column in columns.iter_mut() {
             column.width = natural
@@ -127,9 +162,18 @@ fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> 
                 .map_or(column.width, |(_, width)| *width);
         }
     }
-    let spare = |column: &ColumnText<'_>| if column.style == Style::Name { column.width.saturating_sub(16) } else { 0 };
+    let spare = |column: &ColumnText<'_>| {
+        if column.style == Style::Name {
+            column.width.saturating_sub(16)
+        } else {
+            0
+        }
+    };
     let is_figure = |column: &ColumnText<'_>| {
-        matches!(column.style, Style::Weight(_) | Style::Percent | Style::Ratio | Style::Exact)
+        matches!(
+            column.style,
+            Style::Weight(_) | Style::Percent | Style::Ratio | Style::Exact
+        )
     };
     let mut hidden = Vec::new();
     while excess(columns) > columns.iter().map(spare).sum()
@@ -143,14 +187,28 @@ fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> 
 
 /// The headings and rows, without title and footer.
 pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
-    let mut columns: Vec<_> = table.columns.iter().map(ColumnText::new).filter(|column| column.width > 0).collect();
+    let mut columns: Vec<_> = table
+        .columns
+        .iter()
+        .map(ColumnText::new)
+        .filter(|column| column.width > 0)
+        .collect();
     if screen.width.is_none() {
-        columns.iter_mut().for_each(|column| column.width = column.width.min(WIDEST_PADDING));
+        columns
+            .iter_mut()
+            .for_each(|column| column.width = column.width.min(WIDEST_PADDING));
     }
-    let hidden = screen.width.map_or(Vec::new(), |width| fit(&mut columns, width));
+    let hidden = screen
+        .width
+        .map_or(Vec::new(), |width| fit(&mut columns, width));
     let mut line = |cells: Vec<String>| writeln!(output, " {}", cells.join("  ").trim_end());
     if table.height() > 0 {
-        line(columns.iter().map(|column| column.cell("", column.heading, screen, Screen::DIM.underline())).collect())?;
+        line(
+            columns
+                .iter()
+                .map(|column| column.cell("", column.heading, screen, Screen::DIM.underline()))
+                .collect(),
+        )?;
     }
     (0..table.height()).try_for_each(|row| {
         let cell = |column: &ColumnText<'_>| {
@@ -164,20 +222,48 @@ pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io:
         line(columns.iter().map(cell).collect())
     })?;
     let remark = format!(" … too narrow for: {}", hidden.join(", "));
-    if hidden.is_empty() { Ok(()) } else { writeln!(output, "{}", screen.paint(Screen::DIM, &screen.fit(&remark))) }
+    if hidden.is_empty() {
+        Ok(())
+    } else {
+        writeln!(
+            output,
+            "{}",
+            screen.paint(Screen::DIM, &screen.fit(&remark))
+        )
+    }
 }
 
 pub fn write(report: &Report, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
     for (label, value) in &report.facts {
-        let rest = Screen { width: screen.width.map(|width| width.saturating_sub(10)), ..screen };
-        writeln!(output, "{} {}", screen.paint(Screen::BOLD, &format!("{label:9}")), rest.fit(value))?;
+        let rest = Screen {
+            width: screen.width.map(|width| width.saturating_sub(10)),
+            ..screen
+        };
+        writeln!(
+            output,
+            "{} {}",
+            screen.paint(Screen::BOLD, &format!("{label:9}")),
+            rest.fit(value)
+        )?;
     }
-    for table in report.tables.iter().filter(|table| table.height() > 0 || report.facts.is_empty()) {
+    for table in report
+        .tables
+        .iter()
+        .filter(|table| table.height() > 0 || report.facts.is_empty())
+    {
         let gap = if report.facts.is_empty() { "" } else { "\n" };
-        writeln!(output, "{gap}{}", screen.paint(Screen::BOLD, &screen.fit(&table.title)))?;
+        writeln!(
+            output,
+            "{gap}{}",
+            screen.paint(Screen::BOLD, &screen.fit(&table.title))
+        )?;
         write_table(table, screen, output)?;
         if let Some(footer) = &table.footer {
-            writeln!(output, "{}", screen.paint(Screen::DIM, &screen.fit(&format!(" … {footer}"))))?;
+            writeln!(
+                output,
+                "{}",
+                screen.paint(Screen::DIM, &screen.fit(&format!(" … {footer}")))
+            )?;
         }
     }
     Ok(())

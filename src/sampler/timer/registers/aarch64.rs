@@ -1,5 +1,5 @@
-//! On aarch64, a call's result overwrites its first argument, and by the time of our stop the kernel has
-//! marked the thread as being in no call.
+//! On aarch64, a call's result overwrites its first argument, and by the time of our stop the
+//! kernel has marked the thread as being in no call.
 #![allow(unsafe_code)]
 
 use nix::libc::{self, c_long, user_regs_struct};
@@ -20,13 +20,23 @@ pub struct Registers(user_regs_struct);
 
 /// Reads or writes one set of registers. False also if the kernel's set has another size.
 fn exchange<T: Copy>(tracee: Tracee, request: impl Into<i64>, set: usize, value: &mut T) -> bool {
-    let mut vector = libc::iovec { iov_base: std::ptr::from_mut(value).cast(), iov_len: size_of::<T>() };
-    // SAFETY: the request uses at most the bytes that the vector gives, and both callers' types are plain numbers.
-    unsafe { tracee.request(request, set, &raw mut vector as usize) }.is_ok() && vector.iov_len == size_of::<T>()
+    let mut vector = libc::iovec {
+        iov_base: std::ptr::from_mut(value).cast(),
+        iov_len: size_of::<T>(),
+    };
+    // SAFETY: the request uses at most the bytes that the vector gives, and both callers' types are
+    // plain numbers.
+    unsafe { tracee.request(request, set, &raw mut vector as usize) }.is_ok()
+        && vector.iov_len == size_of::<T>()
 }
 
 fn write(tracee: Tracee, mut registers: user_regs_struct) {
-    exchange(tracee, libc::PTRACE_SETREGSET, libc::NT_PRSTATUS as usize, &mut registers);
+    exchange(
+        tracee,
+        libc::PTRACE_SETREGSET,
+        libc::NT_PRSTATUS as usize,
+        &mut registers,
+    );
 }
 
 impl Registers {
@@ -35,8 +45,19 @@ impl Registers {
 
     /// `None` also for a 32-bit program.
     pub fn read(tracee: Tracee) -> Option<Self> {
-        let mut registers = user_regs_struct { regs: [0; 31], sp: 0, pc: 0, pstate: 0 };
-        exchange(tracee, libc::PTRACE_GETREGSET, libc::NT_PRSTATUS as usize, &mut registers).then_some(Self(registers))
+        let mut registers = user_regs_struct {
+            regs: [0; 31],
+            sp: 0,
+            pc: 0,
+            pstate: 0,
+        };
+        exchange(
+            tracee,
+            libc::PTRACE_GETREGSET,
+            libc::NT_PRSTATUS as usize,
+            &mut registers,
+        )
+        .then_some(Self(registers))
     }
 
     pub fn arch(&self) -> Arch {
@@ -66,8 +87,18 @@ impl Registers {
     /// For a restart, the kernel has put the program counter back already.
     pub fn position(&self, tracee: Tracee) -> Position {
         let mut buffer = Vec::new();
-        let code = proc::read_memory(tracee.0, RuntimeAddress(self.call_address()), 8, &mut buffer).unwrap_or_default();
-        let mut words = code.as_chunks().0.iter().map(|word| u64::from(u32::from_le_bytes(*word)));
+        let code = proc::read_memory(
+            tracee.0,
+            RuntimeAddress(self.call_address()),
+            8,
+            &mut buffer,
+        )
+        .unwrap_or_default();
+        let mut words = code
+            .as_chunks()
+            .0
+            .iter()
+            .map(|word| u64::from(u32::from_le_bytes(*word)));
         let [first, second, third, fourth, fifth, sixth, _, _, number, ..] = self.0.regs;
         match words.position(|word| word == Self::CALL_INSTRUCTION) {
             Some(0) => Position::Returning(Call {
@@ -80,22 +111,40 @@ impl Registers {
         }
     }
 
-    /// A handler's return puts the thread just where the interrupted call did. Its frame is still there.
+    /// A handler's return puts the thread just where the interrupted call did. Its frame is still
+    /// there.
     fn is_back_from_handler(&self, tracee: Tracee) -> bool {
-        let saved: Vec<_> = self.in_perf_order().into_iter().flat_map(u64::to_le_bytes).collect();
+        let saved: Vec<_> = self
+            .in_perf_order()
+            .into_iter()
+            .flat_map(u64::to_le_bytes)
+            .collect();
         let mut buffer = Vec::new();
         // The stack may not reach as far down as the largest frame would.
-        [LARGEST_SIGNAL_FRAME, 8 << 10, 4700].into_iter().any(|size| {
-            let below =
-                proc::read_memory(tracee.0, RuntimeAddress(self.sp().wrapping_sub(size)), size as usize, &mut buffer);
-            below.is_ok_and(|below| below.windows(saved.len()).any(|window| window == saved))
-        })
+        [LARGEST_SIGNAL_FRAME, 8 << 10, 4700]
+            .into_iter()
+            .any(|size| {
+                let below = proc::read_memory(
+                    tracee.0,
+                    RuntimeAddress(self.sp().wrapping_sub(size)),
+                    size as usize,
+                    &mut buffer,
+                );
+                below.is_ok_and(|below| below.windows(saved.len()).any(|window| window == saved))
+            })
     }
 
-    /// `/proc` has the argument while the thread is marked as in a call. Newer kernels overwrite it with the
-    /// result as we set that mark.
+    /// `/proc` has the argument while the thread is marked as in a call. Newer kernels overwrite it
+    /// with the result as we set that mark.
     fn ask_kernel(&self, tracee: Tracee, call: Call) -> Option<u64> {
-        let mark = |number: c_long| exchange(tracee, libc::PTRACE_SETREGSET, NT_ARM_SYSTEM_CALL, &mut (number as i32));
+        let mark = |number: c_long| {
+            exchange(
+                tracee,
+                libc::PTRACE_SETREGSET,
+                NT_ARM_SYSTEM_CALL,
+                &mut (number as i32),
+            )
+        };
         let found = mark(call.number).then(|| proc::system_call(tracee.0));
         mark(-1);
         Some(found??.arguments[0]).filter(|&first| first != call.result as u64)
@@ -117,10 +166,14 @@ impl Registers {
         }
         // A loop waits on the same queue each time, though on any of its sockets.
         let is_same_wait = |wait: &SystemCall| {
-            (wait.number, wait.sp, wait.pc, wait.arguments[1]) == (call.number, self.sp(), self.pc(), call.arguments[1])
+            (wait.number, wait.sp, wait.pc, wait.arguments[1])
+                == (call.number, self.sp(), self.pc(), call.arguments[1])
                 && subject != Subject::Socket
         };
-        match (descriptors::suspects(tracee.0, subject), last_wait.filter(is_same_wait)) {
+        match (
+            descriptors::suspects(tracee.0, subject),
+            last_wait.filter(is_same_wait),
+        ) {
             (suspects, _) if suspects.len() == 1 => Ok(Some(suspects[0])),
             (_, Some(wait)) => Ok(Some(wait.arguments[0])),
             (suspects, None) => Err(Hidden { suspects }),
@@ -135,9 +188,14 @@ impl Registers {
         // SAFETY: the first request writes 8 bytes, and the second reads them.
         let _ = unsafe {
             let mask = &raw mut mask as usize;
-            tracee.request(GET_SIGNAL_MASK, 8, mask).and_then(|()| tracee.request(SET_SIGNAL_MASK, 8, mask))
+            tracee
+                .request(GET_SIGNAL_MASK, 8, mask)
+                .and_then(|()| tracee.request(SET_SIGNAL_MASK, 8, mask))
         };
-        let mut registers = user_regs_struct { pc: self.call_address(), ..self.0 };
+        let mut registers = user_regs_struct {
+            pc: self.call_address(),
+            ..self.0
+        };
         registers.regs[0] = first_argument;
         write(tracee, registers);
     }

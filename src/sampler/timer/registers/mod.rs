@@ -63,8 +63,9 @@ impl Subject {
             SYS_epoll_pwait | SYS_epoll_pwait2 => Self::Epoll,
             SYS_io_uring_enter => Self::IoRing,
             // Only a socket with a timeout isn't restarted by the kernel.
-            SYS_read | SYS_readv | SYS_write | SYS_writev | SYS_recvfrom | SYS_recvmsg | SYS_recvmmsg | SYS_sendto
-            | SYS_sendmsg | SYS_sendmmsg | SYS_accept | SYS_accept4 | SYS_connect => Self::Socket,
+            SYS_read | SYS_readv | SYS_write | SYS_writev | SYS_recvfrom | SYS_recvmsg
+            | SYS_recvmmsg | SYS_sendto | SYS_sendmsg | SYS_sendmmsg | SYS_accept | SYS_accept4
+            | SYS_connect => Self::Socket,
             _ => Self::Unknown,
         }
     }

@@ -12,7 +12,8 @@ use crate::sampler::timer::tracee::Tracee;
 /// The code segment of a 32-bit program.
 const COMPAT_CODE: u64 = 0x23;
 
-/// The kernel restarts a call with this result, unless a signal's handler runs: then it makes it EINTR.
+/// The kernel restarts a call with this result, unless a signal's handler runs: then it makes it
+/// EINTR.
 const RESTART_UNLESS_HANDLED: i64 = -514;
 
 #[derive(Clone, Copy)]
@@ -31,7 +32,11 @@ impl Registers {
     }
 
     pub fn arch(&self) -> Arch {
-        if self.0.cs == COMPAT_CODE { Arch::X86 } else { Arch::X86_64 }
+        if self.0.cs == COMPAT_CODE {
+            Arch::X86
+        } else {
+            Arch::X86_64
+        }
     }
 
     pub fn pc(&self) -> u64 {
@@ -47,24 +52,58 @@ impl Registers {
     }
 
     pub fn result(&self) -> i64 {
-        if self.arch() == Arch::X86 { (self.0.rax as i32).into() } else { self.0.rax as i64 }
+        if self.arch() == Arch::X86 {
+            (self.0.rax as i32).into()
+        } else {
+            self.0.rax as i64
+        }
     }
 
     pub fn in_perf_order(&self) -> Vec<u64> {
         let user_regs_struct {
-            rax, rbx, rcx, rdx, rsi, rdi, rbp, rsp, rip, r8, r9, r10, r11, r12, r13, r14, r15, ..
+            rax,
+            rbx,
+            rcx,
+            rdx,
+            rsi,
+            rdi,
+            rbp,
+            rsp,
+            rip,
+            r8,
+            r9,
+            r10,
+            r11,
+            r12,
+            r13,
+            r14,
+            r15,
+            ..
         } = self.0;
-        vec![rax, rbx, rcx, rdx, rsi, rdi, rbp, rsp, rip, r8, r9, r10, r11, r12, r13, r14, r15]
+        vec![
+            rax, rbx, rcx, rdx, rsi, rdi, rbp, rsp, rip, r8, r9, r10, r11, r12, r13, r14, r15,
+        ]
     }
 
     pub fn position(&self, _: Tracee) -> Position {
-        let user_regs_struct { orig_rax, rdi, rsi, rdx, r10, r8, r9, .. } = self.0;
+        let user_regs_struct {
+            orig_rax,
+            rdi,
+            rsi,
+            rdx,
+            r10,
+            r8,
+            r9,
+            ..
+        } = self.0;
         match (orig_rax as i32, self.result()) {
             (..0, _) => Position::InProgram,
             (_, result) if RESTARTS.contains(&result) => Position::Restarting,
-            (number, result) => {
-                Position::Returning(Call { number: number.into(), arguments: [rdi, rsi, rdx, r10, r8, r9], result })
-            }
+            (number, result) => Position::Returning(Call {
+                number: number.into(),
+                arguments: [rdi, rsi, rdx, r10, r8, r9],
+                result,
+            }),
         }
     }
 
@@ -79,7 +118,13 @@ impl Registers {
     }
 
     pub fn restart(&self, tracee: Tracee, _first_argument: u64) {
-        write(tracee, user_regs_struct { rax: RESTART_UNLESS_HANDLED as u64, ..self.0 });
+        write(
+            tracee,
+            user_regs_struct {
+                rax: RESTART_UNLESS_HANDLED as u64,
+                ..self.0
+            },
+        );
     }
 
     /// Of the call that the thread is returning from.
@@ -87,14 +132,37 @@ impl Registers {
         self.0.rip - 2
     }
 
-    pub fn call_at(&self, tracee: Tracee, rip: u64, number: c_long, [rdi, rsi, rdx, r10, r8, r9]: [u64; 6]) {
+    pub fn call_at(
+        &self,
+        tracee: Tracee,
+        rip: u64,
+        number: c_long,
+        [rdi, rsi, rdx, r10, r8, r9]: [u64; 6],
+    ) {
         write(
             tracee,
-            user_regs_struct { rip, rax: number as u64, orig_rax: u64::MAX, rdi, rsi, rdx, r10, r8, r9, ..self.0 },
+            user_regs_struct {
+                rip,
+                rax: number as u64,
+                orig_rax: u64::MAX,
+                rdi,
+                rsi,
+                rdx,
+                r10,
+                r8,
+                r9,
+                ..self.0
+            },
         );
     }
 
     pub fn restore(&self, tracee: Tracee, result: u64) {
-        write(tracee, user_regs_struct { rax: result, ..self.0 });
+        write(
+            tracee,
+            user_regs_struct {
+                rax: result,
+                ..self.0
+            },
+        );
     }
 }

@@ -1,6 +1,8 @@
-//! The Firefox Profiler's processed format. The profiler upgrades every old version when it loads one, so ours is fixed.
+//! The Firefox Profiler's processed format. The profiler upgrades every old version when it loads
+//! one, so ours is fixed.
 //!
-//! The crate `fxprof-processed-profile` writes this format too, but without lines or inlined frames.
+//! The crate `fxprof-processed-profile` writes this format too, but without lines or inlined
+//! frames.
 
 mod markers;
 mod tables;
@@ -22,7 +24,11 @@ use crate::text::{Text, hex};
 const VERSION: u32 = 54;
 /// A wait as long as the run becomes about this many samples.
 const PIECES: u64 = 2000;
-pub fn firefox(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Write) -> io::Result<()> {
+pub fn firefox(
+    selection: &Selection<'_>,
+    as_samples: bool,
+    output: &mut dyn Write,
+) -> io::Result<()> {
     let (profile, run) = (selection.profile, &selection.profile.recordings[0].run);
     let interval = match (profile.events[0].rate, profile.events[0].unit) {
         (Rate::Hertz(frequency), _) => 1e3 / frequency.max(1) as f64,
@@ -55,22 +61,33 @@ pub fn firefox(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Wri
     let mut threads = by_thread(selection)?;
     let markers = Markers::of(selection).map_err(io::Error::other)?;
     let sampled: FxHashSet<_> = threads.iter().map(|&(thread, _)| thread).collect();
-    let only_marked = markers.by_thread.keys().filter(|thread| !sampled.contains(thread));
+    let only_marked = markers
+        .by_thread
+        .keys()
+        .filter(|thread| !sampled.contains(thread));
     threads.extend(only_marked.map(|&thread| (thread, Timeline::default())));
     // The profiler can't load a profile without threads.
     threads.extend((threads.is_empty() && !profile.threads.is_empty()).then(Default::default));
     let mut programs = FxHashMap::<_, BTreeSet<_>>::default();
     for &(thread, _) in &threads {
-        programs.entry(profile.process_of(thread).pid).or_default().insert(profile.threads[thread.index()].process);
+        programs
+            .entry(profile.process_of(thread).pid)
+            .or_default()
+            .insert(profile.threads[thread.index()].process);
     }
-    let step = ((interval * 1e6) as u64).max(profile.elapsed() / PIECES).max(1);
+    let step = ((interval * 1e6) as u64)
+        .max(profile.elapsed() / PIECES)
+        .max(1);
     let write_thread = |(thread, mut timeline): (ThreadId, Timeline), output: &mut dyn Write| {
         if selection.chosen().rate == Rate::Measured && !as_samples {
             timeline = Timeline::sorted(timeline.iter().flat_map(|moment| pieces(moment, step)));
         }
         // Two programs that one pid ran in turn would otherwise be taken for one.
         let pid = profile.process_of(thread).pid;
-        let pid = match programs[&pid].range(..profile.threads[thread.index()].process).count() {
+        let pid = match programs[&pid]
+            .range(..profile.threads[thread.index()].process)
+            .count()
+        {
             0 => pid.to_string(),
             earlier => format!("{pid}.{earlier}"),
         };
@@ -78,8 +95,12 @@ pub fn firefox(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Wri
         writeln!(output)?;
         json::object(output, |object| {
             object.field("pid", pid)?;
-            object.object("markers", |table| markers.write(thread, |text| tables.string(text), table))?;
-            object.object("samples", |table| tables.samples(selection, &timeline, as_samples, table))?;
+            object.object("markers", |table| {
+                markers.write(thread, |text| tables.string(text), table)
+            })?;
+            object.object("samples", |table| {
+                tables.samples(selection, &timeline, as_samples, table)
+            })?;
             tables.finish(selection, thread, object)
         })
     };
@@ -91,21 +112,27 @@ pub fn firefox(selection: &Selection<'_>, as_samples: bool, output: &mut dyn Wri
     writeln!(output)
 }
 
-/// The profiler takes a sample for a point in time, so a range within a long wait would show nothing.
+/// The profiler takes a sample for a point in time, so a range within a long wait would show
+/// nothing.
 fn pieces(moment: Moment, step: u64) -> impl Iterator<Item = Moment> {
     let step = step.max(moment.weight / PIECES);
-    (0..moment.weight).step_by(step as usize).map(move |offset| Moment {
-        time: moment.time.saturating_add(offset),
-        weight: step.min(moment.weight - offset),
-        ..moment
-    })
+    (0..moment.weight)
+        .step_by(step as usize)
+        .map(move |offset| Moment {
+            time: moment.time.saturating_add(offset),
+            weight: step.min(moment.weight - offset),
+            ..moment
+        })
 }
 
 fn library(module: &Module) -> Value {
-    // Breakpad reads the first 16 bytes of a build id as a GUID, whose first three fields are little-endian.
+    // Breakpad reads the first 16 bytes of a build id as a GUID, whose first three fields are
+    // little-endian.
     let mut guid = module.build_id.clone();
     guid.resize(16, 0);
-    [0..4, 4..6, 6..8].into_iter().for_each(|field| guid[field].reverse());
+    [0..4, 4..6, 6..8]
+        .into_iter()
+        .for_each(|field| guid[field].reverse());
     let (name, path) = (module.name().to_string(), module.path.to_string());
     json!({
         "name": name, "debugName": name, "path": path, "debugPath": path, "arch": null,

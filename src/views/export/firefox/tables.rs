@@ -1,4 +1,5 @@
-//! The tables of one thread: its samples, and the stacks, frames, functions and strings that they refer to.
+//! The tables of one thread: its samples, and the stacks, frames, functions and strings that they
+//! refer to.
 
 use std::io;
 
@@ -45,9 +46,20 @@ impl Tables {
     }
 
     fn stack(&mut self, selection: &Selection<'_>, moment: Moment) -> Option<usize> {
-        let items = selection.stacks.items(moment.stack, moment.cause).into_iter();
-        let frames = items.flat_map(|item| (0..selection.stacks.steps.of(item).len()).map(move |depth| (item, depth)));
-        frames.fold(None, |prefix, frame| Some(self.stacks.insert_full((prefix, self.frames.insert_full(frame).0)).0))
+        let items = selection
+            .stacks
+            .items(moment.stack, moment.cause)
+            .into_iter();
+        let frames = items.flat_map(|item| {
+            (0..selection.stacks.steps.of(item).len()).map(move |depth| (item, depth))
+        });
+        frames.fold(None, |prefix, frame| {
+            Some(
+                self.stacks
+                    .insert_full((prefix, self.frames.insert_full(frame).0))
+                    .0,
+            )
+        })
     }
 
     pub fn samples(
@@ -59,35 +71,70 @@ impl Tables {
     ) -> io::Result<()> {
         let mut known = FxHashMap::default();
         let stack = |moment: Moment| {
-            *known.entry((moment.stack, moment.cause)).or_insert_with(|| self.stack(selection, moment))
+            *known
+                .entry((moment.stack, moment.cause))
+                .or_insert_with(|| self.stack(selection, moment))
         };
         table.field("length", timeline.count)?;
         table.list("stack", timeline.iter().map(stack))?;
-        table.list("time", timeline.iter().map(|moment| milliseconds(moment.time)))?;
+        table.list(
+            "time",
+            timeline.iter().map(|moment| milliseconds(moment.time)),
+        )?;
         // The profiler knows no weights but samples, time and bytes.
         let clock = CpuClock::of(selection, selection.event);
         let is_time = selection.chosen().unit == Unit::Nanoseconds || clock.is_some();
         let time = |moment: Moment| clock.map_or(moment.weight, |clock| clock.time(moment.weight));
         if is_time {
-            let running = |moment: Moment| if moment.cause.is_some() { 0 } else { time(moment) };
+            let running = |moment: Moment| {
+                if moment.cause.is_some() {
+                    0
+                } else {
+                    time(moment)
+                }
+            };
             table.list("threadCPUDelta", timeline.iter().map(running))?;
         }
-        table.field("weightType", if is_time && !as_samples { "tracing-ms" } else { "samples" })?;
+        table.field(
+            "weightType",
+            if is_time && !as_samples {
+                "tracing-ms"
+            } else {
+                "samples"
+            },
+        )?;
         if as_samples {
             return table.field("weight", ());
         }
-        // In periods, the counts of a hardware event are the numbers of samples that they are shown as.
+        // In periods, the counts of a hardware event are the numbers of samples that they are shown
+        // as.
         let is_hardware = selection.chosen().precision.is_some();
-        let period = if is_hardware { selection.total().weight / selection.total().whole_samples().max(1) } else { 1 };
+        let period = if is_hardware {
+            selection.total().weight / selection.total().whole_samples().max(1)
+        } else {
+            1
+        };
         let weight = |moment: Moment| {
-            if is_time { milliseconds(time(moment)) } else { moment.weight as f64 / period.max(1) as f64 }
+            if is_time {
+                milliseconds(time(moment))
+            } else {
+                moment.weight as f64 / period.max(1) as f64
+            }
         };
         table.list("weight", timeline.iter().map(weight))
     }
 
     /// Writes the rest of a thread.
-    pub fn finish(mut self, selection: &Selection<'_>, id: ThreadId, object: &mut Object<'_>) -> io::Result<()> {
-        let (thread, process) = (&selection.profile.threads[id.index()], selection.profile.process_of(id));
+    pub fn finish(
+        mut self,
+        selection: &Selection<'_>,
+        id: ThreadId,
+        object: &mut Object<'_>,
+    ) -> io::Result<()> {
+        let (thread, process) = (
+            &selection.profile.threads[id.index()],
+            selection.profile.process_of(id),
+        );
         object.object("stackTable", |table| {
             table.field("length", self.stacks.len())?;
             table.list("prefix", self.stacks.iter().map(|(prefix, _)| prefix))?;
@@ -113,14 +160,24 @@ impl Tables {
     }
 
     fn frame_table(&mut self, selection: &Selection<'_>) -> Value {
-        let steps: Vec<_> = self.frames.iter().map(|&(item, depth)| selection.stacks.steps.of(item)[depth]).collect();
+        let steps: Vec<_> = self
+            .frames
+            .iter()
+            .map(|&(item, depth)| selection.stacks.steps.of(item)[depth])
+            .collect();
         // The profiler keeps addresses in 32 bits.
         let address = |(item, _): &(Item, usize)| {
             item.frame()
-                .and_then(|frame| i32::try_from(selection.profile.frames[frame.index()].address).ok())
+                .and_then(|frame| {
+                    i32::try_from(selection.profile.frames[frame.index()].address).ok()
+                })
                 .unwrap_or(-1)
         };
-        let category = |function| CATEGORIES.iter().position(|(origin, ..)| *origin == Origin::of(selection, function));
+        let category = |function| {
+            CATEGORIES
+                .iter()
+                .position(|(origin, ..)| *origin == Origin::of(selection, function))
+        };
         let (length, nothing) = (steps.len(), vec![(); steps.len()]);
         json!({
             "length": length,
@@ -135,15 +192,24 @@ impl Tables {
     }
 
     fn function_table(&mut self, selection: &Selection<'_>) -> Value {
-        let (mut names, mut resources, mut files, mut lines) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (mut names, mut resources, mut files, mut lines) =
+            (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for id in std::mem::take(&mut self.functions) {
             let function = selection.function(id);
             names.push(self.string(selection.name(id)));
-            resources.push(function.map_or(-1, |function| self.resources.insert_full(function.module).0 as i64));
+            resources.push(function.map_or(-1, |function| {
+                self.resources.insert_full(function.module).0 as i64
+            }));
             files.push(
-                function.and_then(|it| it.file).map(|file| self.string(&selection.profile.files[file.index()].path)),
+                function
+                    .and_then(|it| it.file)
+                    .map(|file| self.string(&selection.profile.files[file.index()].path)),
             );
-            lines.push(function.map(|function| function.line).filter(|&line| line > 0));
+            lines.push(
+                function
+                    .map(|function| function.line)
+                    .filter(|&line| line > 0),
+            );
         }
         let length = names.len();
         json!({
