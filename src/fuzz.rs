@@ -391,10 +391,15 @@ mod tests {
 
         /// Each target's checks are the product's own: no panic, and no arithmetic that overflows.
         #[test]
-        fn no_target_panics_on_damaged_input(flaws in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 0..12)) {
+        fn no_target_panics_on_damaged_input(flaws in prop::collection::vec(
+            any::<(prop::sample::Index, u8)>(),
+            0..12,
+        )) {
             for (name, target) in TARGETS {
                 for mut bytes in seeds(name) {
-                    flaws.iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
+                    flaws
+                        .iter()
+                        .for_each(|(at, byte)| *at.get_mut(&mut bytes) = *byte);
                     target(&bytes);
                 }
             }

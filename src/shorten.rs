@@ -108,7 +108,10 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn the_result_always_fits(name in "(a|::|<|>|/|operator|世|->|\\{){0,30}", width in 1..40_usize) {
+        fn the_result_always_fits(
+            name in "(a|::|<|>|/|operator|世|->|\\{){0,30}",
+            width in 1..40_usize,
+        ) {
             prop_assert!(shorten(&name, width).width() <= width);
         }
     }

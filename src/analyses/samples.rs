@@ -3,7 +3,7 @@
 use super::Kind;
 use crate::collect::{Analysis, Context, Sampled};
 use crate::format::{Blocks, Columns, Encoding, Row};
-use crate::profile::{Profile, Sample, SampleStream, SegmentIds, StackId, ThreadId};
+use crate::profile::{Profile, Sample, SampleBuffer, SampleStream, SegmentIds, StackId, ThreadId};
 
 pub const KIND: Kind = Kind {
     start: |_| Some(Box::new(Samples)),
@@ -69,7 +69,7 @@ fn read(
     blocks: &mut Blocks<'_>,
     ids: &SegmentIds,
     _: &Profile,
-    samples: &mut Vec<Sample>,
+    samples: &mut SampleBuffer<'_>,
 ) -> Option<()> {
     for SampleRow {
         time,

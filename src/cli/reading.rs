@@ -29,7 +29,13 @@ pub struct Flags {
     #[arg(short, long, value_name = "NAME")]
     event: Option<String>,
     /// Which inlined functions get frames of their own
-    #[arg(long, value_parser = choose::<Inline>(), ignore_case = true, default_value = "own", value_name = "WHICH")]
+    #[arg(
+        long,
+        value_parser = choose::<Inline>(),
+        ignore_case = true,
+        default_value = "own",
+        value_name = "WHICH"
+    )]
     inline: Inline,
     /// Show recovered stacks as cut
     #[arg(long)]
@@ -57,7 +63,13 @@ pub struct Flags {
     #[arg(long, value_name = "NAME", help_heading = "Filters")]
     thread: Vec<Pattern>,
     /// Keep these CPUs, as in 0,2-5
-    #[arg(short = 'C', long, value_name = "LIST", value_parser = parse_list, help_heading = "Filters")]
+    #[arg(
+        short = 'C',
+        long,
+        value_name = "LIST",
+        value_parser = parse_list,
+        help_heading = "Filters"
+    )]
     cpu: Vec<NumberList>,
     /// Keep the samples taken in this module, by base name or path
     #[arg(long, value_name = "NAME", help_heading = "Filters")]
@@ -78,7 +90,12 @@ pub struct Flags {
     #[arg(long, value_name = "ID", help_heading = "Filters")]
     request: Vec<Pattern>,
     /// Keep the spans of --span that took longer, or without it the requests
-    #[arg(long, value_name = "TIME", value_parser = crate::units::parse_duration, help_heading = "Filters")]
+    #[arg(
+        long,
+        value_name = "TIME",
+        value_parser = crate::units::parse_duration,
+        help_heading = "Filters"
+    )]
     slower_than: Option<std::time::Duration>,
 }
 

@@ -44,7 +44,8 @@ enum EngineChoice {
     override_usage = "sampler record [OPTIONS] -- COMMAND [ARG]...\n       sampler record \
                       [OPTIONS] --pid LIST | --all [--cpu LIST] | --cgroup PATH"
 )]
-#[command(group = clap::ArgGroup::new("rate"), group = clap::ArgGroup::new("running"), after_help = "\
+#[command(group = clap::ArgGroup::new("rate"), group = clap::ArgGroup::new("running"))]
+#[command(after_help = "\
 Examples:
   sampler record -- ./app input.txt
   sampler record --pid 4242 --duration 10s
@@ -73,22 +74,56 @@ pub struct Flags {
     )]
     engine: EngineChoice,
     /// Samples a second [default: 997, or 283 with the timer]
-    #[arg(short = 'F', long, value_name = "HZ", value_parser = parse_frequency, group = "rate", help_heading = "Sampling")]
+    #[arg(
+        short = 'F',
+        long,
+        value_name = "HZ",
+        value_parser = parse_frequency,
+        group = "rate",
+        help_heading = "Sampling"
+    )]
     frequency: Option<u64>,
     /// Time between samples
-    #[arg(long, value_name = "TIME", value_parser = parse_span, group = "rate", help_heading = "Sampling")]
+    #[arg(
+        long,
+        value_name = "TIME",
+        value_parser = parse_span,
+        group = "rate",
+        help_heading = "Sampling"
+    )]
     interval: Option<Duration>,
     /// Events between samples
-    #[arg(short = 'c', long, value_name = "N", value_parser = parse_count, group = "rate", help_heading = "Sampling")]
+    #[arg(
+        short = 'c',
+        long,
+        value_name = "N",
+        value_parser = parse_count,
+        group = "rate",
+        help_heading = "Sampling"
+    )]
     period: Option<u64>,
     /// Also record where threads wait, and for what
     #[arg(long, conflicts_with_all = ["all", "cgroup"], help_heading = "Sampling")]
     wall: bool,
     /// Also count every call; a module's level is all-functions, exports or minimal
-    #[arg(long, value_name = "MODULE=LEVEL,...", value_parser = crate::instrument::parse_levels, num_args = 0..=1, require_equals = true, default_missing_value = "", help_heading = "Sampling")]
+    #[arg(
+        long,
+        value_name = "MODULE=LEVEL,...",
+        value_parser = crate::instrument::parse_levels,
+        num_args = 0..=1,
+        require_equals = true,
+        default_missing_value = "",
+        help_heading = "Sampling"
+    )]
     calls: Vec<Levels>,
     /// The most memory for the counters of each program, at 64 bytes a call site [default: 128M]
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "calls", help_heading = "Sampling")]
+    #[arg(
+        long,
+        value_name = "SIZE",
+        value_parser = parse_size,
+        requires = "calls",
+        help_heading = "Sampling"
+    )]
     calls_table: Option<u64>,
     /// How to find each sample's callers
     #[arg(
@@ -101,20 +136,39 @@ pub struct Flags {
     )]
     stacks: Stacks,
     /// The sample buffer, written out when full and at least once a second
-    #[arg(long, value_name = "SIZE", value_parser = parse_size, default_value = "1M", help_heading = "Sampling")]
+    #[arg(
+        long,
+        value_name = "SIZE",
+        value_parser = parse_size,
+        default_value = "1M",
+        help_heading = "Sampling"
+    )]
     buffer_size: u64,
     /// The kernel's ring for each CPU [default: from the rate, and the memory that may be locked]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Sampling")]
     ring_size: Option<u64>,
 
     /// Attach to these processes, with their threads and descendants
-    #[arg(short, long, value_name = "LIST", value_parser = parse_list, group = "running", help_heading = "Target")]
+    #[arg(
+        short,
+        long,
+        value_name = "LIST",
+        value_parser = parse_list,
+        group = "running",
+        help_heading = "Target"
+    )]
     pid: Vec<NumberList>,
     /// Sample the whole machine
     #[arg(short, long, group = "running", help_heading = "Target")]
     all: bool,
     /// With --all, only these CPUs, as in 0,2-5
-    #[arg(short = 'C', long, value_name = "LIST", value_parser = parse_list, help_heading = "Target")]
+    #[arg(
+        short = 'C',
+        long,
+        value_name = "LIST",
+        value_parser = parse_list,
+        help_heading = "Target"
+    )]
     cpu: Vec<NumberList>,
     /// Sample the processes of a cgroup
     #[arg(long, value_name = "PATH", group = "running", help_heading = "Target")]
@@ -157,7 +211,13 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Control")]
     max_size: Option<u64>,
     /// Run the command this many times, keeping the runs apart for `sampler diff`
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=200), conflicts_with = "running", help_heading = "Control")]
+    #[arg(
+        long,
+        value_name = "N",
+        value_parser = clap::value_parser!(u16).range(1..=200),
+        conflicts_with = "running",
+        help_heading = "Control"
+    )]
     repeat: Option<u16>,
     /// On stopping, end the command instead of waiting for it
     #[arg(long, requires = "command", help_heading = "Control")]

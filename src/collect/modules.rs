@@ -111,6 +111,10 @@ impl Modules {
             None => LoadedModule::of(map, locate::open_mapped(tid, map, mapped_at)),
         };
         let is_unread = new.binary().is_none();
+        match &new.open.binary {
+            Err(reason) if self.is_live() => log::debug!("thread {tid} mapped {path}: {reason}"),
+            _ => log::debug!("thread {tid} mapped {path}"),
+        }
         // Runtimes that never make code writable and executable at once map it twice, through a
         // memfd.
         if is_unread

@@ -153,12 +153,13 @@ impl RecordedMachine {
             || self.is_our_host() == Some(true);
         let is_reused = generation != 0
             && sampler::inode_generation(file).is_some_and(|now| now != generation as u32);
+        let written = machine::modified(&found).min(machine::changed(&found));
         is_here
             && found.ino() == inode
             && !is_reused
             // perf's cache makes a link to the file when it has finished, which counts as a change.
             && machine::changed(&found) <= self.written.saturating_add(CLOCK_SLACK)
-            && machine::modified(&found).min(machine::changed(&found)) <= self.latest(time).saturating_add(CLOCK_SLACK)
+            && written <= self.latest(time).saturating_add(CLOCK_SLACK)
     }
 
     /// The latest that a record can be from, by the calendar. A pipe or a copy says nothing of that

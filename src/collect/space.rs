@@ -140,11 +140,24 @@ mod tests {
             let (mut space, mut expected) = (AddressSpace::default(), [None; 80]);
             for (index, (start, length)) in ranges.into_iter().enumerate() {
                 let (since, offset, backing) = (index as u64, FileOffset(1000), Backing::Generated);
-                space.insert(Mapping { start: RuntimeAddress(start), end: RuntimeAddress(start + length), offset, since, backing });
-                (0..length).for_each(|at| expected[(start + at) as usize] = Some((since, FileOffset(1000 + at))));
+                space.insert(Mapping {
+                    start: RuntimeAddress(start),
+                    end: RuntimeAddress(start + length),
+                    offset,
+                    since,
+                    backing,
+                });
+                (0..length).for_each(|at| {
+                    expected[(start + at) as usize] = Some((since, FileOffset(1000 + at)))
+                });
             }
             for (address, expected) in (0..).map(RuntimeAddress).zip(expected) {
-                prop_assert_eq!(space.find(address).map(|mapping| (mapping.since, mapping.offset_of(address))), expected);
+                prop_assert_eq!(
+                    space
+                        .find(address)
+                        .map(|mapping| (mapping.since, mapping.offset_of(address))),
+                    expected
+                );
             }
         }
     }

@@ -98,20 +98,18 @@ pub(super) fn from_planes(bytes: &mut &[u8], count: usize) -> Option<Vec<u64>> {
         planes.push(plane);
     }
     (length == 0).then_some(())?;
-    let mut upper = Vec::new();
+    // From the highest plane down, the numbers so far are spread out in place, the last first.
+    let (mut codes, mut upper) = (vec![0_u64; count], 0);
     for plane in planes.into_iter().rev() {
-        // The entry after the last keeps the loop free of branches.
-        upper.push(0);
-        let mut next = 0;
-        let join = |&byte: &u8| {
+        let (codes, mut next) = (&mut codes[..plane.len()], upper);
+        for (index, &byte) in plane.iter().enumerate().rev() {
             let has_more = u64::from(byte >> 7);
-            let code = u64::from(byte & 0x7f) | (upper[next] << 7) & has_more.wrapping_neg();
-            next += has_more as usize;
-            code
-        };
-        upper = plane.iter().map(join).collect();
+            next -= has_more as usize;
+            codes[index] = u64::from(byte & 0x7f) | (codes[next] << 7) & has_more.wrapping_neg();
+        }
+        upper = plane.len();
     }
-    Some(upper)
+    Some(codes)
 }
 
 /// What a column of numbers can hold.

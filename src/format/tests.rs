@@ -139,14 +139,21 @@ fn rows_that_pack_to_nothing_are_padded_so_that_they_are_no_bomb() {
 proptest! {
     #![proptest_config(crate::seeded())]
     #[test]
-    fn rows_survive_their_columns(values in prop::collection::vec((any::<u64>(), 0..64_u32, "[ab]{0,3}"), 0..400)) {
+    fn rows_survive_their_columns(values in prop::collection::vec(
+        (any::<u64>(), 0..64_u32, "[ab]{0,3}"),
+        0..400,
+    )) {
         let row = |(bits, shift, text): (u64, u32, String)| Later {
             plain: bits >> shift,
             delta: bits as i64 >> shift,
             rising: (bits >> shift) as u32,
             parent: bits.rotate_left(7) >> shift,
             text: text.into(),
-            colour: if bits % 2 == 0 { Colour::Red } else { Colour::Green },
+            colour: if bits % 2 == 0 {
+                Colour::Red
+            } else {
+                Colour::Green
+            },
         };
         let rows: Vec<_> = values.into_iter().map(row).collect();
         prop_assert_eq!(round_trip::<Later>(rows.clone()), (Some(rows), Vec::new()));

@@ -315,10 +315,19 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn damage_anywhere_invents_no_samples(is_pipe: bool, flaws in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..6)) {
+    fn damage_anywhere_invents_no_samples(
+        is_pipe: bool,
+        flaws in prop::collection::vec(any::<(prop::sample::Index, u8)>(), 1..6),
+    ) {
         let (maker, records) = (Maker::default(), Maker::default().three_samples());
-        let mut bytes = if is_pipe { maker.pipe(&records) } else { maker.file(&records, records.len()) };
-        flaws.into_iter().for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
+        let mut bytes = if is_pipe {
+            maker.pipe(&records)
+        } else {
+            maker.file(&records, records.len())
+        };
+        flaws
+            .into_iter()
+            .for_each(|(at, byte)| *at.get_mut(&mut bytes) = byte);
         match read(&bytes) {
             Ok((samples, _)) => prop_assert!(samples.len() <= THREE.len()),
             Err(error) => prop_assert!(format!("{error:#}").contains("hint: "), "{error:#}"),

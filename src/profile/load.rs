@@ -237,7 +237,10 @@ impl Loader {
                 None => profile.add_frame(frame),
             });
         }
-        for node in blocks.take::<Node>()? {
+        let nodes = blocks.take::<Node>()?;
+        ids.stacks.reserve(nodes.len());
+        profile.nodes.reserve(nodes.len());
+        for node in nodes {
             // A parent always comes before its child, so the tree has no cycle.
             let parent = ids.stack(node.parent)?;
             if (Ending::KNOWN_ROOTS..Ending::ROOTS).contains(&parent.index()) {

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::ids::SegmentIds;
 use super::model::*;
 use super::names::{Function, Location, NameSource, Names, SourceFile};
-use super::{Cause, Node, Sample, SegmentHeader, StoredSegment};
+use super::{Cause, Node, Sample, SampleBuffer, SegmentHeader, StoredSegment};
 use crate::format::Blocks;
 use crate::text::Text;
 
@@ -21,7 +21,7 @@ use crate::text::Text;
 pub struct SampleStream {
     pub name: &'static str,
     /// Adds one chunk's samples. `None` if they make no sense.
-    pub read: fn(&mut Blocks<'_>, &SegmentIds, &Profile, &mut Vec<Sample>) -> Option<()>,
+    pub read: fn(&mut Blocks<'_>, &SegmentIds, &Profile, &mut SampleBuffer<'_>) -> Option<()>,
 }
 
 #[derive(Default)]

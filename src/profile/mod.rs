@@ -24,7 +24,7 @@ pub use merged::{Profile, Recording, SampleStream};
 pub use model::*;
 pub use names::{Chain, Fingerprint, Function, Location, NameSource, Names, SourceFile};
 pub use placeholders::{Overhead, Placeholder};
-pub use samples::Sample;
+pub use samples::{Sample, SampleBuffer};
 pub use segment::{ChunkSource, StoredFile, StoredSegment};
 pub use stacks::{Children, Cut, Ending, Join, Node, Verdict};
 pub use tables::{

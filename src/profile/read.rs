@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow};
 
 use super::merged::{Profile, Segment};
-use super::{Progress, Sample, SegmentIds};
+use super::{Progress, Sample, SampleBuffer, SegmentIds};
 use crate::format::Blocks;
 use crate::text::os_text;
 
@@ -70,16 +70,19 @@ impl Profile {
         step: usize,
         mut visit: impl FnMut(&Sample),
     ) -> Result<()> {
-        let (names, mut samples) = (self.sample_stream_names(), Vec::new());
+        let mut visit_all = |samples: &[Sample]| samples.iter().for_each(&mut visit);
+        let (names, mut samples) = (
+            self.sample_stream_names(),
+            SampleBuffer::new(&mut visit_all),
+        );
         for (segment, offset) in self.chunks_with(&names).skip(first).step_by(step) {
-            samples.clear();
             self.read_chunk(segment, offset, |blocks| {
                 self.sample_streams
                     .iter()
                     .try_for_each(|stream| (stream.read)(blocks, &segment.ids, self, &mut samples))
             })?;
-            samples.iter().for_each(&mut visit);
         }
+        samples.flush();
         if first == 0 {
             self.derived_samples.iter().for_each(visit);
         }

@@ -20,3 +20,33 @@ impl Sample {
         self.wait.map(|wait| wait.cause)
     }
 }
+
+/// Passes samples on a few at a time, while they are still in the cache.
+pub struct SampleBuffer<'a> {
+    samples: Vec<Sample>,
+    visit: &'a mut dyn FnMut(&[Sample]),
+}
+
+impl<'a> SampleBuffer<'a> {
+    const SIZE: usize = 256;
+
+    pub(super) fn new(visit: &'a mut dyn FnMut(&[Sample])) -> Self {
+        Self {
+            samples: Vec::with_capacity(Self::SIZE),
+            visit,
+        }
+    }
+
+    #[inline]
+    pub fn push(&mut self, sample: Sample) {
+        self.samples.push(sample);
+        if self.samples.len() == Self::SIZE {
+            self.flush();
+        }
+    }
+
+    pub(super) fn flush(&mut self) {
+        (self.visit)(&self.samples);
+        self.samples.clear();
+    }
+}

@@ -1,5 +1,7 @@
 //! Stacks, stored as a prefix tree whose roots say how each walk ended.
 
+use std::hash::Hash;
+
 use rustc_hash::FxHashMap;
 
 use super::{FrameId, StackId};
@@ -113,21 +115,21 @@ pub enum Verdict {
     Cut(Cut),
 }
 
-/// Finds a stack by its parent and its last frame.
+/// Finds a stack by its parent and its last frame, or whatever else its steps are.
 #[derive(Default)]
-pub struct Children {
+pub struct Children<Step = FrameId> {
     /// By parent. Most have one child, made right after them, so following it stays in the cache.
-    first: Vec<(FrameId, StackId)>,
-    later: FxHashMap<(StackId, FrameId), StackId>,
+    first: Vec<(Step, StackId)>,
+    later: FxHashMap<(StackId, Step), StackId>,
 }
 
-impl Children {
+impl<Step: Copy + Eq + Hash> Children<Step> {
     /// `add` makes the stack if it is new.
     #[inline]
     pub fn find_or_add(
         &mut self,
         parent: StackId,
-        frame: FrameId,
+        frame: Step,
         add: impl FnOnce() -> StackId,
     ) -> StackId {
         // Id 0 is a root, and so nobody's child.

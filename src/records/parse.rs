@@ -498,7 +498,11 @@ mod tests {
             body in prop::collection::vec(prop_oneof![0..24_u64, any::<u64>()], 0..40),
         ) {
             let bytes = record(kind, misc.into(), &body);
-            if let Some(Input { record: Record::Sample(sample), .. }) = LAYOUT.parse(&bytes) {
+            if let Some(Input {
+                record: Record::Sample(sample),
+                ..
+            }) = LAYOUT.parse(&bytes)
+            {
                 prop_assert!(sample.stack.len() + 8 * sample.chain.0.len() < bytes.len());
             }
         }

@@ -193,6 +193,7 @@ pub fn run(
         let mut is_stopped = false;
         control.iter().for_each(|server| {
             server.serve(|request| {
+                log::debug!("asked to {request:?}");
                 is_stopped |= request == Request::Stop;
                 if request != Request::Status {
                     start_at = None;

@@ -68,6 +68,11 @@ impl Session {
             proc::check_is_ours()?;
         }
         let (source, setup) = open_engine(target, options)?;
+        log::debug!(
+            "the {} engine samples {:?}",
+            setup.engine.name(),
+            setup.events
+        );
         let mut markers = Markers::default();
         markers.is_system_wide = !target.follows_tasks();
         let running = match target {

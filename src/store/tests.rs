@@ -199,25 +199,58 @@ fn names_that_are_appended_replace_those_of_every_segment() {
 proptest! {
     #![proptest_config(crate::seeded())]
     #[test]
-    fn whatever_rows_refer_to_every_id_that_is_read_is_valid(rows in prop::collection::vec((0..6_u8, 0..4_u32, 0..40_u32), 0..4)) {
+    fn whatever_rows_refer_to_every_id_that_is_read_is_valid(rows in prop::collection::vec(
+        (0..6_u8, 0..4_u32, 0..40_u32),
+        0..4,
+    )) {
         let mut more = Content::default();
         for (stream, small, large) in rows {
             match stream {
-                0 => more.push(Frame { module: ModuleId(small), address: 9, version: 0 }),
-                1 => more.push(Node { parent: StackId(large), frame: small.checked_sub(1).map(FrameId) }),
-                2 => more.push(Join { anchor: StackId(large), callers: StackId(31 + small) }),
-                3 => more.push(Chain { frame: FrameId(small), depth: 0 }),
-                4 => more.push(ThreadRow { serial: 1, thread: Thread { process: ProcessId(small), ..Thread::default() } }),
-                _ => more.push(SampleRow { thread: ThreadId(small), stack: StackId(large), ..SampleRow::default() }),
+                0 => more.push(Frame {
+                    module: ModuleId(small),
+                    address: 9,
+                    version: 0,
+                }),
+                1 => more.push(Node {
+                    parent: StackId(large),
+                    frame: small.checked_sub(1).map(FrameId),
+                }),
+                2 => more.push(Join {
+                    anchor: StackId(large),
+                    callers: StackId(31 + small),
+                }),
+                3 => more.push(Chain {
+                    frame: FrameId(small),
+                    depth: 0,
+                }),
+                4 => more.push(ThreadRow {
+                    serial: 1,
+                    thread: Thread {
+                        process: ProcessId(small),
+                        ..Thread::default()
+                    },
+                }),
+                _ => more.push(SampleRow {
+                    thread: ThreadId(small),
+                    stack: StackId(large),
+                    ..SampleRow::default()
+                }),
             }
         }
-        let profile = read(Path::new("data"), file_of(&draft(0, "work:5").segment(more))).unwrap();
+        let profile = read(
+            Path::new("data"),
+            file_of(&draft(0, "work:5").segment(more)),
+        )
+        .unwrap();
         let mut count = 0;
         let _ = profile.for_each_sample(0, 1, |sample| {
             count += 1;
             profile.process_of(sample.thread);
             profile.verdict(sample.stack, true);
-            for location in profile.frames_of(sample.stack, true).flat_map(|frame| profile.locations(frame)) {
+            for location in profile
+                .frames_of(sample.stack, true)
+                .flat_map(|frame| profile.locations(frame))
+            {
                 assert!(profile.function(location.function).module.index() < profile.modules.len());
             }
         });

@@ -207,7 +207,10 @@ impl Binary {
         if !self.image.build_id().is_empty() {
             return self.image.build_id() == other.build_id();
         }
-        let same_code = || matches!((self.image.section(".text"), other.section(".text")), (Ok(a), Ok(b)) if !a.is_empty() && a == b);
+        let same_code = || match (self.image.section(".text"), other.section(".text")) {
+            (Ok(ours), Ok(theirs)) => !ours.is_empty() && ours == theirs,
+            _ => false,
+        };
         self.debug_link()
             .is_some_and(|(_, checksum)| checksum == crc32fast::hash(other.bytes()))
             || same_code()

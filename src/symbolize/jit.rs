@@ -444,7 +444,11 @@ mod tests {
             let mut entries = Entries::default();
             prop_assert_eq!(entries.add_map_lines(map.as_bytes(), 0), map.len() as u64);
             for entry in entries.iter() {
-                prop_assert!(describe(&entries.at(entry.range.start, 0).unwrap().name).function.named);
+                prop_assert!(
+                    describe(&entries.at(entry.range.start, 0).unwrap().name)
+                        .function
+                        .named
+                );
             }
         }
     }

@@ -165,16 +165,32 @@ proptest! {
     #![proptest_config(crate::seeded())]
     #[test]
     fn any_rules_on_any_stack_end_and_only_a_root_is_complete(
-        shapes in prop::collection::vec((0..33_u8, -16..48_i64, any::<bool>(), prop::option::of(any::<Vec<u8>>())), 1..4),
+        shapes in prop::collection::vec(
+            (0..33_u8, -16..48_i64, any::<bool>(), prop::option::of(any::<Vec<u8>>())),
+            1..4,
+        ),
         stack in prop::collection::vec(prop_oneof![0..5_u64, SP..SP + 64], 0..16),
         fp in SP..SP + 64,
     ) {
-        let shaped = |(base, size, is_signal_frame, expression): (u8, i64, bool, Option<Vec<u8>>)| {
-            let plain = row([ARCH.sp(), ARCH.fp(), base][usize::from(base % 3)], size, &[(ARCH.fp(), -16)]);
-            Row { is_signal_frame, cfa: expression.map_or(plain.cfa.clone(), |bytes| Cfa::Expression(bytes.into())), ..plain }
-        };
+        let shaped =
+            |(base, size, is_signal_frame, expression): (u8, i64, bool, Option<Vec<u8>>)| {
+                let plain = row(
+                    [ARCH.sp(), ARCH.fp(), base][usize::from(base % 3)],
+                    size,
+                    &[(ARCH.fp(), -16)],
+                );
+                Row {
+                    is_signal_frame,
+                    cfa: expression
+                        .map_or(plain.cfa.clone(), |bytes| Cfa::Expression(bytes.into())),
+                    ..plain
+                }
+            };
         let rows: Vec<_> = shapes.into_iter().map(shaped).chain([root()]).collect();
         let (frames, ending) = walk(rows.clone(), fp, &stack, &[]);
-        prop_assert_eq!(matches!(ending, Ending::Cut(_)), frames.last() != Some(&(rows.len() as u32 - 1)));
+        prop_assert_eq!(
+            matches!(ending, Ending::Cut(_)),
+            frames.last() != Some(&(rows.len() as u32 - 1))
+        );
     }
 }

@@ -2,9 +2,7 @@
 
 use std::cmp::Reverse;
 
-use rustc_hash::FxHashMap;
-
-use crate::profile::FunctionId;
+use crate::profile::{Children, FunctionId, StackId};
 use crate::query::{Cost, Key, Selection};
 
 #[derive(Clone, Copy, Default)]
@@ -48,20 +46,21 @@ struct TreeBuilder<'a> {
     selection: &'a Selection<'a>,
     layout: Layout,
     branches: Vec<Branch>,
-    children: FxHashMap<(u32, FunctionId), u32>,
+    children: Children<FunctionId>,
 }
 
 impl TreeBuilder<'_> {
     fn child(&mut self, parent: u32, function: FunctionId) -> u32 {
-        *self.children.entry((parent, function)).or_insert_with(|| {
+        let add = || {
             self.branches.push(Branch {
                 function,
                 ending: Cost::default(),
                 total: Cost::default(),
                 parent,
             });
-            self.branches.len() as u32 - 1
-        })
+            StackId::new(self.branches.len() - 1)
+        };
+        self.children.find_or_add(StackId(parent), function, add).0
     }
 
     /// The labels that the layout puts above and below a stack.
@@ -192,14 +191,14 @@ impl CallTree {
             total: Cost::default(),
             parent: 0,
         };
-        let mut growth = TreeBuilder {
+        let mut builder = TreeBuilder {
             selection,
             layout,
             branches: vec![root],
-            children: FxHashMap::default(),
+            children: Children::default(),
         };
-        add(&mut growth);
-        let mut branches = growth.branches;
+        add(&mut builder);
+        let mut branches = builder.branches;
         for index in (0..branches.len()).rev() {
             let Branch { ending, parent, .. } = branches[index];
             branches[index].total += ending;
@@ -287,7 +286,13 @@ mod tests {
         #[test]
         fn placing_nodes_gives_the_same_tree_as_spelling_stacks_out(
             stacks in prop::collection::vec(
-                (prop::collection::vec(prop::sample::select(vec!["a:1", "a:2", "b:1>c:1", "c:2"]), 1..6), 0..4),
+                (
+                    prop::collection::vec(
+                        prop::sample::select(vec!["a:1", "a:2", "b:1>c:1", "c:2"]),
+                        1..6,
+                    ),
+                    0..4,
+                ),
                 1..20,
             ),
             hidden in prop::sample::select(vec!["a", "c", "none"]),
@@ -300,11 +305,27 @@ mod tests {
                     draft.join_last(&stacks[0].0);
                 }
             }
-            let (profile, filters) = (draft.open(), Filters { hide: vec![hidden.parse().unwrap()], ..Filters::default() });
+            let (profile, filters) = (
+                draft.open(),
+                Filters {
+                    hide: vec![hidden.parse().unwrap()],
+                    ..Filters::default()
+                },
+            );
             let selection = Selection::new(&profile, &filters, Apart::Nothing).unwrap();
             let [quick, plain] = [TreeBuilder::add_nodes, TreeBuilder::add_paths].map(|add| {
-                let tree = CallTree::grown(&selection, Layout { with_process, ..Layout::default() }, add);
-                tree.0.iter().map(|branch| (branch.parent, branch.function, branch.total)).collect::<Vec<_>>()
+                let tree = CallTree::grown(
+                    &selection,
+                    Layout {
+                        with_process,
+                        ..Layout::default()
+                    },
+                    add,
+                );
+                tree.0
+                    .iter()
+                    .map(|branch| (branch.parent, branch.function, branch.total))
+                    .collect::<Vec<_>>()
             });
             prop_assert_eq!(quick, plain);
         }

@@ -292,14 +292,21 @@ pub fn describe(selection: &Selection<'_>) -> Option<String> {
 }
 
 pub fn to_json(selection: &Selection<'_>) -> Value {
-    overhead(selection).map_or(Value::Null, |CountingCost { calls, counting, all }| {
-        json!({
-            "count": calls,
-            "missed": selection.calls.recorded.missed,
-            "weight_per_call": (counting.samples > 0).then(|| counting.weight as f64 / calls.max(1) as f64),
-            "overhead_weight": all.weight,
-            "overhead_percent": percent(all.weight, selection.total().weight),
-        })
+    let Some(CountingCost {
+        calls,
+        counting,
+        all,
+    }) = overhead(selection)
+    else {
+        return Value::Null;
+    };
+    let per_call = counting.weight as f64 / calls.max(1) as f64;
+    json!({
+        "count": calls,
+        "missed": selection.calls.recorded.missed,
+        "weight_per_call": (counting.samples > 0).then_some(per_call),
+        "overhead_weight": all.weight,
+        "overhead_percent": percent(all.weight, selection.total().weight),
     })
 }
 

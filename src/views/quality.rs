@@ -17,7 +17,11 @@ pub fn to_json(selection: &Selection<'_>) -> Value {
         "lost": sum(profile, |recording| recording.progress.lost),
         "throttled": sum(profile, |recording| recording.progress.throttled),
         "unresolved": quality.unresolved(),
-        "stacks": { "complete": quality.complete, "recovered": quality.recovered, "cut": quality.cut.iter().sum::<u64>() },
+        "stacks": {
+            "complete": quality.complete,
+            "recovered": quality.recovered,
+            "cut": quality.cut.iter().sum::<u64>(),
+        },
         "functions": { "counted": calls.counted_functions(), "skipped": calls.skipped_functions() },
     })
 }

@@ -160,8 +160,12 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Repor
     let event = |(index, event): (usize, &Event)| {
         let (cost, count) = (selection.totals[index], count(profile, index));
         json!({
-            "event": event.name, "unit": unit_name(event.unit), "samples": cost.samples, "weight": cost.weight,
-            "count": count.map(|total| total.count), "multiplexed": count.map(|total| total.is_scaled),
+            "event": event.name,
+            "unit": unit_name(event.unit),
+            "samples": cost.samples,
+            "weight": cost.weight,
+            "count": count.map(|total| total.count),
+            "multiplexed": count.map(|total| total.is_scaled),
         })
     };
     report.set("target", json!(profile.recordings[0].run.target.decoded()));

@@ -264,7 +264,10 @@ impl Builder {
         } else {
             self.roaming.get(&(process, number)).copied()
         };
-        let is_request = |open: &Open| matches!(open, &Open::Own(span) if self.trace.spans[span as usize].request.is_some());
+        let is_request = |open: &Open| match *open {
+            Open::Own(span) => self.trace.spans[span as usize].request.is_some(),
+            _ => false,
+        };
         let is_unseen = matches!(top, Some(Open::Unseen(_)));
         match (kind, subject.map(|span| span as usize)) {
             (MarkKind::Begin | MarkKind::RequestBegin, _) => {

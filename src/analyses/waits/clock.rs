@@ -360,15 +360,29 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn the_parts_add_up_and_each_wait_counts_once(steps in prop::collection::vec((0..5_u8, 1..3 * WINDOW), 0..40)) {
-            let (mut clock, mut time, mut parts, mut waits) = (ThreadClock::default(), 5, Vec::new(), 0);
+        fn the_parts_add_up_and_each_wait_counts_once(steps in prop::collection::vec(
+            (0..5_u8, 1..3 * WINDOW),
+            0..40,
+        )) {
+            let (mut clock, mut time, mut parts, mut waits) =
+                (ThreadClock::default(), 5, Vec::new(), 0);
             clock.enter(Some(Activity::Running), time);
             for (step, pause) in steps {
                 time += pause;
                 match step {
                     0 => clock.is_running(time, 0),
-                    1 | 2 => clock.enter(Some(if step == 1 { Activity::Preempted } else { Activity::Blocked(None) }), time),
-                    3 => clock.found(Place { stack: StackId(40), cause: CauseId(0) }),
+                    1 | 2 => clock.enter(
+                        Some(if step == 1 {
+                            Activity::Preempted
+                        } else {
+                            Activity::Blocked(None)
+                        }),
+                        time,
+                    ),
+                    3 => clock.found(Place {
+                        stack: StackId(40),
+                        cause: CauseId(0),
+                    }),
                     _ => clock.catch_up(time),
                 }
                 waits += u32::from(step == 1 || step == 2);
@@ -377,8 +391,18 @@ mod tests {
             clock.enter(None, time + 1);
             parts.extend(clock.take_blocked(u64::MAX));
             parts.extend(clock.take_runnable(WINDOW).map(|(part, _)| part));
-            prop_assert_eq!(parts.iter().map(|part| part.duration).sum::<u64>(), time + 1 - 5);
-            prop_assert_eq!(parts.iter().filter(|part| part.activity != Activity::Running).map(|part| part.count).sum::<u32>(), waits);
+            prop_assert_eq!(
+                parts.iter().map(|part| part.duration).sum::<u64>(),
+                time + 1 - 5
+            );
+            prop_assert_eq!(
+                parts
+                    .iter()
+                    .filter(|part| part.activity != Activity::Running)
+                    .map(|part| part.count)
+                    .sum::<u32>(),
+                waits
+            );
         }
     }
 }

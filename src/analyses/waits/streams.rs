@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 
 use crate::format::{Blocks, Columns, Encoding, Row};
-use crate::profile::{Event, Profile, Sample, SegmentIds, StackId, ThreadId, Wait};
+use crate::profile::{Event, Profile, Sample, SampleBuffer, SegmentIds, StackId, ThreadId, Wait};
 
 /// One long wait, or the short ones at one place that came soon after each other.
 #[derive(Clone, Copy, Default)]
@@ -31,31 +31,26 @@ impl WaitRow {
     }
 
     /// A sample of `wait`, and one of `wall`.
-    fn add_samples(
-        &self,
-        ids: &SegmentIds,
-        events: [Option<u16>; 2],
-        samples: &mut Vec<Sample>,
-    ) -> Option<()> {
+    fn samples(&self, ids: &SegmentIds, Events { wait, wall }: Events) -> Option<[Sample; 2]> {
         let sample = Sample {
             time: ids.time(self.start),
             weight: self.length,
             thread: ids.thread(self.thread)?,
             stack: ids.stack(self.stack)?,
             cpu: self.cpu,
-            event: events[0]?,
+            event: wait?,
             wait: Some(Wait {
                 cause: ids.cause(self.wait.cause)?,
                 ..self.wait
             }),
         };
-        samples.extend(
-            events
-                .into_iter()
-                .flatten()
-                .map(|event| Sample { event, ..sample }),
-        );
-        Some(())
+        Some([
+            sample,
+            Sample {
+                event: wall?,
+                ..sample
+            },
+        ])
     }
 }
 
@@ -87,21 +82,33 @@ impl Row for OpenWait {
     }
 }
 
-fn events(profile: &Profile) -> [Option<u16>; 2] {
-    [Event::WAIT, Event::WALL].map(|name| Event::find_measured(&profile.events, name))
+#[derive(Clone, Copy)]
+struct Events {
+    wait: Option<u16>,
+    wall: Option<u16>,
+}
+
+fn events(profile: &Profile) -> Events {
+    let find = |name| Event::find_measured(&profile.events, name);
+    Events {
+        wait: find(Event::WAIT),
+        wall: find(Event::WALL),
+    }
 }
 
 pub fn read(
     blocks: &mut Blocks<'_>,
     ids: &SegmentIds,
     profile: &Profile,
-    samples: &mut Vec<Sample>,
+    samples: &mut SampleBuffer<'_>,
 ) -> Option<()> {
     let events = events(profile);
-    blocks
-        .take::<WaitRow>()?
-        .iter()
-        .try_for_each(|row| row.add_samples(ids, events, samples))
+    for row in blocks.take::<WaitRow>()? {
+        row.samples(ids, events)?
+            .into_iter()
+            .for_each(|sample| samples.push(sample));
+    }
+    Some(())
 }
 
 /// A wait that never ended lasts as long as its segment is known to have.
@@ -113,14 +120,15 @@ pub fn load_open_waits(profile: &mut Profile) -> Result<()> {
             is_over,
         } in blocks.take()?
         {
-            let (thread, mut samples) = (ids.thread(row.thread)?, Vec::new());
-            if !is_over {
+            let thread = ids.thread(row.thread)?;
+            if is_over {
+                open.remove(&thread);
+            } else {
                 row.length =
                     progress.map_or(0, |progress| progress.elapsed.saturating_sub(row.start));
                 row.wait.longest = row.wait.longest.saturating_add(row.length);
-                row.add_samples(ids, events, &mut samples)?;
+                open.insert(thread, row.samples(ids, events)?);
             }
-            open.insert(thread, samples);
         }
         Some(())
     })?;

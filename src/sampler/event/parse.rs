@@ -437,7 +437,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
         #[test]
         fn every_refusal_has_a_hint(text in "(cpu|cycles|r|/|,|:|=|u|p|0x|1|period|event|LLC|-|miss|é|\\.\\.){0,9}") {
-            prop_assert!(parse(&text).map_or_else(|error| error.contains("\nhint: "), |events| !events.is_empty()));
+            prop_assert!(parse(&text).map_or_else(
+                |error| error.contains("\nhint: "),
+                |events| !events.is_empty()
+            ));
         }
     }
 }

@@ -289,7 +289,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn garbage_yields_a_bounded_number_of_markers(noise in prop::collection::vec(prop_oneof![0..200_u64, any::<u64>()], 0..60)) {
+        fn garbage_yields_a_bounded_number_of_markers(noise in prop::collection::vec(
+            prop_oneof![0..200_u64, any::<u64>()],
+            0..60,
+        )) {
             prop_assert!(drain_noise(&noise).markers.len() <= 22);
         }
     }

@@ -46,7 +46,7 @@ impl Perf {
                 match self.open_on(Scope::Task(tid), Scope::Task(tid)) {
                     Ok(()) | Err(Errno::ESRCH) => {}
                     Err(Errno::EACCES | Errno::EPERM) if !roots.contains(&pid) => {
-                        drop(denied.insert(pid))
+                        denied.insert(pid);
                     }
                     Err(errno) => bail!(refusal::explain(
                         errno,

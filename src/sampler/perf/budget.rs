@@ -229,14 +229,36 @@ mod tests {
             samples_a_second in 1..200_000_u64,
             has_switches: bool,
         ) {
-            let demand = Demand { samples_a_second, has_switches, ..ordinary(cpus, memlock, page) };
-            let demand = Demand { companions_a_second: samples_a_second, ..demand };
-            let alone = Demand { companions_a_second: 0, ..demand };
+            let demand = Demand {
+                samples_a_second,
+                has_switches,
+                ..ordinary(cpus, memlock, page)
+            };
+            let demand = Demand {
+                companions_a_second: samples_a_second,
+                ..demand
+            };
+            let alone = Demand {
+                companions_a_second: 0,
+                ..demand
+            };
             prop_assert!(demand.plan().stack >= alone.plan().stack);
             for plan in std::iter::successors(Some(demand.plan()), |&plan| demand.halved(plan)) {
-                prop_assert!(cpus * (plan.sample_ring + plan.task_ring + plan.switch_ring + (2 + u64::from(has_switches)) * page) <= demand.lockable.unwrap());
-                prop_assert!([plan.sample_ring, plan.task_ring].iter().all(|size| size.is_power_of_two() && *size >= page));
-                prop_assert!(plan.stack % 8 == 0 && (1024..=plan.sample_ring / 4).contains(&plan.stack));
+                prop_assert!(
+                    cpus * (plan.sample_ring
+                        + plan.task_ring
+                        + plan.switch_ring
+                        + (2 + u64::from(has_switches)) * page)
+                        <= demand.lockable.unwrap()
+                );
+                prop_assert!(
+                    [plan.sample_ring, plan.task_ring]
+                        .iter()
+                        .all(|size| size.is_power_of_two() && *size >= page)
+                );
+                prop_assert!(
+                    plan.stack % 8 == 0 && (1024..=plan.sample_ring / 4).contains(&plan.stack)
+                );
             }
         }
     }

@@ -129,7 +129,10 @@ mod tests {
         #![proptest_config(crate::seeded())]
         #[test]
         fn the_switches_come_in_order_and_give_back_the_sums(
-            stretches in prop::collection::vec((1..9_u64, 1..9_u64, 1..9_u64, 0..4_u64, any::<bool>()), 1..12),
+            stretches in prop::collection::vec(
+                (1..9_u64, 1..9_u64, 1..9_u64, 0..4_u64, any::<bool>()),
+                1..12,
+            ),
         ) {
             const MS: u64 = 1_000_000;
             let (mut records, mut now, mut blocked) = (Vec::new(), Observation::default(), 0);
@@ -137,20 +140,57 @@ mod tests {
             let mut timeline = Timeline::begin(now, &mut emit);
             for (running, queued, waiting, waits, is_blocked) in stretches {
                 let waits = waits.max(is_blocked.into());
-                let waiting = if waits > 0 || now.is_blocked { waiting * MS } else { 0 };
-                let usage = Usage { running: now.usage.running + running * MS, queued: now.usage.queued + queued * MS, turns: 0 };
+                let waiting = if waits > 0 || now.is_blocked {
+                    waiting * MS
+                } else {
+                    0
+                };
+                let usage = Usage {
+                    running: now.usage.running + running * MS,
+                    queued: now.usage.queued + queued * MS,
+                    turns: 0,
+                };
                 timeline.stay(now.time + waiting / 3);
-                now = Observation { time: now.time + (running + queued) * MS + waiting, usage, waits: now.waits + waits, is_blocked };
+                now = Observation {
+                    time: now.time + (running + queued) * MS + waiting,
+                    usage,
+                    waits: now.waits + waits,
+                    is_blocked,
+                };
                 blocked += waiting;
                 timeline.advance(now, &mut emit);
             }
-            prop_assert!(records.iter().map(|(time, _)| *time).chain([now.time]).is_sorted());
-            let ends = records.iter().skip(1).map(|(time, _)| *time).chain([now.time]);
-            let spans: Vec<_> = records.iter().zip(ends).map(|((start, record), end)| (record, end - start)).collect();
-            let of = |kind: Record<'static>| spans.iter().filter(move |(record, _)| **record == kind).map(|(_, length)| *length);
-            let [waits, preemptions] = [false, true].map(|is_preempted| of(Record::SwitchOut { is_preempted }));
+            prop_assert!(
+                records
+                    .iter()
+                    .map(|(time, _)| *time)
+                    .chain([now.time])
+                    .is_sorted()
+            );
+            let ends = records
+                .iter()
+                .skip(1)
+                .map(|(time, _)| *time)
+                .chain([now.time]);
+            let spans: Vec<_> = records
+                .iter()
+                .zip(ends)
+                .map(|((start, record), end)| (record, end - start))
+                .collect();
+            let of = |kind: Record<'static>| {
+                spans
+                    .iter()
+                    .filter(move |(record, _)| **record == kind)
+                    .map(|(_, length)| *length)
+            };
+            let [waits, preemptions] =
+                [false, true].map(|is_preempted| of(Record::SwitchOut { is_preempted }));
             prop_assert_eq!(waits.clone().count() as u64, now.waits);
-            for (found, wanted) in [(of(Record::SwitchIn).sum::<u64>(), now.usage.running), (preemptions.sum(), now.usage.queued), (waits.sum(), blocked)] {
+            for (found, wanted) in [
+                (of(Record::SwitchIn).sum::<u64>(), now.usage.running),
+                (preemptions.sum(), now.usage.queued),
+                (waits.sum(), blocked),
+            ] {
                 prop_assert!(found.abs_diff(wanted) < 1000, "{found} for {wanted}");
             }
         }

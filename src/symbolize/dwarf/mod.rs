@@ -299,7 +299,7 @@ pub(super) fn tidy_path(path: &[u8]) -> Text {
                     .last()
                     .is_some_and(|last| !matches!(*last, b".." | b"")) =>
             {
-                drop(parts.pop())
+                parts.pop();
             }
             _ => parts.push(part),
         }

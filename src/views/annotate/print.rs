@@ -33,18 +33,43 @@ pub fn write_json(
         object
     };
     let lines = annotation.lines.iter().map(|line| {
-        let (file, text) =
-            (selection.profile.files[line.file.index()].path.decoded(), line.text.as_ref().map(|text| text.decoded()));
-        let object = json!({ "file": file, "line": Some(line.number).filter(|&number| number != 0), "text": text });
-        with_cost(with_cost(object, "", line.own, own), "total_", line.total, total)
+        let (file, text) = (
+            selection.profile.files[line.file.index()].path.decoded(),
+            line.text.as_ref().map(|text| text.decoded()),
+        );
+        let object = json!({
+            "file": file,
+            "line": Some(line.number).filter(|&number| number != 0),
+            "text": text,
+        });
+        with_cost(
+            with_cost(object, "", line.own, own),
+            "total_",
+            line.total,
+            total,
+        )
     });
     let blocks = annotation.blocks.iter().map(|block| {
         let instructions = block.instructions.iter().map(|instruction| {
-            let (file, line) = instruction.source.as_ref().map(|(file, line)| (file.decoded(), line)).unzip();
-            let object = json!({ "address": format!("{:#x}", instruction.address.0), "text": instruction.text, "file": file, "line": line });
+            let (file, line) = instruction
+                .source
+                .as_ref()
+                .map(|(file, line)| (file.decoded(), line))
+                .unzip();
+            let object = json!({
+                "address": format!("{:#x}", instruction.address.0),
+                "text": instruction.text,
+                "file": file,
+                "line": line,
+            });
             with_cost(object, "", instruction.cost, own)
         });
-        let mut object = with_cost(json!({ "address": format!("{:#x}", block.address.0), "loop_depth": block.loop_depth }), "", block.cost, own);
+        let mut object = with_cost(
+            json!({ "address": format!("{:#x}", block.address.0), "loop_depth": block.loop_depth }),
+            "",
+            block.cost,
+            own,
+        );
         object["instructions"] = instructions.collect();
         object
     });

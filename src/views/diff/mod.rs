@@ -454,7 +454,14 @@ impl Comparison {
         let as_json = |estimate: &Estimate| {
             let [change, low, high] = [0, 1, 2].map(|at| estimate.change.map(|change| change[at]));
             let (old, new) = (estimate.old.round() as u64, estimate.new.round() as u64);
-            json!({ "old_weight": old, "new_weight": new, "change_percent": change, "low": low, "high": high, "verdict": verdict(estimate) })
+            json!({
+                "old_weight": old,
+                "new_weight": new,
+                "change_percent": change,
+                "low": low,
+                "high": high,
+                "verdict": verdict(estimate),
+            })
         };
         report.set("event", json!(event.name));
         report.set("unit", json!(unit_name(event.unit)));

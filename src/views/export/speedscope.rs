@@ -75,7 +75,13 @@ fn profile(
     let is_time = !as_samples && selection.chosen().unit == Unit::Nanoseconds;
     object.fields(json!({
         "type": "sampled",
-        "name": format!("{} (pid {}): {} (tid {})", process.name, process.pid, thread.name, thread.tid),
+        "name": format!(
+            "{} (pid {}): {} (tid {})",
+            process.name,
+            process.pid,
+            thread.name,
+            thread.tid,
+        ),
         "unit": if is_time { "nanoseconds" } else { "none" },
         "startValue": 0,
         "endValue": weights().fold(0, u64::saturating_add),

@@ -97,7 +97,11 @@ pub fn gather(
             .sum::<usize>();
         let runs = lines.chunk_by(|a, b| a.file == b.file && a.number + 1 == b.number);
         let entry = json!({
-            "runs": runs.map(|run| json!([run[0].file, run[0].number, run.len()])).collect::<Value>(),
+            "runs": runs.map(|run| json!([
+                run[0].file,
+                run[0].number,
+                run.len(),
+            ])).collect::<Value>(),
             "blocks": blocks.iter().map(block).collect::<Value>(),
             "notes": advice.iter().map(Advice::text).collect::<Value>(),
         });
@@ -119,5 +123,9 @@ fn block(block: &Block) -> Value {
                 instruction.source.as_ref().map_or(0, |(_, line)| *line)
             ]))
         });
-    json!({ "address": block.address.0, "loops": block.loop_depth, "instructions": instructions.collect::<Value>() })
+    json!({
+        "address": block.address.0,
+        "loops": block.loop_depth,
+        "instructions": instructions.collect::<Value>(),
+    })
 }

@@ -105,7 +105,11 @@ impl<'a> Spans<'a> {
             ])
         };
         let rows: Value = order.iter().map(row).collect();
-        let table = json!({ "rows": rows, "texts": texts.iter().map(ToString::to_string).collect::<Value>(), "leftOut": left_out });
+        let table = json!({
+            "rows": rows,
+            "texts": texts.iter().map(ToString::to_string).collect::<Value>(),
+            "leftOut": left_out,
+        });
         Ok(Self {
             marked,
             numbers,

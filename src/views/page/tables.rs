@@ -100,7 +100,10 @@ pub fn describe(
             "line": function.map_or(0, |it| it.line),
             "origin": Origin::of(selection, id).name(),
             "isRuntime": waits::is_runtime(selection, id),
-            "wait": cause.map(|it| json!({ "kind": it.kind.name(), "object": it.object.as_ref().map(ToString::to_string) })),
+            "wait": cause.map(|it| json!({
+                "kind": it.kind.name(),
+                "object": it.object.as_ref().map(ToString::to_string),
+            })),
             "code": code.functions.get(&id),
         })
     };
@@ -109,12 +112,29 @@ pub fn describe(
             selection.module(ModuleId::new(index)),
             profile.name_sources[index].as_ref(),
         );
-        json!({ "name": module.name().to_string(), "path": module.path.to_string(), "names": source.map_or("", |it| &it.description) })
+        json!({
+            "name": module.name().to_string(),
+            "path": module.path.to_string(),
+            "names": source.map_or("", |it| &it.description),
+        })
     };
-    let thread = |(thread, is_idle): (&Thread, bool)| json!({ "process": thread.process, "tid": thread.tid, "name": thread.name.to_string(), "isIdle": is_idle });
+    let thread = |(thread, is_idle): (&Thread, bool)| {
+        json!({
+            "process": thread.process,
+            "tid": thread.tid,
+            "name": thread.name.to_string(),
+            "isIdle": is_idle,
+        })
+    };
     let ratio = |ratio: Ratio| {
         let is_percent = ratio.style == Style::Percent;
-        json!({ "name": ratio.heading, "dividend": ratio.dividend, "divisor": ratio.divisor, "isPercent": is_percent, "least": ENOUGH_FOR_A_RATIO })
+        json!({
+            "name": ratio.heading,
+            "dividend": ratio.dividend,
+            "divisor": ratio.divisor,
+            "isPercent": is_percent,
+            "least": ENOUGH_FOR_A_RATIO,
+        })
     };
     Ok(json!({
         "target": profile.recordings[0].run.target.to_string(),
@@ -122,14 +142,23 @@ pub fn describe(
         "busyCpus": summary::cpu_time(profile).map(|(_, cpus)| cpus),
         "facts": summary::facts(selection),
         "quality": quality::to_json(selection),
-        "advice": advice.iter().map(|it| json!({ "text": it.text(), "isWarning": matches!(it, Advice::Warning(_)) })).collect::<Value>(),
+        "advice": advice.iter().map(|it| json!({
+            "text": it.text(),
+            "isWarning": matches!(it, Advice::Warning(_)),
+        })).collect::<Value>(),
         "event": selection.event,
-        "events": profile.events.iter().map(|it| json!({ "name": crate::text::printable(&it.name), "unit": unit_name(it.unit) })).collect::<Value>(),
+        "events": profile.events.iter().map(|it| json!({
+            "name": crate::text::printable(&it.name),
+            "unit": unit_name(it.unit),
+        })).collect::<Value>(),
         "runtLimits": profile.runt_limits(),
         "waitEvent": selection.wait_event(),
         "wallEvent": Event::find_measured(&profile.events, Event::WALL),
         "ratios": ratios(&profile.events).into_iter().map(ratio).collect::<Value>(),
-        "processes": profile.processes.iter().map(|it| json!({ "pid": it.pid, "name": it.name.to_string() })).collect::<Value>(),
+        "processes": profile.processes.iter().map(|it| json!({
+            "pid": it.pid,
+            "name": it.name.to_string(),
+        })).collect::<Value>(),
         "threads": profile.threads.iter().zip(idle).map(thread).collect::<Value>(),
         "modules": (0..profile.modules.len()).map(module).collect::<Value>(),
         "files": profile.files.iter().map(|file| file.path.to_string()).collect::<Value>(),

@@ -51,11 +51,24 @@ pub fn firefox(
         "usesOnlyOneStackType": true,
         "sourceCodeIsNotOnSearchfox": true,
         "sampleUnits": { "time": "ms", "eventDelay": "ms", "threadCPUDelta": "ns" },
-        "categories": CATEGORIES.map(|(_, name, color)| json!({ "name": name, "color": color, "subcategories": ["Other"] })),
+        "categories": CATEGORIES.map(|(_, name, color)| json!({
+            "name": name,
+            "color": color,
+            "subcategories": ["Other"],
+        })),
         "markerSchema": [{
-            "name": "Span", "display": ["marker-chart", "marker-table", "timeline-overview"], "tableLabel": "{marker.data.detail}",
+            "name": "Span", "display": [
+                "marker-chart",
+                "marker-table",
+                "timeline-overview",
+            ], "tableLabel": "{marker.data.detail}",
             "chartLabel": "{marker.name} {marker.data.request}",
-            "data": (["request", "error", "detail"].map(|key| json!({ "key": key, "label": key, "format": "string", "searchable": true }))),
+            "data": (["request", "error", "detail"].map(|key| json!({
+                "key": key,
+                "label": key,
+                "format": "string",
+                "searchable": true,
+            }))),
         }],
     });
     let mut threads = by_thread(selection)?;

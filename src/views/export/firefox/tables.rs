@@ -151,7 +151,13 @@ impl Tables {
             "registerTime": 0,
             "unregisterTime": null,
             "pausedRanges": [],
-            "nativeSymbols": { "length": 0, "address": [], "functionSize": [], "libIndex": [], "name": [] },
+            "nativeSymbols": {
+                "length": 0,
+                "address": [],
+                "functionSize": [],
+                "libIndex": [],
+                "name": [],
+            },
         }))?;
         object.field("frameTable", self.frame_table(selection))?;
         object.field("funcTable", self.function_table(selection))?;
@@ -178,15 +184,27 @@ impl Tables {
                 .iter()
                 .position(|(origin, ..)| *origin == Origin::of(selection, function))
         };
+        let categories: Value = steps
+            .iter()
+            .map(|step| category(step.function).unwrap_or(0))
+            .collect();
+        let functions: Value = steps
+            .iter()
+            .map(|step| self.functions.insert_full(step.function).0)
+            .collect();
+        let lines: Value = steps
+            .iter()
+            .map(|step| Some(step.line).filter(|&line| line > 0))
+            .collect();
         let (length, nothing) = (steps.len(), vec![(); steps.len()]);
         json!({
             "length": length,
             "address": self.frames.iter().map(address).collect::<Value>(),
             "inlineDepth": self.frames.iter().map(|(_, depth)| *depth).collect::<Value>(),
-            "category": steps.iter().map(|step| category(step.function).unwrap_or(0)).collect::<Value>(),
+            "category": categories,
             "subcategory": vec![0; length],
-            "func": steps.iter().map(|step| self.functions.insert_full(step.function).0).collect::<Value>(),
-            "line": steps.iter().map(|step| Some(step.line).filter(|&line| line > 0)).collect::<Value>(),
+            "func": functions,
+            "line": lines,
             "column": nothing, "nativeSymbol": nothing, "innerWindowID": nothing,
         })
     }
@@ -213,18 +231,28 @@ impl Tables {
         }
         let length = names.len();
         json!({
-            "length": length, "name": names, "resource": resources, "fileName": files, "lineNumber": lines,
-            "columnNumber": vec![(); length], "isJS": vec![false; length], "relevantForJS": vec![false; length],
+            "length": length,
+            "name": names,
+            "resource": resources,
+            "fileName": files,
+            "lineNumber": lines,
+            "columnNumber": vec![(); length],
+            "isJS": vec![false; length],
+            "relevantForJS": vec![false; length],
         })
     }
 
     fn resource_table(&mut self, selection: &Selection<'_>) -> Value {
         const LIBRARY: u8 = 1;
         let modules = std::mem::take(&mut self.resources);
+        let names: Value = modules
+            .iter()
+            .map(|&module| self.string(&selection.module(module).name()))
+            .collect();
         json!({
             "length": modules.len(),
             "lib": modules.iter().map(|module| module.0).collect::<Value>(),
-            "name": modules.iter().map(|&module| self.string(&selection.module(module).name())).collect::<Value>(),
+            "name": names,
             "host": vec![(); modules.len()],
             "type": vec![LIBRARY; modules.len()],
         })
