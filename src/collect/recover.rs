@@ -8,14 +8,23 @@
 //! Above a very large frame no sample ever reaches, and a caller that goes deep at once is in none.
 //! So while stacks are cut we also look at the live stack, a little after the sample. That counts
 //! as evidence only if every sample from then until after the look shows the same activation.
+//!
+//! A loop that keeps in step with the samples passes that test although it had returned at the
+//! look. Its old frames are still there then, under the return address of a later call. So where a
+//! look shows a call site that goes to another function, by its code or in every sample, that site
+//! gives way to any other of the same caller.
 
 use std::collections::hash_map::Entry;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::stacks::{Shape, StackTree};
 use crate::profile::{Cut, Ending, FrameId, StackId};
-use crate::unwind::{Step, Walk};
+use crate::unwind::{LateStep, Step, Walk};
+
+/// A site that calls more functions than this says nothing against another.
+const MOST_CALLEES: usize = 8;
 
 /// The least time between two looks at one thread's stack, in nanoseconds.
 const LOOK_INTERVAL: u64 = 10_000_000;
@@ -38,7 +47,33 @@ enum Caller {
     /// The activation is the root of its stack.
     Nobody,
     One(Step),
+    /// Its call site gives way to any other in the same activation.
+    Doubted(Step),
+    /// At a call site that isn't known.
+    Within(Activation),
     Several,
+}
+
+impl Caller {
+    fn activation(self) -> Option<Activation> {
+        match self {
+            Self::One(step) | Self::Doubted(step) => Some(activation(&step)),
+            Self::Within(caller) => Some(caller),
+            Self::Nobody | Self::Several => None,
+        }
+    }
+
+    fn and(self, other: Self) -> Self {
+        let shared = self
+            .activation()
+            .filter(|&caller| Some(caller) == other.activation());
+        match (self, other, shared) {
+            _ if self == other => self,
+            (Self::One(_), Self::One(_), _) | (.., None) => Self::Several,
+            (Self::One(step), ..) | (_, Self::One(step), _) => Self::One(step),
+            (.., Some(caller)) => Self::Within(caller),
+        }
+    }
 }
 
 #[derive(Default)]
@@ -55,9 +90,11 @@ pub struct ThreadStacks {
     was_truncated: bool,
     callers: FxHashMap<Activation, Caller>,
     anchors: FxHashMap<(Activation, StackId), StackId>,
+    /// By call site: the functions that samples saw it call.
+    callees: FxHashMap<FrameId, SmallVec<[u32; 2]>>,
 
     /// The steps of the last look, leaf first, until samples have confirmed or doubted it.
-    look: Vec<Step>,
+    look: Vec<LateStep>,
     looked_at: u64,
 }
 
@@ -163,29 +200,47 @@ impl ThreadStacks {
 
     /// Without a step `above`, this one was the last of a walk that ended in `root`.
     fn observe(&mut self, step: &Step, above: Option<Step>, root: StackId) {
-        let is_root = root == Ending::Complete.root() || root == Ending::Inferred.root();
-        if let Some(caller) = above
-            .map(Caller::One)
-            .or(is_root.then_some(Caller::Nobody))
-            .filter(|_| step.cfa != 0)
-        {
-            let known = self.callers.entry(activation(step)).or_insert(caller);
-            if *known != caller {
-                *known = Caller::Several;
+        if let Some(caller) = above {
+            let callees = self.callees.entry(caller.frame).or_default();
+            if callees.len() < MOST_CALLEES && !callees.contains(&step.function) {
+                callees.push(step.function);
             }
+            self.note_caller(step, Caller::One(caller));
+        } else if root == Ending::Complete.root() || root == Ending::Inferred.root() {
+            self.note_caller(step, Caller::Nobody);
+        }
+    }
+
+    fn observe_in_look(&mut self, late: &LateStep, above: Option<Step>) {
+        let calls_others = |callees: &SmallVec<[u32; 2]>| {
+            callees.len() < MOST_CALLEES && !callees.contains(&late.step.function)
+        };
+        let caller = match above.map(|caller| (caller, self.callees.get(&caller.frame))) {
+            None => Caller::Nobody,
+            Some((caller, Some(callees))) if calls_others(callees) => Caller::Doubted(caller),
+            Some((caller, None)) if late.is_called_as_another => Caller::Doubted(caller),
+            Some((caller, _)) => Caller::One(caller),
+        };
+        self.note_caller(&late.step, caller);
+    }
+
+    fn note_caller(&mut self, step: &Step, caller: Caller) {
+        if step.cfa != 0 {
+            let known = self.callers.entry(activation(step)).or_insert(caller);
+            *known = known.and(caller);
         }
     }
 
     /// Weighs the last look against a walk sampled at `time`, and says whether that walk calls for
     /// a new one.
     pub fn wants_look(&mut self, walk: &Walk<'_>, time: u64) -> bool {
-        if let Some(lowest) = self.look.first().map(activation) {
+        if let Some(lowest) = self.look.first().map(|late| activation(&late.step)) {
             if !walk.steps.iter().any(|step| activation(step) == lowest) {
                 self.look.clear();
             } else if time > self.looked_at {
                 let look = std::mem::take(&mut self.look);
                 for (index, step) in look.iter().enumerate() {
-                    self.observe(step, look.get(index + 1).copied(), Ending::Complete.root());
+                    self.observe_in_look(step, look.get(index + 1).map(|late| late.step));
                 }
             }
         }
@@ -195,17 +250,20 @@ impl ThreadStacks {
             .is_some_and(is_open)
     }
 
-    /// Notes what the live stack held at `time`, if it could be read.
-    pub fn note_look(&mut self, walk: Option<Walk<'_>>, time: u64) {
-        let whole = walk.filter(|walk| !matches!(walk.ending, Ending::Cut(_)));
-        (self.look, self.looked_at) = (whole.map_or(Vec::new(), |walk| walk.steps.to_vec()), time);
+    /// Notes what the live stack held at `time`.
+    pub fn note_look(&mut self, look: Vec<LateStep>, time: u64) {
+        (self.look, self.looked_at) = (look, time);
     }
 
     /// About how many bytes the evidence takes. A hash table is half empty after it has grown.
     pub fn memory(&self) -> usize {
         let folded = self.folded.len() * size_of::<(StackId, u64)>();
         let callers = self.callers.len() * size_of::<(Activation, Caller)>();
-        2 * (folded + callers + self.anchors.len() * size_of::<((Activation, StackId), StackId)>())
+        let callees = self.callees.len() * size_of::<(FrameId, SmallVec<[u32; 2]>)>();
+        2 * (folded
+            + callers
+            + callees
+            + self.anchors.len() * size_of::<((Activation, StackId), StackId)>())
     }
 
     pub fn finish(self, tree: &mut StackTree) {
@@ -227,12 +285,14 @@ impl ThreadStacks {
                     (Entry::Vacant(slot), Some(Caller::Nobody)) => {
                         break *slot.insert(Some(Ending::Complete.root()));
                     }
-                    (Entry::Vacant(slot), Some(Caller::One(caller))) => {
+                    (Entry::Vacant(slot), Some(Caller::One(caller) | Caller::Doubted(caller))) => {
                         slot.insert(None);
                         below.push((at, caller.frame));
                         at = activation(caller);
                     }
-                    (Entry::Vacant(_), Some(Caller::Several) | None) => break None,
+                    (Entry::Vacant(_), Some(Caller::Within(_) | Caller::Several) | None) => {
+                        break None;
+                    }
                 }
             };
             for (activation, caller) in below.into_iter().rev() {
@@ -243,5 +303,63 @@ impl ThreadStacks {
                 .into_iter()
                 .for_each(|callers| tree.join(anchor, callers));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MAIN: u32 = 1;
+    const DOWN: u32 = 2;
+    const WORK: u32 = 3;
+
+    /// `frame` is the call site, or the sampled instruction.
+    fn step(function: u32, frame: u32, cfa: u64) -> Step {
+        Step {
+            frame: FrameId(frame),
+            function,
+            cfa,
+        }
+    }
+
+    /// Whether a cut stack is recovered, when a look finds its outermost activation under `caller`.
+    /// `down` calls itself at the frame 20, and `work` at 21.
+    fn is_recovered_despite(caller: Step, is_called_as_another: bool) -> bool {
+        let (mut stacks, mut tree) = (ThreadStacks::default(), StackTree::default());
+        let (main, inner) = (step(MAIN, 10, 900), step(DOWN, 20, 700));
+        let walk = |steps, ending| Walk { steps, ending };
+        let whole = [
+            step(WORK, 30, 600),
+            step(DOWN, 21, 700),
+            step(DOWN, 20, 800),
+            main,
+        ];
+        let (cut, look) = (
+            [step(WORK, 30, 500), step(DOWN, 21, 600), inner],
+            [inner, caller, main],
+        );
+        stacks.intern(&walk(&whole, Ending::Complete), &[], &mut tree);
+        let anchor = stacks.intern(&walk(&cut, Ending::Cut(Cut::TooDeep)), &[], &mut tree);
+        stacks.note_look(
+            look.map(|step| LateStep {
+                step,
+                is_called_as_another,
+            })
+            .into(),
+            5,
+        );
+        stacks.wants_look(&walk(&cut, Ending::Cut(Cut::TooDeep)), 6);
+        stacks.finish(&mut tree);
+        tree.frames_of(anchor).0 == Ending::Inferred.root()
+    }
+
+    #[test]
+    fn a_look_at_frames_that_had_returned_is_no_second_caller() {
+        assert!(is_recovered_despite(step(DOWN, 21, 800), false));
+        assert!(is_recovered_despite(step(DOWN, 22, 800), true));
+        assert!(!is_recovered_despite(step(DOWN, 22, 800), false));
+        assert!(!is_recovered_despite(step(MAIN, 11, 800), true));
+        assert!(!is_recovered_despite(step(WORK, 21, 800), false));
     }
 }

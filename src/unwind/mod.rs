@@ -18,4 +18,4 @@ mod walk;
 pub use code::{Code, CodeAddress, Site, Step};
 pub use row::Rule;
 pub use rules::{KnownRows, Rules};
-pub use walk::{Walk, Walker};
+pub use walk::{LateStep, Walk, Walker};

@@ -26,6 +26,18 @@ fn calls(
         .is_some_and(|site| site.function == function)
 }
 
+/// Whether the call before `return_address` is known to go to a function other than this one.
+pub fn calls_another(
+    return_address: RuntimeAddress,
+    function: u32,
+    code: &mut impl Code,
+    rules: &mut Rules,
+) -> bool {
+    code.call_target(return_address)
+        .is_some_and(|target| !code.is_reentered(target))
+        && !calls(return_address, function, code, rules)
+}
+
 /// A return address that an earlier call left on the stack fits too, but the one above it seldom
 /// does.
 fn fits(
@@ -35,11 +47,9 @@ fn fits(
     rules: &mut Rules,
 ) -> bool {
     let is_direct = first.is_some_and(|address| calls(address, steps[0].function, code, rules));
-    let is_contradicted = second.zip(steps.get(1)).is_some_and(|(address, caller)| {
-        code.call_target(address)
-            .is_some_and(|target| !code.is_reentered(target))
-            && !calls(address, caller.function, code, rules)
-    });
+    let is_contradicted = second
+        .zip(steps.get(1))
+        .is_some_and(|(address, caller)| calls_another(address, caller.function, code, rules));
     is_direct
         && !is_contradicted
         && !first

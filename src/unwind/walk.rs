@@ -30,6 +30,14 @@ pub struct Walk<'a> {
     pub ending: Ending,
 }
 
+/// A step through a stack that was read after its sample, and may have changed since.
+#[derive(Clone, Copy)]
+pub struct LateStep {
+    pub step: Step,
+    /// It returns to a call of another function: it was reached by a tail call, or its frame is stale.
+    pub is_called_as_another: bool,
+}
+
 #[derive(Default)]
 pub struct Walker {
     rules: Rules,
@@ -38,8 +46,8 @@ pub struct Walker {
     unapplied: Vec<(RowId, u64)>,
     /// The outermost frame of the last walk, if that ran out of stack bytes.
     truncated: Option<Position<'static>>,
-    /// Where the last walk's first two steps led.
-    returns: [Option<RuntimeAddress>; 2],
+    /// Where the last walk's first steps led: two of them, or all for a walk that was resumed.
+    returns: Vec<Option<RuntimeAddress>>,
 }
 
 /// Where a walk stands.
@@ -60,7 +68,9 @@ impl Walker {
     pub fn walk(&mut self, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Walk<'_> {
         self.steps.clear();
         self.unapplied.clear();
-        (self.truncated, self.returns) = (None, [None; 2]);
+        self.truncated = None;
+        self.returns.clear();
+        self.returns.resize(2, None);
         let arch = sample.arch;
         // Each step's read depends on the last. Touching the lines first lets their cache misses
         // overlap.
@@ -97,7 +107,8 @@ impl Walker {
                 match (sample.is_precise && !sample.in_kernel, mode) {
                     (false, _) => ending,
                     (true, StackMode::Dwarf) => {
-                        skid::judge(&mut self.steps, self.returns, ending, code, &mut self.rules)
+                        let returns = [self.returns[0], self.returns[1]];
+                        skid::judge(&mut self.steps, returns, ending, code, &mut self.rules)
                     }
                     // The chain is all of one moment, which the registers aren't.
                     (true, _) => {
@@ -120,10 +131,14 @@ impl Walker {
     }
 
     /// Goes on from the outermost frame of the last walk, with `stack` read from
-    /// [`Self::truncated_at`].
-    pub fn resume(&mut self, stack: &[u8], code: &mut impl Code) -> Option<Walk<'_>> {
-        let at = self.truncated.take()?;
+    /// [`Self::truncated_at`]. Empty unless it reaches a root.
+    pub fn resume(&mut self, stack: &[u8], code: &mut impl Code) -> Vec<LateStep> {
+        let Some(at) = self.truncated.take() else {
+            return Vec::new();
+        };
         self.steps.clear();
+        self.returns.clear();
+        self.returns.resize(MOST_FRAMES.min(stack.len() / 8), None);
         let at = Position {
             memory: Memory {
                 start: at.sp,
@@ -132,11 +147,23 @@ impl Walker {
             },
             ..at
         };
-        let ending = self.run(at, &Sample::default(), StackMode::Dwarf, code);
-        Some(Walk {
-            steps: &self.steps,
-            ending,
-        })
+        if let Ending::Cut(_) = self.run(at, &Sample::default(), StackMode::Dwarf, code) {
+            return Vec::new();
+        }
+        let late = |(index, &step): (usize, &Step)| {
+            let calls_another =
+                |address| skid::calls_another(address, step.function, code, &mut self.rules);
+            LateStep {
+                step,
+                is_called_as_another: self
+                    .returns
+                    .get(index)
+                    .copied()
+                    .flatten()
+                    .is_some_and(calls_another),
+            }
+        };
+        self.steps.iter().enumerate().map(late).collect()
     }
 
     fn run(
