@@ -10,8 +10,8 @@ use crate::store;
 use crate::symbolize::Search;
 
 /// List the segments, chunks and columns of a recording
-#[derive(clap::Args)]
-#[command(hide = true)]
+#[derive(clap::Parser)]
+#[command(bin_name = "sampler dump")]
 pub struct Flags {
     #[arg(default_value = DEFAULT_RECORDING)]
     file: PathBuf,

@@ -59,6 +59,8 @@ enum Command {
     Doctor(doctor::Flags),
     Completions(manual::Completions),
     Man(manual::Man),
+    /// It is parsed apart, which keeps it out of the help, the manual and the completions.
+    #[command(skip)]
     Dump(dump::Flags),
 }
 
@@ -77,11 +79,15 @@ pub fn run() -> u8 {
         .filter_level(log::LevelFilter::Off)
         .parse_env("SAMPLER_LOG")
         .init();
-    let is_record = std::env::args_os()
-        .nth(1)
-        .is_some_and(|word| word == "record");
-    let command = match Cli::try_parse() {
-        Ok(cli) => cli.command,
+    let word = std::env::args_os().nth(1).unwrap_or_default();
+    let is_record = word == "record";
+    let parsed = if word == "dump" {
+        dump::Flags::try_parse_from(std::env::args_os().skip(1)).map(Command::Dump)
+    } else {
+        Cli::try_parse().map(|cli| cli.command)
+    };
+    let command = match parsed {
+        Ok(command) => command,
         Err(error) => {
             let _ = error.print();
             return if is_record && error.exit_code() != 0 {

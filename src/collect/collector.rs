@@ -15,7 +15,7 @@ use super::settings::Settings;
 use super::tasks::Tasks;
 use super::unwinder::{Scope, Unwinder};
 use crate::profile::{Caveat, Count, Imported, Placeholder, Progress};
-use crate::records::{Input, Record, Sample, Stackless, Stamp};
+use crate::records::{Input, MOST_LAG, Record, Sample, Stackless, Stamp};
 use crate::text::Text;
 
 /// The least time between two searches for modules that are no longer used, in nanoseconds.
@@ -252,7 +252,7 @@ impl Collector {
             segment,
             ..
         } = &mut self.context;
-        tasks.tidy(self.latest, segment);
+        tasks.tidy(self.latest.max(now.saturating_sub(MOST_LAG)), segment);
         segment.progress.elapsed = now.saturating_sub(settings.origin);
         let memory = segment.memory() + tasks.recovery_memory();
         if memory > settings.segment_size {

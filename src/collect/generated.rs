@@ -24,6 +24,9 @@ use crate::unwind::{Rules, Site};
 /// The files are looked at again when samples are this many nanoseconds newer than the last look.
 const REFRESH_INTERVAL: u64 = 2_000_000;
 
+/// How many frames without a name a process carries into the next segment. The newest are kept.
+const MOST_UNNAMED: usize = 100_000;
+
 /// The code that was at an address when it was first sampled.
 struct JitFrame {
     address: RuntimeAddress,
@@ -232,6 +235,7 @@ impl Generated {
                 kept.push(frame);
             }
         }
+        kept.drain(..kept.len().saturating_sub(MOST_UNNAMED));
         self.current = kept
             .iter()
             .enumerate()

@@ -125,9 +125,12 @@ impl Output {
         }
     }
 
-    /// Also makes the naming thread let go of the modules that have been closed.
+    /// Also makes the naming thread let go of the modules that have been closed. If that thread has
+    /// crashed, the recording stops.
     pub(super) fn flush_names(&self) {
-        let _ = self.namer.send(Job::Flush);
+        if self.namer.send(Job::Flush).is_err() {
+            self.status.wants_stop.store(true, Relaxed);
+        }
     }
 
     /// All of the segment before has been written.
@@ -142,6 +145,7 @@ impl Output {
             .writer
             .send(Message::OpenSegment(self.header.content()));
         let _ = self.namer.send(Job::CloseSegment(reached));
+        self.flush_names();
     }
 
     /// Waits until everything is named and written, and gives the sink's first error.

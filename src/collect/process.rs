@@ -60,10 +60,11 @@ pub struct Thread {
     id: Option<ThreadId>,
 }
 
-/// The code that `/proc` listed, which is ahead of the records.
+/// The mappings that `/proc` listed, which are ahead of the records.
 struct Listing {
     while_read: Range<u64>,
-    code: Vec<Range<RuntimeAddress>>,
+    code: Vec<Range<u64>>,
+    used: Vec<Range<u64>>,
 }
 
 /// For a process or a thread, in all the segments that have it. Never 0.
@@ -249,34 +250,38 @@ impl Process {
 
     /// The kernel doesn't report unmapping, and a plugin's address needn't ever be used again.
     fn forget_unmapped(&mut self, stamp: Stamp) {
-        if let Some(Listing { while_read, code }) = self
-            .listing
-            .take_if(|listing| listing.while_read.end <= stamp.time)
+        let is_due = |listing: &mut Listing| listing.while_read.end <= stamp.time;
+        if let Some(Listing {
+            while_read,
+            code,
+            used,
+        }) = self.listing.take_if(is_due)
         {
-            let is_listed = |mapping: &Mapping| {
-                let next = code.partition_point(|range| range.end <= mapping.start);
-                code.get(next)
-                    .is_some_and(|range| range.start < mapping.end)
-            };
             Rc::make_mut(&mut self.space).retain(|mapping| {
-                let is_file = matches!(mapping.backing, Backing::Module(_));
-                !is_file
-                    || code.is_empty()
-                    || mapping.since >= while_read.start
-                    || is_listed(mapping)
+                // A runtime makes its code writable and executable in turn.
+                let listed = if let Backing::Module(_) = mapping.backing {
+                    &code
+                } else {
+                    &used
+                };
+                let next = listed.get(listed.partition_point(|range| range.end <= mapping.start.0));
+                let is_listed = next.is_some_and(|range| range.start < mapping.end.0);
+                is_listed || listed.is_empty() || mapping.since >= while_read.start
             });
             self.checked_mappings = self.space.count();
         } else if self.listing.is_none()
             && self.space.count() > 2 * self.checked_mappings + MAPPINGS_BETWEEN_CHECKS
         {
-            let (start, code) = (machine::monotonic_now(), sampler::mappings(stamp.tid).code);
-            let code = code
+            let (start, found) = (machine::monotonic_now(), sampler::mappings(stamp.tid));
+            let code = found
+                .code
                 .iter()
-                .map(|map| map.start..RuntimeAddress(map.start.0.saturating_add(map.length)))
+                .map(|map| map.start.0..map.start.0.saturating_add(map.length))
                 .collect();
             self.listing = Some(Listing {
                 while_read: start..machine::monotonic_now(),
                 code,
+                used: found.used,
             });
         }
     }

@@ -70,7 +70,9 @@ impl Writer {
                 Message::Rows { .. } | Message::Names { .. } => self.write(message)?,
             }
         }
-        Ok(())
+        held.into_iter()
+            .try_for_each(|message| self.write(message))?;
+        Err(io::Error::other("the recorder crashed"))
     }
 
     fn write(&mut self, message: Message) -> io::Result<()> {

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::{Mutex, PoisonError};
 
+use rustc_hash::FxHashSet;
 use zstd::zstd_safe;
 
 use super::chunk::Chunk;
@@ -15,6 +16,9 @@ use super::row::{Bytes, Columns, Row, Words};
 
 const MOST_NAMES: usize = 4096;
 const LONGEST_NAME: usize = 64;
+/// The most memory that rows may take for each byte of their chunk, unpacked. Real ones take far
+/// less.
+const MEMORY_A_BYTE: usize = 20;
 const MOST_SKIPPED: usize = 20;
 
 /// The names of one segment's streams, columns and words.
@@ -101,7 +105,11 @@ impl Front {
             chunk.unpacked_size.min(stated as usize),
         )?;
         let (directory, small_columns) = postcard::take_from_bytes::<Directory>(&bytes).ok()?;
-        let is_sound = directory.blocks.len() <= MOST_NAMES
+        let mut streams = FxHashSet::default();
+        let is_sound = directory
+            .blocks
+            .iter()
+            .all(|block| streams.insert(block.stream))
             && directory.unpacked_size() <= chunk.unpacked_size;
         is_sound.then(|| Self {
             directory,
@@ -236,23 +244,23 @@ impl<'a> Packed<'a> {
     }
 
     pub(super) fn rows<R: Row>(&self) -> Option<Vec<R>> {
-        let mut rows = Vec::new();
-        for block in self.blocks().filter(|block| block.stream == R::STREAM) {
-            let first = rows.len();
-            rows.resize(first + block.rows, R::default());
-            let unread = UnreadColumns {
-                block,
-                skipped: self.skipped,
-                is_damaged: false,
-            };
-            let mut reader = BlockReader {
-                rows: &mut rows[first..],
-                unread,
-            };
-            R::columns(&mut reader);
-            reader.unread.finish()?;
-        }
-        Some(rows)
+        let Some(block) = self.blocks().find(|block| block.stream == R::STREAM) else {
+            return Some(Vec::new());
+        };
+        (block.rows * size_of::<R>() <= MEMORY_A_BYTE * (self.chunk.unpacked_size + 256))
+            .then_some(())?;
+        let mut rows = vec![R::default(); block.rows];
+        let unread = UnreadColumns {
+            block,
+            skipped: self.skipped,
+            is_damaged: false,
+        };
+        let mut reader = BlockReader {
+            rows: &mut rows,
+            unread,
+        };
+        R::columns(&mut reader);
+        reader.unread.finish().map(|()| rows)
     }
 }
 

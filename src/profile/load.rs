@@ -14,13 +14,14 @@ use super::tables::{
     Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow,
 };
 use super::{Cause, Children, Ending, Join, Names, Node, SegmentHeader, StoredFile, StoredSegment};
-use crate::format::{Blocks, Skipped};
+use crate::format::{Blocks, Row, Skipped};
 
 #[derive(Default)]
 pub struct Loader {
     profile: Profile,
     modules: FxHashMap<Module, ModuleId>,
     causes: FxHashMap<Cause, CauseId>,
+    events: FxHashMap<String, u16>,
     run: RunEntries,
 }
 
@@ -43,7 +44,7 @@ struct Index {
 }
 
 impl Loader {
-    /// Of a segment that isn't wanted, only the status counts.
+    /// Of a segment that isn't wanted, only the status and the tasks count.
     pub fn add(&mut self, file: StoredFile, is_wanted: impl Fn(&StoredSegment) -> bool) {
         let mut damaged_at = file.damaged_at;
         for mut segment in file.segments {
@@ -52,6 +53,7 @@ impl Loader {
             let has_generated_code = self.modules.contains_key(&Module::special(ModuleKind::Jit));
             if !is_wanted(&segment) && !has_generated_code {
                 log::debug!("skipping segment {}", segment.header.number);
+                self.add_only_tasks(&segment);
                 continue;
             }
             let mut ids = SegmentIds::default();
@@ -85,6 +87,23 @@ impl Loader {
         if let Some(recording) = self.profile.recordings.last_mut() {
             recording.damaged_at = recording.damaged_at.or(damaged_at);
         }
+    }
+
+    /// A task goes by its last name, whichever stretch is looked at.
+    fn add_only_tasks(&mut self, segment: &StoredSegment) -> Option<()> {
+        let (streams, mut ids) = (
+            [
+                ProcessRow::STREAM,
+                ThreadRow::STREAM,
+                ProcessName::STREAM,
+                ThreadName::STREAM,
+            ],
+            SegmentIds::default(),
+        );
+        segment
+            .chunks_with(&streams)
+            .into_iter()
+            .try_for_each(|offset| self.add_tasks(&mut segment.blocks(offset)?, &mut ids))
     }
 
     pub fn finish(self, sample_streams: Vec<SampleStream>) -> Profile {
@@ -122,14 +141,10 @@ impl Loader {
             return;
         }
         let index_of = |event: &Event| {
-            profile
-                .events
-                .iter()
-                .position(|known| known.name == event.name)
-                .unwrap_or_else(|| {
-                    profile.events.push(event.clone());
-                    profile.events.len() - 1
-                }) as u16
+            *self.events.entry(event.name.clone()).or_insert_with(|| {
+                profile.events.push(event.clone());
+                (profile.events.len() - 1) as u16
+            })
         };
         let events = header.run.events.iter().map(index_of).collect();
         profile.recordings.push(Recording {

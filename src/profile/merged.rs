@@ -160,7 +160,13 @@ impl Profile {
             );
         }
         for (module, source) in names.sources {
-            self.name_sources[ids.module(module)?.index()] = Some(source);
+            let module = ids.module(module)?.index();
+            // All runtimes share one module, and a segment only speaks of those that ran in it.
+            let says_less = self.modules[module].kind == ModuleKind::Jit
+                && source.description.starts_with("none");
+            if !says_less || self.name_sources[module].is_none() {
+                self.name_sources[module] = Some(source);
+            }
         }
         let mut locations = names.locations.into_iter();
         for chain in names.chains {

@@ -81,8 +81,8 @@ impl Profile {
                     .iter()
                     .try_for_each(|stream| (stream.read)(blocks, &segment.ids, self, &mut samples))
             })?;
+            samples.flush();
         }
-        samples.flush();
         if first == 0 {
             self.derived_samples.iter().for_each(visit);
         }

@@ -17,6 +17,7 @@ use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
+use rustc_hash::FxHashSet;
 
 pub use self::destination::{Destination, give_to_sudo_user};
 pub use self::dump::dump;
@@ -24,7 +25,9 @@ pub use self::file_sink::FileSink;
 pub use self::late_names::append_names;
 use crate::analyses::KINDS;
 use crate::format::chunk;
-use crate::profile::{HEADER_STREAMS, Loader, Profile, StoredFile, StoredSegment, TABLE_STREAMS};
+use crate::profile::{
+    HEADER_STREAMS, Loader, MOST_EVENTS, Profile, StoredFile, StoredSegment, TABLE_STREAMS,
+};
 use crate::text::os_text;
 
 /// Checks every chunk, and reads only what says what each segment is.
@@ -65,6 +68,12 @@ pub fn load(
     times: impl FnOnce(u64, u64) -> Vec<Range<u64>>,
 ) -> Result<Profile> {
     let segments = || files.iter().flat_map(|file| &file.segments);
+    let events = segments().flat_map(|segment| &segment.header.run.events);
+    if FxHashSet::from_iter(events.map(|event| &event.name)).len() > MOST_EVENTS {
+        bail!(
+            "the recordings have more than {MOST_EVENTS} events in all\nhint: read fewer of them at once"
+        );
+    }
     segments().for_each(note_unknown_streams);
     let started = segments()
         .map(|segment| segment.header.run.started)

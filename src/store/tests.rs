@@ -100,6 +100,48 @@ fn a_stretch_of_time_needs_only_its_segments() {
 }
 
 #[test]
+fn a_thread_has_its_last_name_whichever_stretch_is_read() {
+    let mut rename = Content::default();
+    rename.push(ThreadName {
+        thread: ThreadId(0),
+        name: "later".into(),
+    });
+    let segments = [
+        draft(0, "work:5").segment(Content::default()),
+        draft(1, "work:5").segment(rename),
+    ];
+    let file = open(Path::new("data"), file_of(&segments.concat())).unwrap();
+    let profile = load(vec![file], |_, _| Vec::from_iter(Some(0..1))).unwrap();
+    assert_eq!(
+        (count_samples(&profile), profile.threads[0].name.to_string()),
+        (3, "later".to_owned())
+    );
+}
+
+#[test]
+fn more_rows_or_events_than_any_recorder_writes_are_refused() {
+    let mut empty = Content::default();
+    empty.extend(vec![Function::default(); 100_000]);
+    let profile = read(
+        Path::new("data"),
+        file_of(&draft(0, "work:5").segment(empty)),
+    )
+    .unwrap();
+    assert!(profile.recordings[0].damaged_at.is_some() && count_samples(&profile) == 3);
+    let run = |number| Draft::new(&[&format!("event{number}")]).segment(Content::default());
+    let error = read(
+        Path::new("data"),
+        file_of(&Vec::from_iter((0..=MOST_EVENTS).flat_map(run))),
+    )
+    .err()
+    .unwrap();
+    assert!(
+        error.to_string().contains("more than 1024 events"),
+        "{error}"
+    );
+}
+
+#[test]
 fn every_prefix_opens_with_what_it_has() {
     let whole = three_segments();
     let mut counts = Vec::new();

@@ -34,7 +34,8 @@ pub struct Walk<'a> {
 #[derive(Clone, Copy)]
 pub struct LateStep {
     pub step: Step,
-    /// It returns to a call of another function: it was reached by a tail call, or its frame is stale.
+    /// It returns to a call of another function: it was reached by a tail call, or its frame is
+    /// stale.
     pub is_called_as_another: bool,
 }
 
