@@ -9,6 +9,7 @@ mod doctor;
 mod event;
 mod launch;
 mod markers;
+mod meanwhile;
 mod options;
 mod orphans;
 mod perf;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
+use super::meanwhile::meanwhile;
 use super::{CallCounter, Child, Request, Server, Session, Signals, proc};
 use crate::profile::Count;
 use crate::records::Input;
@@ -77,21 +78,14 @@ impl Stopwatch<'_> {
         consumer.set_paused(!on);
         (self.total, self.since) = (self.elapsed(), on.then(Instant::now));
         if let Some(counter) = self.counter.filter(|counter| counter.is_counting() != on) {
-            drain_during(|| counter.harvest(Some(on)), session, consumer);
+            // Large tables of counters take longer to read than the rings can wait.
+            let drain = || {
+                session.drain(|input| consumer.accept(input));
+                consumer.end_round();
+            };
+            meanwhile(|| counter.harvest(Some(on)), drain);
         }
     }
-}
-
-/// For work that can take longer than the rings can wait, like reading large tables of counters.
-fn drain_during(work: impl FnOnce() + Send, session: &mut Session, consumer: &mut impl Consumer) {
-    std::thread::scope(|scope| {
-        let worker = scope.spawn(work);
-        while !worker.is_finished() {
-            std::thread::sleep(Duration::from_millis(1));
-            session.drain(|input| consumer.accept(input));
-            consumer.end_round();
-        }
-    });
 }
 
 /// Samples until there is a reason to stop. Returns that reason, and each event's total.

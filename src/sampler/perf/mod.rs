@@ -33,6 +33,7 @@ pub use self::templates::default_stack_copy;
 use self::trim::Trimmer;
 use self::watcher::Watcher;
 use super::cpus::{self, Hotplug};
+use super::meanwhile::meanwhile;
 use super::options::{Options, Target};
 use super::proc;
 use super::refusal::{self, Facts, Reach};
@@ -237,6 +238,22 @@ impl Perf {
         });
     }
 
+    /// Adds the threads that were waiting at `time`, and then what has happened since. Asking
+    /// thousands of them takes longer than the rings can wait.
+    fn list_blocked(&mut self, time: u64, backlog: &mut Batch) {
+        let Some(watcher) = self.watcher.take() else {
+            return;
+        };
+        let mut since = Batch::default();
+        let blocked = meanwhile(
+            || watcher.already_blocked(time),
+            || self.read_rings(machine::monotonic_now(), |input| since.push(input)),
+        );
+        blocked.into_iter().for_each(|input| backlog.push(input));
+        since.drain(|input| backlog.push(input));
+        self.watcher = Some(watcher);
+    }
+
     fn round(&mut self, horizon: u64, mut accept: Accept<'_>) {
         let mut watcher = self.watcher.take();
         let mut pass = |input: Input<'_>| match &mut watcher {
@@ -279,7 +296,9 @@ impl Source for Perf {
             let _ = open.counter.set_enabled(enabled);
         }
         self.is_on = enabled;
-        let Some(watcher) = &self.watcher else { return };
+        if self.watcher.is_none() {
+            return;
+        }
         let change = |time| Input {
             stamp: Stamp {
                 time,
@@ -289,10 +308,8 @@ impl Source for Perf {
         };
         let mut backlog = std::mem::take(&mut self.backlog);
         if enabled {
-            [change(before)]
-                .into_iter()
-                .chain(watcher.already_blocked(before))
-                .for_each(|input| backlog.push(input));
+            backlog.push(change(before));
+            self.list_blocked(before, &mut backlog);
         } else {
             self.read_rings(u64::MAX, |input| backlog.push(input));
             backlog.push(change(machine::monotonic_now()));
