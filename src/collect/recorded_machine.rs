@@ -10,7 +10,7 @@ use nix::sys::stat::{major, minor};
 
 use super::locate::CLOCK_SLACK;
 use crate::elf::Image;
-use crate::perf_data::Features;
+use crate::perf_data::{ClockPair, Features};
 use crate::profile::{Module, ModuleKind};
 use crate::records::{FileIdentity, Map};
 use crate::symbolize::{Binary, JitHome, RecordedKernel, Search};
@@ -26,7 +26,7 @@ pub struct RecordedMachine {
     owner: u32,
     /// One moment by the calendar and on the records' clock, supposing that they are from this
     /// boot.
-    clocks: LazyCell<Option<(u64, u64)>>,
+    clocks: LazyCell<Option<ClockPair>>,
     pub kernel: RecordedKernel,
 }
 
@@ -38,8 +38,12 @@ impl RecordedMachine {
         written: u64,
         owner: u32,
     ) -> Self {
-        let read: fn() -> _ =
-            || sampler::perf_clock_now().map(|now| (machine::calendar_now(), now));
+        let read: fn() -> _ = || {
+            sampler::perf_clock_now().map(|clock| ClockPair {
+                calendar: machine::calendar_now(),
+                clock,
+            })
+        };
         let clocks = LazyCell::new(if has_default_clock { read } else { || None });
         let mut machine = Self {
             search,
@@ -173,7 +177,7 @@ impl RecordedMachine {
             .clock
             .or(*self.clocks)
             .filter(|_| time != 0)
-            .map(|(calendar, clock)| {
+            .map(|ClockPair { calendar, clock }| {
                 calendar
                     .wrapping_add(time)
                     .wrapping_sub(clock)

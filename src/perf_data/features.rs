@@ -44,8 +44,7 @@ pub struct Features {
     /// Each event's ids and name, in the order of the attributes.
     event_names: Vec<(Vec<u64>, Text)>,
     pub(super) last_sample_time: Option<u64>,
-    /// One moment, in nanoseconds since 1970 and on the records' clock.
-    pub clock: Option<(u64, u64)>,
+    pub clock: Option<ClockPair>,
 }
 
 fn string(fields: &mut Fields<'_>) -> Option<Text> {
@@ -96,7 +95,10 @@ impl Features {
             }
             CLOCK => {
                 let (_version, _clock) = (fields.u32()?, fields.u32()?);
-                self.clock = Some((fields.u64()?, fields.u64()?));
+                self.clock = Some(ClockPair {
+                    calendar: fields.u64()?,
+                    clock: fields.u64()?,
+                });
             }
             _ => {}
         }
@@ -164,4 +166,11 @@ impl Features {
             }),
         }
     }
+}
+
+/// One moment, in nanoseconds since 1970 and on the records' clock.
+#[derive(Clone, Copy, Debug)]
+pub struct ClockPair {
+    pub calendar: u64,
+    pub clock: u64,
 }

@@ -16,7 +16,7 @@ mod stream;
 pub mod tests;
 mod translate;
 
-pub use features::Features;
+pub use features::{ClockPair, Features};
 pub use header::{Source, is_perf_data, is_pipe_mode};
 pub use reader::{Description, Reader};
 

@@ -103,7 +103,7 @@ impl Reader {
         });
         let origin = self.queue.earliest.unwrap_or(0);
         let started = match features.clock {
-            Some((calendar, clock)) => calendar.wrapping_add(origin).wrapping_sub(clock),
+            Some(pair) => pair.calendar.wrapping_add(origin).wrapping_sub(pair.clock),
             None => written.saturating_sub(
                 features
                     .last_sample_time

@@ -103,6 +103,34 @@ pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
     cost_fields(builder, selection, |row| (through(row), row.total)).finish()
 }
 
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct CallSite {
+    caller: FunctionId,
+    callee: FunctionId,
+    file: Option<FileId>,
+    line: u32,
+    is_second_row: bool,
+}
+
+impl CallSite {
+    fn new(
+        Location {
+            function: caller,
+            file,
+            line,
+        }: Location,
+        callee: FunctionId,
+    ) -> Self {
+        Self {
+            caller,
+            callee,
+            file,
+            line,
+            is_second_row: false,
+        }
+    }
+}
+
 pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     let is_wanted = |id| {
         shape.function.is_empty()
@@ -113,34 +141,22 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     };
     let mut costs = Costs::new(selection);
     selection.stacks.for_each(|stack| {
-        let sites = stack.path.windows(2).map(|pair| {
-            (
-                pair[0].function,
-                pair[1].function,
-                pair[0].file,
-                pair[0].line,
-                false,
-            )
-        });
+        let sites = stack
+            .path
+            .windows(2)
+            .map(|pair| CallSite::new(pair[0], pair[1].function));
         costs.add(stack.key.event, stack.cost, None, sites);
     });
-    let line = |edge: &Edge| {
-        ends_of(selection, edge).map(|(at, callee)| (at.function, callee, at.file, at.line, false))
-    };
+    let line = |edge: &Edge| ends_of(selection, edge).map(|(at, callee)| CallSite::new(at, callee));
     // Where a line has both kinds, its tail calls get a second row. The samples, which can't tell,
     // stay in the first.
     let ordinary = selection
         .calls
         .by(|edge| line(edge).filter(|_| edge.is_tail != Some(true)));
     let site = |edge: &Edge| {
-        line(edge).map(|key| {
-            (
-                key.0,
-                key.1,
-                key.2,
-                key.3,
-                edge.is_tail == Some(true) && ordinary.contains_key(&key),
-            )
+        line(edge).map(|key| CallSite {
+            is_second_row: edge.is_tail == Some(true) && ordinary.contains_key(&key),
+            ..key
         })
     };
     let calls = selection.calls.by(site);
@@ -155,10 +171,10 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     calls.keys().for_each(|&key| costs.include(key));
     let mut rows = costs.sorted(Sort::Total);
     rows.sort_by_key(|row| Reverse((row.total.weight, calls.get(&row.key))));
-    rows.retain(|row| is_wanted(row.key.0) || is_wanted(row.key.1));
-    let file = |row: &Row<(_, _, Option<FileId>, u32, _)>| {
+    rows.retain(|row| is_wanted(row.key.caller) || is_wanted(row.key.callee));
+    let file = |row: &Row<CallSite>| {
         row.key
-            .2
+            .file
             .map(|file| &selection.profile.files[file.index()].path)
     };
     let builder = gauge(
@@ -172,14 +188,16 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
         (is_tail(row.key) == Some(true)).then_some("tail")
     })
     .both("caller", "Caller", Style::Name, |row| {
-        selection.name(row.key.0)
+        selection.name(row.key.caller)
     })
     .both("callee", "Callee", Style::Name, |row| {
-        selection.name(row.key.1)
+        selection.name(row.key.callee)
     })
-    .column("At", Style::Aside, |row| short_place(file(row), row.key.3))
+    .column("At", Style::Aside, |row| {
+        short_place(file(row), row.key.line)
+    })
     .field("file", file)
-    .field("line", |row| Some(row.key.3).filter(|&line| line != 0))
+    .field("line", |row| Some(row.key.line).filter(|&line| line != 0))
     .field("calls", |row| calls.get(&row.key).copied())
     .field("tail", |row| is_tail(row.key));
     cost_fields(builder, selection, |row| (row.total, row.total)).finish()

@@ -43,12 +43,18 @@ pub fn processes(selection: &Selection<'_>, shape: &Shape) -> Table {
     })
 }
 
+#[derive(Clone, Copy, Default)]
+struct ThreadTimes {
+    running: u64,
+    blocked: u64,
+    preempted: u64,
+}
+
 pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
     let profile = selection.profile;
     let rows = grouped(selection, |key| key.thread).sorted(shape.sort);
     let thread = |row: &Row<ThreadId>| &profile.threads[row.key.index()];
-    // Running, blocked and preempted.
-    let mut states = vec![[0_u64; 3]; profile.threads.len()];
+    let mut times = vec![ThreadTimes::default(); profile.threads.len()];
     let wall = Event::find_measured(&profile.events, Event::WALL);
     for (key, cost) in selection
         .stacks
@@ -56,25 +62,24 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
         .iter()
         .filter(|(key, _)| Some(key.event) == wall)
     {
-        let state = key.cause.map_or(0, |cause| {
-            if profile.causes[cause.index()].kind == WaitKind::Preempted {
-                2
-            } else {
-                1
-            }
-        });
-        states[key.thread.index()][state] =
-            states[key.thread.index()][state].saturating_add(cost.weight);
+        let times = &mut times[key.thread.index()];
+        let time = match key.cause.map(|cause| profile.causes[cause.index()].kind) {
+            None => &mut times.running,
+            Some(WaitKind::Preempted) => &mut times.preempted,
+            Some(_) => &mut times.blocked,
+        };
+        *time = time.saturating_add(cost.weight);
     }
     costs::table("Threads", &rows, (selection, shape), false, |mut table| {
-        for (state, name) in ["running", "blocked", "preempted"]
-            .into_iter()
-            .enumerate()
-            .filter(|_| wall.is_some())
-        {
-            table = table.both(name, name, Style::Weight(Unit::Nanoseconds), |row| {
-                states[row.key.index()][state]
-            });
+        if wall.is_some() {
+            let (of, style) = (
+                |row: &Row<ThreadId>| times[row.key.index()],
+                Style::Weight(Unit::Nanoseconds),
+            );
+            table = table
+                .both("running", "running", style, |row| of(row).running)
+                .both("blocked", "blocked", style, |row| of(row).blocked)
+                .both("preempted", "preempted", style, |row| of(row).preempted);
         }
         table
             .both("pid", "PID", Style::Id, |row| {

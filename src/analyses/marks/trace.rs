@@ -39,16 +39,29 @@ pub struct Point {
     pub time: u64,
 }
 
+struct Field {
+    span: u32,
+    key: u32,
+    value: u32,
+}
+
+/// It lasts until its thread's next.
+#[derive(Clone)]
+pub struct Stretch {
+    start: u64,
+    innermost: Option<u32>,
+}
+
 #[derive(Default)]
 pub struct Trace {
     pub texts: IndexSet<Text, FxBuildHasher>,
     pub spans: Vec<Span>,
-    /// A span, a key and a value, sorted by span.
-    fields: Vec<(u32, u32, u32)>,
+    /// Sorted by span.
+    fields: Vec<Field>,
     /// With the gaps between them.
     pub points: Vec<Point>,
     /// By thread: each change of its innermost span.
-    pub stretches: Vec<Vec<(u64, Option<u32>)>>,
+    pub stretches: Vec<Vec<Stretch>>,
 }
 
 /// An entry of a thread's stack.
@@ -93,7 +106,7 @@ impl Trace {
                 .filter(|_| MarkFacts::of(profile).dropped == 0),
         );
         still_open.for_each(|span| trace.spans[span as usize].end = profile.elapsed());
-        trace.fields.sort_by_key(|&(span, ..)| span);
+        trace.fields.sort_by_key(|field| field.span);
         trace.points.sort_by_key(|point| point.time);
         Ok(trace)
     }
@@ -111,10 +124,10 @@ impl Trace {
     pub fn fields(&self, span: usize) -> indexmap::IndexMap<&Text, &Text> {
         let own = self.fields[self
             .fields
-            .partition_point(|field| (field.0 as usize) < span)..]
+            .partition_point(|field| (field.span as usize) < span)..]
             .iter();
-        own.take_while(|field| field.0 as usize == span)
-            .map(|&(_, key, value)| (self.text(key), self.text(value)))
+        own.take_while(|field| field.span as usize == span)
+            .map(|field| (self.text(field.key), self.text(field.value)))
             .collect()
     }
 
@@ -122,9 +135,9 @@ impl Trace {
     pub fn span_at(&self, thread: ThreadId, time: u64) -> Option<usize> {
         let stretches = &self.stretches[thread.index()];
         Some(
-            stretches[..stretches.partition_point(|&(start, _)| start <= time)]
+            stretches[..stretches.partition_point(|stretch| stretch.start <= time)]
                 .last()?
-                .1? as usize,
+                .innermost? as usize,
         )
     }
 
@@ -254,7 +267,7 @@ impl Builder {
         } = mark;
         let last_change = self.trace.stretches[thread.index()]
             .last()
-            .map_or(0, |&(time, _)| time);
+            .map_or(0, |stretch| stretch.start);
         let (time, top) = (
             mark.time.max(last_change),
             self.stacks[thread.index()].last().copied(),
@@ -294,7 +307,11 @@ impl Builder {
                     .for_each(|left| self.pop(thread, time, left == 0));
             }
             (MarkKind::Field, Some(span)) => {
-                let field = (span as u32, self.intern(texts[0]), self.intern(texts[1]));
+                let field = Field {
+                    span: span as u32,
+                    key: self.intern(texts[0]),
+                    value: self.intern(texts[1]),
+                };
                 self.trace.fields.push(field);
             }
             (MarkKind::Fail, Some(span)) => {
@@ -384,8 +401,11 @@ impl Builder {
             self.innermost(thread),
             &mut self.trace.stretches[thread.index()],
         );
-        if stretches.last().and_then(|&(_, span)| span) != innermost {
-            stretches.push((time, innermost));
+        if stretches.last().and_then(|stretch| stretch.innermost) != innermost {
+            stretches.push(Stretch {
+                start: time,
+                innermost,
+            });
         }
     }
 }

@@ -195,6 +195,12 @@ pub fn spans(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report>
     Ok(report)
 }
 
+struct Bin {
+    from: u64,
+    to: u64,
+    count: u64,
+}
+
 /// Its bins start at 1, 2 and 5 times a power of ten.
 fn add_histogram(report: &mut Report, durations: &[u64], shape: &Shape) {
     let bounds: Vec<_> = [0]
@@ -204,23 +210,27 @@ fn add_histogram(report: &mut Report, durations: &[u64], shape: &Shape) {
         .collect();
     let mut bins: Vec<_> = bounds
         .windows(2)
-        .map(|ends| (ends[0], ends[1], 0_u64))
+        .map(|ends| Bin {
+            from: ends[0],
+            to: ends[1],
+            count: 0,
+        })
         .collect();
     durations.iter().for_each(|&duration| {
-        bins[bounds[1..bounds.len() - 1].partition_point(|&bound| bound <= duration)].2 += 1
+        bins[bounds[1..bounds.len() - 1].partition_point(|&bound| bound <= duration)].count += 1
     });
     let used = bins
         .iter()
-        .position(|bin| bin.2 > 0)
-        .zip(bins.iter().rposition(|bin| bin.2 > 0));
+        .position(|bin| bin.count > 0)
+        .zip(bins.iter().rposition(|bin| bin.count > 0));
     let bins = used.map_or(&[][..], |(first, last)| &bins[first..=last]);
     report.set(
         "histogram",
         bins.iter()
-            .map(|(from, to, count)| json!({ "from": from, "to": to, "count": count }))
+            .map(|Bin { from, to, count }| json!({ "from": from, "to": to, "count": count }))
             .collect(),
     );
-    let most = bins.iter().map(|bin| bin.2).max().unwrap_or(0);
+    let most = bins.iter().map(|bin| bin.count).max().unwrap_or(0);
     let table = Builder::new(
         "Durations",
         bins,
@@ -229,12 +239,12 @@ fn add_histogram(report: &mut Report, durations: &[u64], shape: &Shape) {
             ..shape.clone()
         },
     )
-    .column("From", Style::Id, |bin| show_nanoseconds(bin.0))
-    .column("To", Style::Id, |bin| show_nanoseconds(bin.1))
-    .column("Count", Style::Exact, |bin| bin.2)
+    .column("From", Style::Id, |bin| show_nanoseconds(bin.from))
+    .column("To", Style::Id, |bin| show_nanoseconds(bin.to))
+    .column("Count", Style::Exact, |bin| bin.count)
     .column("", Style::Bar, |bin| {
-        if bin.2 > 0 {
-            percent(bin.2, most).max(1.25)
+        if bin.count > 0 {
+            percent(bin.count, most).max(1.25)
         } else {
             0.0
         }
