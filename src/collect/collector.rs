@@ -11,7 +11,7 @@ use super::modules::Modules;
 use super::output::Output;
 use super::recorded_machine::RecordedMachine;
 use super::segment::Segment;
-use super::settings::Settings;
+use super::settings::{SEGMENT_SIZE, Settings};
 use super::tasks::Tasks;
 use super::unwinder::{Scope, Unwinder};
 use crate::profile::{Caveat, Count, Imported, Placeholder, Progress};
@@ -21,6 +21,9 @@ use crate::text::Text;
 /// The least time between two searches for modules that are no longer used, in nanoseconds.
 const RELEASE_INTERVAL: u64 = 5_000_000;
 
+/// The same between two sums of a segment's memory. Deep coroutines fill one within a flush.
+const WEIGHING_INTERVAL: u64 = 50_000_000;
+
 pub struct Collector {
     context: Context,
     analyses: Vec<Box<dyn Analysis>>,
@@ -29,6 +32,7 @@ pub struct Collector {
     /// The time of the latest input.
     latest: u64,
     released_at: u64,
+    weighed_at: u64,
 }
 
 impl Collector {
@@ -66,6 +70,7 @@ impl Collector {
             caveats: IndexSet::new(),
             latest: 0,
             released_at: 0,
+            weighed_at: 0,
         }
     }
 
@@ -244,6 +249,19 @@ impl Collector {
         }
     }
 
+    /// Whether the segment is too large to wait for the next flush.
+    pub fn is_overfull(&mut self, now: u64) -> bool {
+        if now < self.weighed_at.saturating_add(WEIGHING_INTERVAL) {
+            return false;
+        }
+        self.weighed_at = now;
+        self.segment_memory() > self.context.settings.segment_size.max(SEGMENT_SIZE)
+    }
+
+    fn segment_memory(&self) -> usize {
+        self.context.segment.memory() + self.context.tasks.recovery_memory()
+    }
+
     /// Writes out what has gathered. `now` is on the records' clock.
     pub fn flush(&mut self, now: u64) {
         let Context {
@@ -254,13 +272,11 @@ impl Collector {
         } = &mut self.context;
         tasks.tidy(self.latest.max(now.saturating_sub(MOST_LAG)), segment);
         segment.progress.elapsed = now.saturating_sub(settings.origin);
-        let memory = segment.memory() + tasks.recovery_memory();
-        if memory > settings.segment_size {
-            log::debug!(
-                "closing a segment of {} stacks, which takes {memory} bytes",
-                segment.stacks.count()
-            );
+        let (stacks, memory) = (segment.stacks.count(), self.segment_memory());
+        if memory > self.context.settings.segment_size {
+            log::debug!("closing a segment of {stacks} stacks, which takes {memory} bytes");
             self.next_segment(now);
+            crate::sampler::return_free_memory();
         }
         self.each(|analysis, context| analysis.flush(now, context));
         self.context.output.write(&mut self.context.segment, true);

@@ -93,7 +93,9 @@ impl Pipeline {
                         backlog.fetch_sub(size, Relaxed);
                         let _ = returns.try_send(batch);
                         collector.release_files(sent_at.saturating_sub(MOST_LAG));
-                        if sent_at.saturating_sub(flushed) >= FLUSH_NANOSECONDS {
+                        if sent_at.saturating_sub(flushed) >= FLUSH_NANOSECONDS
+                            || collector.is_overfull(sent_at)
+                        {
                             collector.flush(sent_at);
                             flushed = sent_at;
                         }

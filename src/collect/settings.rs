@@ -4,7 +4,7 @@ use crate::pattern::Pattern;
 use crate::profile::Run;
 
 /// A segment is closed when its ids and its evidence for recovery take this much memory.
-const SEGMENT_SIZE: usize = 32 << 20;
+pub(super) const SEGMENT_SIZE: usize = 32 << 20;
 
 #[derive(Clone)]
 pub struct Settings {

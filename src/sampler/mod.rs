@@ -37,4 +37,4 @@ pub use run::{Consumer, Controls, Ended, Limits, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
 pub use session::Session;
 pub use signals::Signals;
-pub use syscalls::{inode_generation, wake_promptly};
+pub use syscalls::{inode_generation, return_free_memory, wake_promptly};

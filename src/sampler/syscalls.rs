@@ -154,6 +154,15 @@ pub fn wake_promptly() {
     }
 }
 
+/// Hands the heap's free pages back to the system, which glibc otherwise keeps after a peak.
+pub fn return_free_memory() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: the call takes a plain number, and touches no memory that is in use.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 /// A child of any of our threads that has ended, and stays a zombie. nix's `waitid` fails when a
 /// real-time signal killed it.
 pub fn first_ended_child() -> Option<i32> {
