@@ -76,13 +76,14 @@ fn recording_the_whole_machine_under_load_keeps_memory_and_descriptors_steady() 
         std::env::var("SAMPLER_SOAK").map_or(45, |seconds| seconds.parse().unwrap());
     let script = format!(
         "{BUILD}; build split.c
-         (until [ -e stop ]; do ./split 100; ./restless programs 30 0; ./restless frames 1; done) & one=$!
+         (until [ -e stop ]; do ./split 100; ./restless programs 30 0; done) & one=$!
+         ./restless frames {seconds} & lasting=$!
          (until [ -e stop ]; do ./restless paths 2; done) & other=$!
          sampler record -q -F 2000 --all & recorder=$!
          while [ $SECONDS -lt {seconds} ]; do
              sleep 0.1; echo $(ls /proc/$recorder/fd | wc -l) $(wc -l < /proc/$recorder/maps) $(awk '/RssAnon/ {{ print $2 }}' /proc/$recorder/status)
          done
-         sampler control stop > /dev/null; touch stop; wait $one $other $recorder"
+         sampler control stop > /dev/null; touch stop; wait $one $other $lasting $recorder"
     );
     let scratch = Scratch::new();
     let output = scratch
