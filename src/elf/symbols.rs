@@ -20,6 +20,9 @@ pub struct Symbol<'a> {
     pub is_sized: bool,
     /// Which source file a local symbol is from; 0 for the others.
     pub unit: u32,
+    /// It has no type and no size, and only its own file could refer to it. Whether it starts a
+    /// routine or is a place in one, the table doesn't say.
+    pub is_label: bool,
 }
 
 /// Any symbol in executable code, aliases included.
@@ -45,9 +48,12 @@ struct Entry {
     /// An offset in the file.
     name: usize,
     unit: u32,
+    /// Its index in its table.
+    position: u32,
     is_sized: bool,
     is_exported: bool,
     is_local: bool,
+    is_label: bool,
 }
 
 #[derive(Default)]
@@ -130,13 +136,16 @@ impl Image {
             let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
             // An old version kept for compatibility, like glibc's `cfree@GLIBC_2.2.5`, has one `@`.
             let is_obsolete = self.is_obsolete(entry.name) || name == b"cfree";
-            let place = (!entry.is_sized, address.0 - entry.start);
+            let place = (!entry.is_sized, address.0 - entry.start, entry.is_label);
             (
                 place,
                 is_obsolete,
                 underscores,
                 !entry.is_exported,
                 entry.is_local,
+                entry.is_label && name.contains(&b'.'),
+                // Of two labels the one that was written first is more likely the routine.
+                if entry.is_label { entry.position } else { 0 },
                 name.len(),
                 name,
             )
@@ -147,6 +156,7 @@ impl Image {
             range,
             is_sized: best.is_sized,
             unit: best.unit,
+            is_label: best.is_label,
         })
     }
 
@@ -278,10 +288,14 @@ impl Image {
         let Some(strings) = self.strings_of(table) else {
             return;
         };
-        let mut unit = 0;
-        for symbol in symbols {
+        let (mut unit, mut was_global) = (0, false);
+        for (position, symbol) in symbols.iter().enumerate() {
             let kind = symbol.st_type();
-            unit += u32::from(kind == elf::STT_FILE);
+            if kind == elf::STT_FILE {
+                unit += 1;
+                // GNU ld lists the symbols that it made local under a file without a name.
+                was_global = symbol.st_name(LE) == 0;
+            }
             let home = self
                 .headers
                 .sections
@@ -316,6 +330,12 @@ impl Image {
                     is_sized: size > 0,
                     is_exported: table.kind == elf::SHT_DYNSYM,
                     is_local: symbol.is_local(),
+                    is_label: is_label
+                        && size == 0
+                        && symbol.is_local()
+                        && symbol.st_visibility() == elf::STV_DEFAULT
+                        && !was_global,
+                    position: position as u32,
                 });
             }
         }

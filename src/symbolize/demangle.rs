@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write};
 
+use super::schemes::{dlang, ocaml};
 use crate::elf::without_clone_suffix;
 use crate::text::Text;
 
@@ -22,14 +23,26 @@ impl Write for Bounded {
 }
 
 pub fn is_mangled(name: &[u8]) -> bool {
-    name.starts_with(b"_Z") || name.starts_with(b"_R")
+    name.starts_with(b"_Z") || name.starts_with(b"_R") || has_scheme(name)
+}
+
+/// Whether it is a name of D or OCaml.
+fn has_scheme(symbol: &[u8]) -> bool {
+    str::from_utf8(symbol).is_ok_and(|name| by_scheme(name).is_some())
+}
+
+fn by_scheme(name: &str) -> Option<String> {
+    dlang::demangle(name).or_else(|| ocaml::demangle(name))
 }
 
 pub fn demangle(symbol: &[u8]) -> Text {
     let symbol = without_clone_suffix(symbol);
-    let demangled = str::from_utf8(symbol)
-        .ok()
-        .and_then(|name| rust(name).or_else(|| cpp(name)).or_else(|| fortran(name)));
+    let demangled = str::from_utf8(symbol).ok().and_then(|name| {
+        rust(name)
+            .or_else(|| cpp(name))
+            .or_else(|| fortran(name))
+            .or_else(|| by_scheme(name))
+    });
     // glibc gives its internal alias of a function this prefix.
     demangled.map_or_else(
         || symbol.strip_prefix(b"__GI_").unwrap_or(symbol).into(),
@@ -37,13 +50,13 @@ pub fn demangle(symbol: &[u8]) -> Text {
     )
 }
 
-/// Tells C++ overloads apart, whose demangled names are the same. Rust's copies of a generic
-/// function stay together.
+/// Tells apart the overloads of C++ and D and the namesakes of OCaml, whose demangled names are the
+/// same. Rust's copies of a generic function stay together.
 pub fn overload(symbol: &[u8]) -> u32 {
     let symbol = without_clone_suffix(symbol);
     let is_rust =
         str::from_utf8(symbol).is_ok_and(|name| rustc_demangle::try_demangle(name).is_ok());
-    if symbol.starts_with(b"_Z") && !is_rust {
+    if (symbol.starts_with(b"_Z") && !is_rust) || has_scheme(symbol) {
         crc32fast::hash(symbol)
     } else {
         0

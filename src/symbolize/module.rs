@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::demangle::{demangle, namesake, overload};
 use super::dwarf::Dwarf;
+use super::labels::Routines;
 use super::stabs::Stabs;
 use super::{Binary, Identity, Level, Search};
 use crate::address::LinkAddress;
@@ -28,6 +29,7 @@ pub struct Resolver {
     has_mini_debug_info: bool,
     dwarf: Option<Dwarf>,
     stabs: Option<Stabs>,
+    routines: Routines,
     problems: Vec<String>,
     /// By the start of a symbol.
     identities: FxHashMap<LinkAddress, Rc<Identity>>,
@@ -66,6 +68,7 @@ impl Resolver {
                 .chain(mini.map(Arc::new))
                 .collect(),
             stabs: Stabs::read(&detailed),
+            routines: Routines::default(),
             identities: FxHashMap::default(),
             versions: None,
             binary,
@@ -82,8 +85,10 @@ impl Resolver {
     /// The extent of the function, or of the piece of one, that holds `address`.
     pub fn extent(&self, address: LinkAddress) -> Option<Range<LinkAddress>> {
         let image = &self.binary.image;
-        let by_symbol =
-            || covering_symbol(&self.tables, image, address).map(|(_, symbol)| symbol.range);
+        let by_symbol = || {
+            covering_symbol(&self.tables, &self.routines, image, address)
+                .map(|(_, symbol)| symbol.range)
+        };
         let by_table = || Some(image.unwind_entry(address)?.range());
         by_symbol()
             .or_else(|| Some(image.go_function(address)?.range))
@@ -103,7 +108,9 @@ impl Resolver {
         }
         // To Go, `main.cold` and `maps.clone` are whole functions.
         let go = image.go_function(address);
-        let symbol = || covering_symbol(&self.tables, image, address).filter(|_| go.is_none());
+        let symbol = || {
+            covering_symbol(&self.tables, &self.routines, image, address).filter(|_| go.is_none())
+        };
         let found = self
             .dwarf
             .as_mut()
@@ -299,9 +306,10 @@ fn versions(image: &Image) -> FxHashMap<LinkAddress, Text> {
 }
 
 /// A symbol without a size only counts if no other function is known to start between it and the
-/// address.
+/// address. A label gives way to its routine.
 fn covering_symbol<'a>(
     tables: &'a [Arc<Image>],
+    routines: &Routines,
     image: &Image,
     address: LinkAddress,
 ) -> Option<(&'a Image, Symbol<'a>)> {
@@ -318,7 +326,7 @@ fn covering_symbol<'a>(
             .is_some_and(|entry| entry.range().start > symbol.range.start);
         fallback = fallback.or((!starts_later).then_some((table, symbol)));
     }
-    fallback
+    fallback.map(|(table, symbol)| (table, routines.around(table, image, symbol)))
 }
 
 fn mini_debug_info(image: &Image) -> Option<Image> {

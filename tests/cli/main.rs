@@ -24,6 +24,7 @@ mod runtimes;
 mod scratch;
 mod segments;
 mod stacks;
+mod symbols;
 mod targets;
 mod terminal;
 mod timer;

@@ -10,6 +10,7 @@ use gimli::{AttributeValue, DebugInfoOffset, DwoId, Reader as _, UnitOffset};
 use rustc_hash::FxHashMap;
 
 use super::files::Reader;
+use super::languages::Language;
 use super::tidy_path;
 use crate::address::LinkAddress;
 use crate::symbolize::Identity;
@@ -26,7 +27,7 @@ const LONGEST_TRAIL: u32 = 16;
 #[derive(Default)]
 pub struct Declaration {
     pub identity: Rc<Identity>,
-    /// The name came from a C++ or Rust linker name.
+    /// The name came from a linker name that was demangled.
     pub is_mangled: bool,
 }
 
@@ -150,7 +151,10 @@ impl<'a> Declarations<'a> {
             gimli::DW_AT_linkage_name,
             gimli::DW_AT_MIPS_linkage_name,
         ));
-        let linker_name = linker_name.filter(|name| is_mangled(name.bytes()));
+        // An assembler, which writes OCaml's entries, knows no other name.
+        let linker_name = linker_name
+            .or_else(|| text(entry.attr_value(gimli::DW_AT_name)))
+            .filter(|name| is_mangled(name.bytes()));
         let line = entry
             .attr(gimli::DW_AT_decl_line)
             .and_then(gimli::Attribute::udata_value);
@@ -178,12 +182,12 @@ impl<'a> Declarations<'a> {
                 } else if let Some(name) = text(entry.attr_value(gimli::DW_AT_name))
                     .filter(|_| identity.name.bytes().is_empty())
                 {
-                    identity.name = [
-                        self.qualifier(unit, offset, patience)?,
-                        name.bytes().to_vec(),
-                    ]
-                    .concat()
-                    .into();
+                    identity.name = match Language::of(unit).full_name(&name) {
+                        Some(name) => name,
+                        None => [&self.qualifier(unit, offset, patience)?, name.bytes()]
+                            .concat()
+                            .into(),
+                    };
                 }
                 // GCC says where a lambda is only of its type.
                 let is_lambda = line.is_none()

@@ -6,6 +6,7 @@
 
 mod declarations;
 mod files;
+mod languages;
 mod units;
 
 use std::rc::Rc;
@@ -17,6 +18,7 @@ use rustc_hash::FxHashMap;
 
 use self::declarations::{Declaration, Declarations};
 use self::files::{Reader, Split, Store};
+use self::languages::Language;
 use self::units::Units;
 use super::demangle::{demangle, is_mangled};
 use super::{Binary, Identity, Level, Search};
@@ -224,7 +226,7 @@ impl<'a> Parsed<'a> {
                 });
                 let identity = outermost.entry(key).or_insert_with(|| {
                     let mut identity = Identity {
-                        name: outer_name(&declared, symbol()),
+                        name: outer_name(&declared, symbol(), unit.map(Language::of)),
                         named: true,
                         ..Identity::clone(&declared.identity)
                     };
@@ -264,9 +266,9 @@ impl<'a> Parsed<'a> {
 }
 
 /// The symbol table knows which of a C function's aliases is the public one. DWARF knows which of
-/// the functions that the linker folded together the lines are from, and what a Fortran procedure
-/// is called in its source.
-fn outer_name(declared: &Declaration, symbol: Option<&[u8]>) -> Text {
+/// the functions that the linker folded together the lines are from, and what a function whose
+/// symbol nothing decodes is called in its source.
+fn outer_name(declared: &Declaration, symbol: Option<&[u8]>, language: Option<Language>) -> Text {
     let name = &declared.identity.name;
     // GCC numbers a nested function, as in `inner.0`.
     let is_nested = |symbol| {
@@ -282,6 +284,7 @@ fn outer_name(declared: &Declaration, symbol: Option<&[u8]>) -> Text {
         {
             name.clone()
         }
+        Some(symbol) if language.is_some_and(|it| it.prefers(name, symbol)) => name.clone(),
         Some(symbol) => demangle(symbol),
         None => name.clone(),
     }
