@@ -1,13 +1,15 @@
 //! Decides for every function of a module how its calls are caught, trying the least intrusive way
 //! first.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use super::coverage::Obstacle;
-use super::detour::{self, Detour, Islands, LONG_JUMP, Subject};
+use super::detour::{self, Detour, Islands, Subject};
 use super::functions::Functions;
-use super::routines::Reason;
+use super::routines::Routine;
 use super::survey::Survey;
+use super::system_calls::{SIGRETURN, Sigaction, Site, SystemCalls};
 use crate::address::LinkAddress;
 use crate::elf::Image;
 
@@ -18,8 +20,12 @@ pub struct Choices {
     pub skipped: Vec<(LinkAddress, Obstacle)>,
     /// The functions that stay as they are, while every call of them is redirected.
     pub bypassed: BTreeSet<LinkAddress>,
-    /// The instructions before which the recorder is called.
-    pub hooks: Vec<(LinkAddress, Reason)>,
+    /// The instructions before which a routine is called.
+    pub hooks: BTreeMap<LinkAddress, Routine>,
+    /// By the end of a detour: the system call that its stub goes on to.
+    pub onward: BTreeMap<LinkAddress, LinkAddress>,
+    /// The one that signal handlers return through, if it has a detour.
+    pub trampoline: Option<LinkAddress>,
     pub islands: Islands,
 }
 
@@ -74,6 +80,8 @@ impl Choices {
             skipped,
             bypassed,
             hooks,
+            onward: BTreeMap::new(),
+            trampoline: None,
             islands: Islands::new(image, survey),
         };
         for &entry in functions.entries.union(&loader_hook.into_iter().collect()) {
@@ -97,29 +105,61 @@ impl Choices {
 
         choices
             .hooks
-            .extend(loader_hook.map(|entry| (detour::head(image, entry), Reason::Loading)));
-        for &entry in survey.execs.iter().filter(|&&address| {
-            survey
-                .span_at(address)
-                .is_some_and(|index| survey.spans[index].is_plain)
-        }) {
-            choices.hooks.push((entry, Reason::Executing));
-            // This is a single instruction of five bytes, so nothing can jump into the middle of
-            // it.
-            if choices.detour_at(entry).is_none() {
-                let detour = Detour {
-                    entry,
-                    moved: entry..entry.plus(LONG_JUMP),
-                    island: None,
-                    jumps: Default::default(),
-                };
-                choices.detours.insert(
-                    choices.detours.partition_point(|known| known.entry < entry),
-                    detour,
-                );
+            .extend(loader_hook.map(|entry| (detour::head(image, entry), Routine::Loading)));
+        choices.hook_system_calls(SystemCalls::of(image, survey));
+        choices
+    }
+
+    fn hook_system_calls(&mut self, calls: SystemCalls) {
+        for site in &calls.watched {
+            self.hook(site, Routine::Calling);
+        }
+        // All but its `syscall`.
+        let loading = |start: LinkAddress| start..start.plus(SIGRETURN.len() as i64 - 2);
+        self.trampoline = calls
+            .trampoline
+            .filter(|&start| self.add_detour(&loading(start)));
+        for Sigaction { site, after } in &calls.sigactions {
+            if self.trampoline.is_some() && self.add_detour(after) {
+                self.hooks.insert(after.start, Routine::Unwrapping);
+                self.hook(site, Routine::Wrapping);
             }
         }
-        choices
+    }
+
+    /// A function's own detour may have taken the room, and then its stub gets the hook.
+    fn hook(&mut self, site: &Site, routine: Routine) {
+        let own = site.room.iter().find(|room| self.add_detour(room));
+        let ends_a_detour = |end: &LinkAddress| {
+            let detour = self.detour_at(end.plus(-1));
+            detour.is_some_and(|detour| detour.moved.end == *end)
+        };
+        let end = own.map(|room| room.end);
+        if let Some(end) = end.or_else(|| site.run.iter().copied().rfind(ends_a_detour)) {
+            self.onward.insert(end, site.address);
+            self.hooks.insert(site.address, routine);
+        }
+    }
+
+    /// One that nothing jumps into the middle of. Says whether its bytes were free.
+    fn add_detour(&mut self, moved: &Range<LinkAddress>) -> bool {
+        let index = self
+            .detours
+            .partition_point(|known| known.moved.end <= moved.start);
+        let is_free = self
+            .detours
+            .get(index)
+            .is_none_or(|next| moved.end <= next.entry);
+        if is_free {
+            let detour = Detour {
+                entry: moved.start,
+                moved: moved.clone(),
+                island: None,
+                jumps: Default::default(),
+            };
+            self.detours.insert(index, detour);
+        }
+        is_free
     }
 
     /// The detour whose entry or moved instructions hold `address`.

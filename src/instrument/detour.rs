@@ -268,7 +268,7 @@ fn settle(mut detour: Detour, islands: &mut Islands) -> Option<Detour> {
 
 /// A thread can be cancelled in a system call, and a trap's handler may look at its address, so
 /// those stay in place.
-fn can_move(instruction: &Instruction) -> bool {
+pub fn can_move(instruction: &Instruction) -> bool {
     let is_direct = instruction.op0_kind() == OpKind::NearBranch64;
     match instruction.flow_control() {
         _ if instruction.is_invalid() || instruction.memory_base() == Register::EIP => false,

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::coverage::Level;
 use super::survey::Survey;
+use super::system_calls::is_sigreturn;
 use crate::address::LinkAddress;
 use crate::elf::{CodeSymbol, Image};
 
@@ -119,10 +120,7 @@ fn is_entered_by_call(
     context: &mut UnwindContext<usize>,
 ) -> bool {
     // musl's trampoline has no table, and unwinders know it by these bytes.
-    if image
-        .bytes_at(entry)
-        .is_none_or(|code| code.starts_with(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05]))
-    {
+    if image.bytes_at(entry).is_none() || is_sigreturn(image, entry) {
         return false;
     }
     let Some(table) = image.unwind_entry(entry) else {

@@ -3,7 +3,7 @@
 //!
 //! A function's first instructions give way to a jump. Its stub bumps a counter for the pair of
 //! stub and return address, runs those instructions, and jumps back. No return address ever leads
-//! into a stub.
+//! into a stub, and no signal handler sees one.
 
 mod choices;
 mod coverage;
@@ -11,11 +11,13 @@ mod detour;
 mod edges;
 mod functions;
 mod level;
+mod origins;
 mod patcher;
 mod plan;
 pub mod routines;
 mod stubs;
 mod survey;
+mod system_calls;
 pub mod table;
 
 pub use coverage::{Level, Obstacle};

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::choices::Choices;
 use super::detour::{Detour, LONG_JUMP};
 use super::functions::Functions;
-use super::routines::{COUNT, COUNT_CHECKED};
+use super::origins::{Lead, LeadKind};
+use super::routines::Routine;
 use super::stubs::{JUMP, Stubs};
 use super::survey::Survey;
 use crate::address::LinkAddress;
@@ -55,43 +56,56 @@ impl<'a> Patcher<'a> {
             leaky,
             bypasses,
         };
-        let hook = |address| {
-            choices
-                .hooks
-                .iter()
-                .find(|(at, _)| *at == address)
-                .map(|&(_, reason)| reason)
-        };
-        for Detour {
-            entry,
-            moved,
-            island,
-            ..
-        } in &choices.detours
-        {
-            let (opcode, length) = if island.is_some() {
-                (SHORT_JUMP, 2)
-            } else {
-                (JUMP, LONG_JUMP)
-            };
-            patcher.patches.push((moved.start, Patch::Byte(opcode)));
-            patcher.aim(moved.start.plus(length), *island, patcher.stubs.end());
-            if choices.counted.binary_search(entry).is_ok() {
-                let routine = if image.unwind_entry(*entry).is_some() {
-                    COUNT
-                } else {
-                    COUNT_CHECKED
-                };
-                patcher.stubs.count(routine, *entry, None);
-            }
-            patcher.stubs.copy(image, moved, hook);
+        for detour in &choices.detours {
+            patcher.divert(image, &choices, detour);
         }
         patcher.redirect_calls(&choices);
         patcher.redirect_jumps(&mut choices);
+        patcher.stubs.finish();
         patcher
             .patches
             .sort_unstable_by_key(|&(address, _)| address);
         patcher
+    }
+
+    fn divert(&mut self, image: &Image, choices: &Choices, detour: &Detour) {
+        let Detour {
+            entry,
+            ref moved,
+            island,
+            ..
+        } = *detour;
+        let (opcode, length) = if island.is_some() {
+            (SHORT_JUMP, 2)
+        } else {
+            (JUMP, LONG_JUMP)
+        };
+        self.patches.push((moved.start, Patch::Byte(opcode)));
+        self.aim(moved.start.plus(length), island, self.stubs.end());
+        if choices.trampoline == Some(entry) {
+            return self.stubs.leave_handler(entry);
+        }
+        if choices.counted.binary_search(&entry).is_ok() && !choices.bypassed.contains(&entry) {
+            let routine = if image.unwind_entry(entry).is_some() {
+                Routine::Count
+            } else {
+                Routine::CountChecked
+            };
+            self.stubs.count(routine, entry, None);
+        }
+        let (first, onward) = (self.stubs.copies.len(), choices.onward.get(&moved.end));
+        self.stubs
+            .copy(image, moved, onward.copied(), &choices.hooks);
+        let displaced = self.stubs.copies.iter().skip(first + 1);
+        self.stubs
+            .origins
+            .leads
+            .extend(displaced.map(|&(from, to)| Lead {
+                from,
+                kind: LeadKind::Displaced,
+                to,
+                witness: island.unwrap_or(moved.start),
+            }));
     }
 
     /// Aims the jump or call that ends at `end`, through an island if it is short.
@@ -99,6 +113,12 @@ impl<'a> Patcher<'a> {
         let Some(island) = island else {
             return self.patches.push((end.plus(-4), Patch::Distance(to)));
         };
+        self.stubs.origins.leads.push(Lead {
+            from: island,
+            kind: LeadKind::Island,
+            to,
+            witness: island,
+        });
         let distance = Patch::Byte(island.0.wrapping_sub(end.0) as u8);
         self.patches.extend([
             (end.plus(-1), distance),
@@ -110,7 +130,7 @@ impl<'a> Patcher<'a> {
     fn redirect_calls(&mut self, choices: &Choices) {
         for &entry in &choices.bypassed {
             let start = self.stubs.end();
-            self.stubs.count(COUNT, entry, None);
+            self.stubs.count(Routine::Count, entry, None);
             self.bypasses.insert(
                 entry,
                 Bypass {

@@ -1,16 +1,25 @@
-# The code that runs inside a counted program. It is data to us, and needs no relocation.
-# Each routine is preceded by its length.
-.pushsection .rodata.sampler_routines, "a"
-.globl sampler_routines
-.hidden sampler_routines
-sampler_routines:
+# The routines at the start of each module's stubs. A stub steps over the red zone and calls one.
+# Each keeps every register and flag, in a red zone of its own, so that its frame has one size
+# throughout. All of this is data to us, needs no relocation, and is preceded by its length.
 
-# Counting: the start of each module's stubs. A stub steps over the red zone and calls it.
-# It keeps every register and flag, in a red zone of its own, so that its frame has one size throughout.
-    .long .Lcounting_end - .Lhome
-.Lhome:  .quad 0
-.Lagent: .quad 0
+# From here on, a signal's context is brought one step closer to the stub in this way. A routine
+# starts again if it hasn't had its effect yet. `origins.rs` has the meaning of a step.
+.macro sampler_step actions, target, depth
+.Lstep_\@:
+    .pushsection .rodata.sampler_steps, "a"
+    .long .Lstep_\@ - .Lhome, \target
+    .short \depth, \actions
+    .popsection
+.endm
+.macro sampler_before_effect more=0
+    sampler_step ({flags_in_ax}+\more), (.Lread-3-.Lhome), 0
+.endm
+.macro sampler_after_effect more=0
+    sampler_step ({flags_in_ax}+\more), (.Lrestoring-.Lhome), 0
+.endm
+
 .macro sampler_save
+    sampler_step {returns}, {routine_call_size}, 136
     mov [rsp - 8], rax
     mov [rsp - 16], rcx
     mov [rsp - 24], rdx
@@ -18,9 +27,40 @@ sampler_routines:
     mov [rsp - 40], rdi
     mov [rsp - 48], r11
     lahf
+    sampler_step ({saved}+{returns}), {routine_call_size}, 136
     seto al
+    sampler_before_effect
 .endm
-    # For code without an unwind table. A fiber starts in such code, at the very top of its stack, where nothing can be read.
+# Frees rax, which has the flags, and r10.
+.macro sampler_save_more
+    mov [rsp - 56], r10
+    mov [rsp - 64], rax
+    sampler_before_effect {saved_more}
+.endm
+.macro sampler_restore_more
+    mov r10, [rsp - 56]
+    mov rax, [rsp - 64]
+.endm
+
+.pushsection .rodata.sampler_steps, "a"
+.globl sampler_steps
+.hidden sampler_steps
+sampler_steps:
+    .long .Lsteps_end - .Lsteps
+.Lsteps:
+.popsection
+
+.pushsection .rodata.sampler_routines, "a"
+.globl sampler_routines
+.hidden sampler_routines
+sampler_routines:
+    .long .Lroutines_end - .Lhome
+.Lhome:
+    sampler_step {returns}, {routine_call_size}, 136
+
+    # Counting, for code without an unwind table. A fiber starts in such code, at the very top of
+    # its stack, where nothing can be read.
+    .org .Lhome + {count_checked_at}
     sampler_save
     lea edx, [rsp + 136]
     and edx, 4095
@@ -28,7 +68,6 @@ sampler_routines:
     jmp .Lhash
     .org .Lhome + {count_at}, 0xcc
     sampler_save
-.purgem sampler_save
 .Lread:
     mov rdx, [rsp + 136]                # the function's return address
 .Lhash:
@@ -38,7 +77,7 @@ sampler_routines:
     add r11d, edx
     imul r11d, r11d, 0x61c88647
     shr r11d, 32 - {index_bits}
-    mov rcx, rsp                        # Threads have different stacks, and so mostly different slots.
+    mov rcx, rsp                        # Threads have different stacks, so mostly different slots.
     shr rcx, 4
     xor rcx, rsp
     shr ecx, 21
@@ -51,13 +90,16 @@ sampler_routines:
     jne .Lnext
     cmp [rcx + {return_address}], rdx
     jne .Lnext
-    cmp [rcx + {stack}], rsp            # No two threads have one stack pointer, so this counter needs no lock.
+    cmp [rcx + {stack}], rsp            # No two threads have one stack pointer, so no lock.
     jne .Lshared
 .Lbump:
     inc qword ptr [rcx + {own_count}]
-.Lcounted:
+    sampler_after_effect
+.Ldone:
     add al, 0x7f
     sahf
+    sampler_step ({saved}+{returns}), 0, 136
+.Lrestoring:
     mov rax, [rsp - 8]
     mov rcx, [rsp - 16]
     mov rdx, [rsp - 24]
@@ -65,24 +107,34 @@ sampler_routines:
     mov rdi, [rsp - 40]
     mov r11, [rsp - 48]
     ret 128
+    sampler_before_effect
 .Lshared:
     lock inc qword ptr [rcx + {count}]
-    jmp .Lcounted
+    sampler_after_effect
+    jmp .Ldone
+    sampler_before_effect
 .Lnext:
     mov ecx, [rcx + {next}]
     test ecx, ecx
     jnz .Lprobe
 
-    # A new slot. Nothing waits, so signal handlers can count too. Losing a race for the index only wastes a slot.
+    # A new slot. Nothing waits, so signal handlers can count too. Losing a race for the index, or
+    # starting again, only wastes a slot.
     cmp dword ptr [rsi + {pid}], 0
     jne .Lclaim
-    mov [rsp - 56], rax
-    mov [rsp - 64], r11
+    mov ecx, -1
+    test byte ptr [rsi + {forbidden}], {no_getpid}
+    jnz .Lhas_pid
+    mov [rsp - 72], r11
+    sampler_save_more
     mov eax, 39                         # getpid
     syscall
-    mov [rsi + {pid}], eax
-    mov rax, [rsp - 56]
-    mov r11, [rsp - 64]
+    mov ecx, eax
+    mov r11, [rsp - 72]
+    sampler_restore_more
+    sampler_before_effect
+.Lhas_pid:
+    mov [rsi + {pid}], ecx
 .Lclaim:
     mov rdi, [rsi + {table_pointer}]
     mov ecx, {slot_size}
@@ -106,148 +158,164 @@ sampler_routines:
     jmp .Lbump
 .Lfull:
     lock inc qword ptr [rdi + {missed}]
-    jmp .Lcounted
-.Lcounting_end:
+    sampler_after_effect
+    jmp .Ldone
 
-# The agent: connects to the recorder, and makes the system calls that it asks for until it hangs up.
-# Without a recorder it returns at once. A hook steps over the red zone, pushes its reason and calls it.
-    .long .Lagent_end - .Lsocket_name
-.Lsocket_name:  .fill {socket_name_size}, 1, 0
-.Lrecorder_uid: .long 0
-.Lconnect:
-    pushfq
-    .irp register, rax, rbx, rcx, rdx, rsi, rdi, r8, r9, r10, r11
-    push \register
-    .endr
-    sub rsp, {message_size} + 8
-    mov qword ptr [rsp], -1             # rt_sigprocmask(SIG_BLOCK, all, &old)
+    # The loader has changed its list of modules.
+    .org .Lhome + {loading_at}, 0xcc
+    sampler_save
+    mov ecx, {loading}
+    jmp .Ltell
+
+    # A system call is about to be made, which the recorder may have to hear of.
+    .org .Lhome + {calling_at}, 0xcc
+    sampler_save
+    mov edx, [rsp - 8]
+    mov ecx, {executing}
+    cmp edx, 59                         # execve
+    je .Ltell
+    cmp edx, 322                        # execveat
+    je .Ltell
+    mov ecx, {confining}
+    cmp edx, 317                        # seccomp, to set a mode
+    jne .Lnot_seccomp
+    cmp edi, 1
+    jbe .Ltell
+.Lnot_seccomp:
+    cmp edx, 157                        # prctl
+    jne .Ldone
+    cmp edi, 22                         # PR_SET_SECCOMP
+    je .Ltell
+    cmp edi, 59                         # PR_SET_SYSCALL_USER_DISPATCH
+    jne .Ldone
+
+    # Has the agent call the recorder, for the reason in ecx, unless that could be fatal.
+.Ltell:
+    mov rsi, [rip + .Lhome]
+    test byte ptr [rsi + {forbidden}], {no_talking}
+    jnz .Lunheard
+    mov [rsp - 72], rcx                 # This is cleared once the agent has run.
+    sampler_save_more
+    mov qword ptr [rsp - 80], -1        # rt_sigprocmask(SIG_BLOCK, all, &old)
     xor edi, edi
-    mov rsi, rsp
-    lea rdx, [rsp + {message_size}]
+    lea rsi, [rsp - 80]
+    lea rdx, [rsp - 88]
     mov r10d, 8
     mov eax, 14
     syscall
-    mov edi, 1                          # socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)
-    mov esi, 0x80005
-    xor edx, edx
-    mov eax, 41
-    syscall
-    mov ebx, eax
     test eax, eax
-    js .Lunblock
-    mov edi, ebx                        # connect
-    lea rsi, [rip + .Lsocket_name]
-    mov edx, {socket_name_size}
-    mov eax, 42
-    syscall
-    test eax, eax
-    js .Lclose
-    mov esi, 1                          # getsockopt(SOL_SOCKET, SO_PEERCRED): anyone can take over a dead recorder's name.
-    mov edx, 17
-    mov r10, rsp
-    lea r8, [rsp + 16]
-    mov dword ptr [r8], 12
-    mov eax, 55
-    syscall
-    mov eax, [rsp + 4]
-    cmp eax, [rip + .Lrecorder_uid]
-    jne .Lclose
-    mov eax, 186                        # gettid
-    syscall
-    mov [rsp + 8], rax                  # The greeting: reason, thread, socket, this buffer, the agent.
-    mov [rsp + 16], rbx
-    mov [rsp + 24], rsp
-    lea rax, [rip + .Lsocket_name]
-    mov [rsp + 32], rax
-    mov rax, [rsp + {message_size} + 104]
-.Lanswer:
-    mov [rsp], rax
-    mov edi, ebx                        # sendto(MSG_NOSIGNAL)
-    mov rsi, rsp
-    mov edx, {message_size}
-    mov r10d, 0x4000
-    xor r8d, r8d
-    xor r9d, r9d
-    mov eax, 44
-    syscall
-    xor eax, eax                        # read
-    syscall
-    cmp rax, rdx
-    jne .Lclose
-    mov rax, [rsp]
-    mov rdi, [rsp + 8]
-    mov rsi, [rsp + 16]
-    mov rdx, [rsp + 24]
-    mov r10, [rsp + 32]
-    mov r8, [rsp + 40]
-    mov r9, [rsp + 48]
-    syscall
-    jmp .Lanswer
-.Lclose:
-    mov edi, ebx
-    mov eax, 3
-    syscall
+    jnz .Lunblocked
+    # Another thread may be about to confine this one. The recorder holds it until nobody talks.
+    mov rsi, [rip + .Lhome]
+    lock inc dword ptr [rsi + {talkers}]
+    test byte ptr [rsi + {forbidden}], {no_talking}
+    jnz .Lunblock
+    mov rax, [rip + .Lhome + {agent_pointer}]
+    add rax, {talk_at}
+    mov ecx, [rsp - 72]
+    mov rdi, rsp
+    lea rsp, [rsp - 128]
+    call rax
+    lea rsp, [rsp + 128]
+    mov rsi, [rip + .Lhome]
+    cmp dword ptr [rsp - 72], {confining}
+    jne .Ltold
+    lock or [rsi + {forbidden}], eax
+.Ltold:
+    mov dword ptr [rsp - 72], 0
 .Lunblock:
     mov edi, 2                          # rt_sigprocmask(SIG_SETMASK, &old, NULL)
-    lea rsi, [rsp + {message_size}]
+    lock dec dword ptr [rsi + {talkers}]
+    lea rsi, [rsp - 88]
     xor edx, edx
     mov r10d, 8
     mov eax, 14
     syscall
-    add rsp, {message_size} + 8
-    .irp register, r11, r10, r9, r8, rdi, rsi, rdx, rcx, rbx, rax
-    pop \register
-    .endr
-    popfq
-    ret 136
+    sampler_after_effect {saved_more}
+.Lunblocked:
+    mov rsi, [rip + .Lhome]
+    mov ecx, [rsp - 72]
+    sampler_restore_more
+    test ecx, ecx
+    jz .Ldone
+    sampler_before_effect
+.Lunheard:
+    mov rdi, [rsi + {table_pointer}]
+    lock bts [rdi + {unheard}], ecx
+    cmp ecx, {confining}
+    jne .Ldone
+    lock or dword ptr [rsi + {forbidden}], {no_talking} + {no_getpid}
+    jmp .Ldone
 
-    # The bootstrap ends here, ready to put the program's entry back, with that entry in rbx.
-.Lstart:
-    syscall
-    lea rsp, [rsp - 128]
-    push {starting}
-    call .Lconnect
-    push rbx
-    .irp register, eax, ebx, ecx, edx, esi, edi, r8d, r9d, r10d, r11d
-    xor \register, \register
-    .endr
-    ret
-.Lagent_end:
+    # Before rt_sigaction: swaps the handler for its thunk in `signals.s`. The action has to be a
+    # copy on the stack, and has to return through the trampoline that is patched.
+    .org .Lhome + {wrapping_at}, 0xcc
+    sampler_save
+    cmp dword ptr [rsp - 8], 13
+    jne .Ldone
+    mov rcx, rsi
+    sub rcx, rsp
+    cmp rcx, 1024
+    jae .Ldone
+    movsxd rcx, dword ptr [rip + .Lhome + {restorer}]
+    lea rdx, [rip + .Lhome]
+    add rcx, rdx
+    cmp rcx, [rsi + 16]
+    jne .Ldone
+    mov rdi, [rsi]
+    cmp rdi, 1                          # SIG_DFL or SIG_IGN
+    jbe .Ldone
+    mov rdx, [rip + .Lhome + {agent_pointer}]
+    add rdx, {thunks_at}
+    mov rcx, rdi
+    sub rcx, rdx
+    cmp rcx, 8 * {most_handlers}
+    jb .Ldone
+    # A thunk stands for one handler for good, so threads and vforks have nothing to race for.
+    sampler_save_more
+    mov r11, [rip + .Lhome]
+    xor ecx, ecx
+.Lseek_thunk:
+    xor eax, eax
+    lock cmpxchg [r11 + rcx + {handlers}], rdi
+    je .Lswap
+    cmp rax, rdi
+    je .Lswap
+    add ecx, 8
+    cmp ecx, 8 * {most_handlers}
+    jb .Lseek_thunk
+    jmp .Lwrapped
+.Lswap:
+    add rdx, rcx
+    mov [rsi], rdx
+.Lwrapped:
+    sampler_restore_more
+    jmp .Ldone
 
-# The bootstrap: written over a new program's entry, with the agent on the stack. It copies the agent to a page of its
-# own, and then the program's code is put back by dropping our private copy of it. No step needs the recorder alive.
-    .long .Lbootstrap_end - .Lgive_up
-.Lgive_up:
-    syscall
-.Lentry:
-    xor edi, edi                        # mmap(NULL, 4096, read | write | execute, private | anonymous, -1, 0)
-    mov esi, 4096
-    lea edx, [rdi + 7]
-    lea r10d, [rdi + 0x22]
-    lea r8, [rdi - 1]
-    xor r9d, r9d
-    lea eax, [rdi + 9]
-    syscall
-    lea rbx, [rip + .Lentry]
-    lea r8, [rbx - 2]
-    test rax, rax
-    js .Lrestore
-    mov rdi, rax
-    lea rsi, [rsp - {scratch}]
-    mov ecx, offset .Lagent_length
-    rep movsb
-    lea r8, [rax + .Lstart_offset]
-.Lrestore:
-    lea rdi, [rbx - 2]                  # madvise(MADV_DONTNEED)
-    and rdi, -4096
-    lea rsi, [rip + .Lbootstrap_end]
-    sub rsi, rdi
-    mov edx, 4
-    mov eax, 28
-    jmp r8
-.Lbootstrap_end:
-.set .Lagent_length, .Lagent_end - .Lsocket_name
-.set .Lstart_offset, .Lstart - .Lsocket_name
-
-    .org sampler_routines + {size}
+    # After rt_sigaction: the old action has the program's handler again.
+    .org .Lhome + {unwrapping_at}, 0xcc
+    sampler_save
+    cmp qword ptr [rsp - 8], 0
+    jne .Ldone
+    test rdx, rdx
+    jz .Ldone
+    mov rcx, [rdx]
+    sub rcx, [rip + .Lhome + {agent_pointer}]
+    sub rcx, {thunks_at}
+    cmp rcx, 8 * {most_handlers}
+    jae .Ldone
+    add rcx, [rip + .Lhome]
+    mov rcx, [rcx + {handlers}]
+    mov [rdx], rcx
+    jmp .Ldone
+.Lroutines_end:
 .popsection
+
+.pushsection .rodata.sampler_steps, "a"
+.Lsteps_end:
+    .org sampler_steps + {steps_size}
+.popsection
+
+.irp name, step, before_effect, after_effect, save, save_more, restore_more
+.purgem sampler_\name
+.endr

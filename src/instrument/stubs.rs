@@ -1,10 +1,12 @@
 //! Writes the machine code of a module's stubs, and remembers what each part of it stands for.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use iced_x86::{FlowControl, Instruction};
 
-use super::routines::{self, Reason};
+use super::origins::{Origins, Step, Undo};
+use super::routines::{self, ROUTINE_CALL_SIZE, Routine};
 use super::survey;
 use crate::address::LinkAddress;
 use crate::elf::Image;
@@ -23,7 +25,7 @@ pub enum Place {
     Counting { depth: u16 },
     /// Doing the work of the function's own instruction.
     Moved { from: LinkAddress, depth: u16 },
-    /// Talking to the recorder.
+    /// In a hook.
     SettingUp,
 }
 
@@ -45,6 +47,11 @@ pub struct Link {
     pub to: LinkAddress,
 }
 
+/// The header's distances are counted from the start of the stubs.
+fn header_link(at: u32, to: LinkAddress) -> Link {
+    Link { at, end: 0, to }
+}
+
 #[derive(Default)]
 pub struct Stubs {
     pub code: Vec<u8>,
@@ -59,18 +66,22 @@ pub struct Stubs {
     pub loose_calls: Vec<Link>,
     /// Where each moved instruction is now, sorted.
     pub copies: Vec<(LinkAddress, u32)>,
+    pub origins: Origins,
 }
 
 impl Stubs {
     pub fn new() -> Self {
         Self {
-            code: routines::counting().to_vec(),
-            places: vec![(
-                0,
-                Place::Counting {
-                    depth: RED_ZONE + 8,
-                },
-            )],
+            code: routines::preamble(),
+            places: vec![
+                (
+                    0,
+                    Place::Counting {
+                        depth: RED_ZONE + 8,
+                    },
+                ),
+                (Routine::Loading as u32, Place::SettingUp),
+            ],
             ..Self::default()
         }
     }
@@ -106,10 +117,33 @@ impl Stubs {
         self.code[at as usize..][..4].copy_from_slice(&to.wrapping_sub(end).to_le_bytes());
     }
 
+    /// At the next instruction, all is as it would be at `origin`.
+    fn stand_for(&mut self, origin: LinkAddress) {
+        self.origins.steps.push((self.end(), Step::Exact(origin)));
+    }
+
+    /// From the next instruction on, what began at `start` has to be taken back.
+    fn in_the_midst(&mut self, start: u32, depth: u16, is_rax_on_top: bool) {
+        let undo = Undo {
+            start,
+            depth,
+            is_rax_on_top,
+        };
+        self.origins.steps.push((self.end(), Step::Undo(undo)));
+    }
+
+    fn call_routine(&mut self, routine: Routine, origin: LinkAddress, place: fn(u16) -> Place) {
+        let start = self.end();
+        self.stand_for(origin);
+        self.put(place(0), &SKIP_RED_ZONE);
+        self.in_the_midst(start, RED_ZONE, false);
+        self.put_local(place(RED_ZONE), &[CALL], routine as u32);
+        debug_assert_eq!(self.end() - start, ROUTINE_CALL_SIZE);
+    }
+
     /// `routine` is one of the two that count.
-    pub fn count(&mut self, routine: u32, callee: LinkAddress, jump: Option<LinkAddress>) {
-        self.put(Place::Counting { depth: 0 }, &SKIP_RED_ZONE);
-        self.put_local(Place::Counting { depth: RED_ZONE }, &[CALL], routine);
+    pub fn count(&mut self, routine: Routine, callee: LinkAddress, jump: Option<LinkAddress>) {
+        self.call_routine(routine, callee, |depth| Place::Counting { depth });
         self.probes.push(Probe {
             key: self.end(),
             callee,
@@ -120,42 +154,59 @@ impl Stubs {
     /// A way into a function's copy for one tail call. Returns where it starts.
     pub fn tail_call(&mut self, callee: LinkAddress, jump: LinkAddress, copy: u32) -> u32 {
         let start = self.end();
-        self.count(routines::COUNT_CHECKED, callee, Some(jump));
+        self.count(Routine::CountChecked, callee, Some(jump));
+        self.stand_for(callee);
         self.put_local(Place::Counting { depth: 0 }, &[JUMP], copy);
         start
     }
 
     /// Goes on in the module. Returns where that jump is.
     pub fn leave(&mut self, to: LinkAddress) -> u32 {
+        self.stand_for(to);
         let link = self.put_linked(Place::Moved { from: to, depth: 0 }, &[JUMP], to);
         self.links.push(link);
         link.at - 1
     }
 
-    /// Copies whole instructions, and then goes on after them. `hook` says before which of them to
-    /// tell the recorder.
+    /// Takes the place of the first instruction of the trampoline for signals.
+    pub fn leave_handler(&mut self, trampoline: LinkAddress) {
+        let place = Place::Moved {
+            from: trampoline,
+            depth: 0,
+        };
+        self.stand_for(trampoline);
+        // lea r11, [rip + trampoline]; jmp [rip + pointer]
+        let link = self.put_linked(place, &[0x4c, 0x8d, 0x1d], trampoline);
+        self.put_local(place, &[0xff, 0x25], routines::LEAVE_POINTER);
+        self.links
+            .extend([link, header_link(routines::RESTORER, trampoline)]);
+    }
+
+    /// Copies whole instructions, each after its hook, and then goes on after them. With `onward`
+    /// the copy goes past those that moved, up to a system call and its hook.
     pub fn copy(
         &mut self,
         image: &Image,
         moved: &Range<LinkAddress>,
-        hook: impl Fn(LinkAddress) -> Option<Reason>,
+        onward: Option<LinkAddress>,
+        hooks: &BTreeMap<LinkAddress, Routine>,
     ) {
+        let end = onward.unwrap_or(moved.end);
+        let hook = |stubs: &mut Self, address| {
+            if let Some(&routine) = hooks.get(&address) {
+                stubs.call_routine(routine, address, |_| Place::SettingUp);
+            }
+        };
         let (mut decoder, mut goes_on) = (survey::decoder(image, moved.start), true);
-        while decoder.ip() < moved.end.0 {
+        while decoder.ip() < end.0 {
             let instruction = decoder.decode();
             let from = LinkAddress(instruction.ip());
             let bytes = &image.bytes_at(from).unwrap_or_default()[..instruction.len()];
             let offsets = decoder.get_constant_offsets(&instruction);
-            self.copies.push((from, self.end()));
-            if let Some(reason) = hook(from) {
-                // push REASON; call [rip + agent]
-                self.put(Place::SettingUp, &SKIP_RED_ZONE);
-                self.put_local(
-                    Place::SettingUp,
-                    &[0x6a, reason as u8, 0xff, 0x15],
-                    routines::AGENT_POINTER,
-                );
-            }
+            self.copies
+                .extend((from < moved.end).then_some((from, self.end())));
+            hook(self, from);
+            self.stand_for(from);
             let displacement = offsets
                 .has_displacement()
                 .then(|| offsets.displacement_offset());
@@ -164,7 +215,8 @@ impl Stubs {
                 && instruction.mnemonic() != iced_x86::Mnemonic::Call;
         }
         if goes_on {
-            self.leave(moved.end);
+            onward.into_iter().for_each(|call| hook(self, call));
+            self.leave(end);
         }
     }
 
@@ -224,12 +276,37 @@ impl Stubs {
             depth,
         };
         // call +1; int3; push rax; lea rax, [rip + return]; mov [rsp + 8], rax; pop rax
+        let start = self.end();
         self.put(place(0), &[CALL, 1, 0, 0, 0, 0xcc]);
+        self.in_the_midst(start, 8, false);
         self.put(place(8), &[0x50]);
+        self.in_the_midst(start, 16, true);
         let link = self.put_linked(place(16), &[0x48, 0x8d, 0x05], LinkAddress(call.next_ip()));
         self.links.push(link);
         self.put(place(16), &[0x48, 0x89, 0x44, 0x24, 0x08, 0x58]);
+        self.in_the_midst(start, 8, false);
         place(8)
+    }
+
+    /// Ends the code, and adds the tables for signals.
+    pub fn finish(&mut self) {
+        let Some(tables) = std::mem::take(&mut self.origins).tables() else {
+            return;
+        };
+        let steps = self.end();
+        self.code.extend(routines::preamble_steps());
+        self.code.extend(tables.steps);
+        let leads = self.end();
+        self.code.extend(tables.leads);
+        for (at, value) in [
+            (routines::STEPS, steps),
+            (routines::LEADS, leads),
+            (routines::LEADS_END, self.end()),
+            (routines::LEADS_SPAN, tables.leads_span),
+        ] {
+            self.code[at as usize..][..4].copy_from_slice(&value.to_le_bytes());
+        }
+        self.links.push(header_link(routines::BASE, tables.base));
     }
 
     pub fn copy_of(&self, address: LinkAddress) -> Option<u32> {

@@ -2,9 +2,7 @@
 
 use std::ops::Range;
 
-use iced_x86::{
-    Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register,
-};
+use iced_x86::{Code, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind};
 
 use crate::address::LinkAddress;
 use crate::elf::{CodeSymbol, Image};
@@ -27,6 +25,7 @@ pub struct Span {
     pub jumps_blindly: bool,
     pub jumps_to_plt: bool,
     pub switches_to_start: bool,
+    pub calls_the_system: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,8 +49,6 @@ pub struct Survey {
     pinned: Vec<LinkAddress>,
     /// Filler between functions, which never runs.
     pub padding: Vec<Range<LinkAddress>>,
-    /// The `mov eax, N` before each system call that runs a program.
-    pub execs: Vec<LinkAddress>,
     plt: Vec<Range<LinkAddress>>,
 }
 
@@ -188,8 +185,7 @@ impl Survey {
             Instruction::default(),
             image.is_fixed(),
         );
-        let (mut tables, mut blind_jumps, mut exec, mut padding, mut is_clean) =
-            (Vec::new(), 0, None, None, true);
+        let (mut tables, mut blind_jumps, mut padding, mut is_clean) = (Vec::new(), 0, None, true);
         while decoder.can_decode() && decoder.ip() < range.end.0 {
             decoder.decode_out(&mut instruction);
             let (from, end) = (
@@ -252,18 +248,7 @@ impl Survey {
                 tables.extend((address.0 != 0 && !is_load).then_some(address));
             }
             blind_jumps += usize::from(instruction.flow_control() == FlowControl::IndirectBranch);
-            match instruction.code() {
-                Code::Mov_r32_imm32 if instruction.op0_register() == Register::EAX => {
-                    // execve and execveat
-                    exec = Some(from).filter(|_| {
-                        matches!(instruction.immediate32(), 59 | 322) && instruction.len() == 5
-                    });
-                }
-                Code::Syscall => self
-                    .execs
-                    .extend(exec.take().filter(|exec| from < exec.plus(48))),
-                _ => {}
-            }
+            self.spans[index].calls_the_system |= instruction.code() == Code::Syscall;
         }
         let is_overrun = decoder.ip() != range.end.0;
         if let Some(next) = self.spans.get_mut(index + 1) {

@@ -30,12 +30,27 @@ pub(super) const OWN_COUNT: usize = 48;
 /// found no room.
 pub(super) const USED: usize = 40;
 pub(super) const MISSED: usize = 48;
+/// A bit for each reason that some process had to call the recorder, when it mustn't.
+pub(super) const UNHEARD: usize = 56;
 
 /// A process's own memory: one page that a fork keeps, and then what it wipes.
 pub const TABLE_POINTER: u64 = 0;
 pub const TABLE_SIZE: u64 = 8;
 pub const LAYOUT: u64 = 16;
+/// What a seccomp filter might kill the process for, of these two.
+pub const FORBIDDEN: u64 = 24;
+pub const NO_TALKING: u64 = 1;
+pub const NO_GETPID: u64 = 2;
+/// How many filters a thread can have that are known to be harmless.
+pub const HARMLESS_FILTERS: u64 = 32;
+/// The stubs that were mapped last.
+pub const FIRST_STUBS: u64 = 40;
+/// The signal handler that each thunk stands for.
+pub(super) const HANDLERS: u64 = 2048;
+pub(super) const MOST_HANDLERS: u64 = 128;
 pub const PID: u64 = 4096;
+/// How many threads are in the agent.
+pub const TALKERS: u64 = PID + 8;
 pub const INDEX: u64 = 8192;
 pub(super) const INDEX_BITS: u32 = 18;
 pub const HOME_SIZE: u64 = INDEX + (4 << INDEX_BITS) + 4096;
@@ -46,6 +61,7 @@ pub struct Slot {
     /// An address in the stub that counted.
     pub key: RuntimeAddress,
     pub count: u64,
+    /// Negative if the process couldn't ask for it.
     pub pid: i32,
     /// Which modules were where when the slot was made.
     pub layout: u32,
@@ -55,9 +71,21 @@ fn word(slot: &[u8; SLOT_SIZE], at: usize) -> u64 {
     Cursor(&slot[at..]).u64().unwrap_or(0)
 }
 
-/// The bytes of slots that follow the first, and how many calls were missed.
-pub fn header(first: &[u8; SLOT_SIZE]) -> (u64, u64) {
-    (word(first, USED), word(first, MISSED))
+#[derive(Default)]
+pub struct Header {
+    /// The bytes of the slots that follow.
+    pub used: u64,
+    /// The calls that found no room.
+    pub missed: u64,
+    pub unheard: u64,
+}
+
+pub fn header(first: &[u8; SLOT_SIZE]) -> Header {
+    Header {
+        used: word(first, USED),
+        missed: word(first, MISSED),
+        unheard: word(first, UNHEARD),
+    }
 }
 
 pub fn slot(bytes: &[u8; SLOT_SIZE]) -> Slot {

@@ -17,6 +17,7 @@ use anyhow::{Context, Result, bail};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 
+use super::seccomp;
 use crate::choice::{Choice, Choices};
 use crate::text::{Text, os_text};
 use crate::untrusted;
@@ -61,6 +62,9 @@ pub struct Server {
 
 impl Server {
     pub fn start(recording: &File) -> io::Result<Self> {
+        if !seccomp::are_allowed_to_us(seccomp::LISTENING) {
+            return Err(io::Error::other("a seccomp filter forbids it"));
+        }
         let recording = recording.metadata()?;
         let listener = UnixListener::bind_addr(&address(&recording)?)?;
         let allowed = [0, recording.uid(), nix::unistd::geteuid().as_raw()];

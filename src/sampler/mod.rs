@@ -17,6 +17,7 @@ mod proc;
 mod refusal;
 mod run;
 mod runtimes;
+mod seccomp;
 mod session;
 mod signals;
 mod source;

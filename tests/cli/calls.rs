@@ -1,6 +1,8 @@
 //! Counting calls.
 #![cfg(target_arch = "x86_64")]
 
+use nix::libc;
+
 use crate::scratch::{Column, Fields, Scratch, line_of};
 
 fn counts(scratch: &Scratch, flags: &str) -> Column {
@@ -233,6 +235,137 @@ fn a_signal_just_before_an_exec_costs_no_counts() {
         "build split.c; sampler record --calls -- sh -c 'for run in 1 2 3 4 5; do sh -c \"true & exec ./split 1\"; done'",
     );
     counts(&scratch, "").expect(&[("half", 5.0)], 0.0);
+}
+
+#[test]
+fn a_handler_finds_a_fault_where_it_would_alone_and_can_throw_mend_or_skip() {
+    for (flags, levels) in [
+        ("", ""),
+        ("", "=libc=all,libgcc_s=all,libstdc++=all"),
+        ("-static", ""),
+        ("-O0 -no-pie -static-libgcc -static-libstdc++", ""),
+    ] {
+        let scratch = Scratch::after(&format!(
+            "CC=c++ build faulty.cc -fnon-call-exceptions {flags}"
+        ));
+        let alone = scratch.ok("./faulty").stdout;
+        assert!(
+            alone.contains("signal 11 at +2") && alone.contains("20 destroyed"),
+            "{alone}"
+        );
+        let counted = scratch.ok(&format!("sampler record --calls{levels} -- ./faulty"));
+        assert_eq!(counted.stdout, alone, "{flags} {levels}");
+        let wanted = [
+            ("loads_first", 4.0),
+            ("loads_second", 4.0),
+            ("loads_after_push", 1.0),
+            ("calls_through", 1.0),
+            ("divides", 1.0),
+            ("catches_its_own", 1.0),
+        ];
+        counts(&scratch, "").expect(&wanted, 0.0);
+    }
+}
+
+#[test]
+fn signals_at_any_instruction_of_a_stub_can_unwind_and_change_no_register_or_count() {
+    let scratch = Scratch::after("build interrupted.c");
+    // The second signal follows one that struck in the midst of counting.
+    for first in ["", "25 23"] {
+        let ran = scratch.ok(&format!("sampler record --calls -- ./interrupted {first}"));
+        let runs: f64 = ran.stdout.trim().parse().unwrap();
+        assert!(runs > 50.0, "{runs}");
+        let once = [
+            "stretch",
+            "tiny",
+            "calls_at_once",
+            "calls_a_pointer",
+            "hands_over",
+            "asks_the_system",
+        ];
+        let mut wanted = once.map(|name| (name, runs)).to_vec();
+        wanted.push(("displaced", 3.0 * runs));
+        counts(&scratch, "").expect(&wanted, 0.0);
+    }
+}
+
+fn sandboxed() -> Scratch {
+    Scratch::after(
+        "build sandboxed.c; build split.c; build visitor.c -shared -fPIC -DNAME=first -DTIMES=3; cp visitor other",
+    )
+}
+
+#[test]
+fn a_filter_that_forbids_a_call_of_the_agent_kills_nobody_and_the_loss_is_named() {
+    let scratch = sandboxed();
+    let ways = ["prctl", "seccomp", "inline"].into_iter().cycle();
+    for (how, call) in ways.zip([
+        libc::SYS_socket,
+        libc::SYS_connect,
+        libc::SYS_getsockopt,
+        libc::SYS_sendto,
+        libc::SYS_recvmsg,
+        libc::SYS_madvise,
+        libc::SYS_gettid,
+        libc::SYS_getpid,
+    ]) {
+        let said = scratch
+            .ok(&format!(
+                "sampler record -q --calls -- ./sandboxed {how} {call}"
+            ))
+            .stderr;
+        assert!(
+            said.contains("libraries that sandboxed loads")
+                && said.contains("a program that sandboxed starts"),
+            "{how} {call}: {said}"
+        );
+        assert_eq!(
+            said.contains("some forks"),
+            call == libc::SYS_getpid,
+            "{said}"
+        );
+        let counts = counts(&scratch, "");
+        counts.expect(&[("confined", 4.0), ("in_child", 1.0)], 0.0);
+        counts.expect_no("half");
+    }
+    for how in ["strict", "threads"] {
+        scratch.ok(&format!(
+            "sampler record --calls -- ./sandboxed {how} {}",
+            libc::SYS_connect
+        ));
+        counts(&scratch, "").expect(&[("confined", 1.0)], 0.0);
+    }
+}
+
+#[test]
+fn a_filter_that_allows_just_the_calls_of_the_agent_costs_no_counts() {
+    let scratch = sandboxed();
+    let said = scratch
+        .ok("sampler record -q --calls -- ./sandboxed seccomp others")
+        .stderr;
+    assert!(!said.contains("counted"), "{said}");
+    counts(&scratch, "").expect(&[("confined", 4.0), ("first", 1.0), ("half", 1.0)], 0.0);
+}
+
+#[test]
+fn a_filter_around_the_recorder_leaves_the_command_sampled() {
+    let scratch = sandboxed();
+    let under = |call| {
+        let record = "sampler record -q --calls -- ./split 200";
+        scratch
+            .ok(&format!("./sandboxed prctl {call} {record}"))
+            .stderr
+    };
+    for call in [libc::SYS_socket, libc::SYS_connect, libc::SYS_bind] {
+        let said = under(call);
+        assert!(
+            said.contains("aren't counted") && said.contains("seccomp"),
+            "{said}"
+        );
+        assert!(scratch.shares("").of("half") > 10.0);
+    }
+    assert!(!under(libc::SYS_reboot).contains("seccomp"));
+    counts(&scratch, "").expect(&[("half", 2.0)], 0.0);
 }
 
 #[test]

@@ -24,6 +24,9 @@ pub struct Agent {
     pub tid: i32,
     /// Where its code starts.
     pub address: u64,
+    /// The system call that a hook is holding up, and its first arguments.
+    pub hooked_call: libc::c_long,
+    pub hooked_arguments: [u64; 3],
     /// Its descriptor of the connection, and where it keeps the message.
     socket: u64,
     buffer: u64,
@@ -38,6 +41,8 @@ impl Agent {
             pid,
             tid: pid,
             address: 0,
+            hooked_call: 0,
+            hooked_arguments: [0; _],
             socket: 0,
             buffer: 0,
             message: [0; _],
@@ -57,7 +62,7 @@ impl Agent {
         )?;
         let [reason, inner_tid, socket, buffer, address] =
             [0, 8, 16, 24, 32].map(|at| agent.word(at));
-        let reason = [Reason::Starting, Reason::Loading, Reason::Executing]
+        let reason = Reason::ALL
             .into_iter()
             .find(|&known| known as u64 == reason);
         // In a pid namespace of its own, the thread knows itself by another number.
@@ -74,6 +79,8 @@ impl Agent {
                 socket,
                 buffer,
                 address,
+                hooked_call: (agent.word(40) as u32).into(),
+                hooked_arguments: [48, 56, 64].map(|at| agent.word(at)),
                 ..agent
             },
             reason.ok_or(Errno::EPROTO)?,
@@ -155,6 +162,17 @@ impl Agent {
         )?;
         self.send(words, &[])?;
         self.answer().map(drop)
+    }
+
+    /// Says what the filter that the thread is about to install forbids.
+    pub fn forbid(&mut self, forbidden: u64) -> nix::Result<()> {
+        self.store(self.buffer.wrapping_add(MESSAGE_SIZE as u64), &[forbidden])
+    }
+
+    pub fn read_word(&self, address: u64) -> nix::Result<u64> {
+        let mut buffer = Vec::new();
+        let bytes = proc::read_memory(self.tid, RuntimeAddress(address), 8, &mut buffer)?;
+        Cursor(bytes).u64().ok_or(Errno::EFAULT)
     }
 
     pub fn has_bytes(&self, address: u64, expected: &[u8]) -> bool {

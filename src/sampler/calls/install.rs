@@ -15,12 +15,11 @@ use super::modules::{Module, sealed_file};
 use super::tables::Table;
 use super::{AGENT_NAME, CallUpdate, Shared, locked, placement};
 use crate::address::{LinkAddress, RuntimeAddress};
-use crate::cursor::Cursor;
 use crate::instrument::{Placed, routines, table};
 use crate::pattern::Pattern;
 use crate::profile::Process;
 use crate::records::Map;
-use crate::sampler::proc;
+use crate::sampler::{proc, seccomp};
 use crate::text::{Text, os_text};
 
 const PAGE: u64 = 4096;
@@ -78,9 +77,13 @@ pub fn start(agent: &mut Agent, shared: &Shared) -> Result<()> {
     )?;
     agent.store(table.home + table::TABLE_POINTER, &[counters, size])?;
     agent.store(table.home + table::PID, &[agent.pid as u64])?;
-    // The same code again, but read-only, and under a name that tells which table the process and
-    // its forks use.
-    let named = sealed_file(&format!("{AGENT_NAME}{}", table.number), &shared.agent)?;
+    // It wouldn't have got the agent with any other.
+    let filters = seccomp::filters_of(agent.tid);
+    agent.store(table.home + table::HARMLESS_FILTERS, &[filters])?;
+    // The same code again and more, but read-only, and under a name that tells which table the
+    // process and its forks use.
+    let page = routines::agent_page(&shared.agent, table.home);
+    let named = sealed_file(&format!("{AGENT_NAME}{}", table.number), &page)?;
     agent.with_file(&named, |agent, file| {
         agent.map(
             agent.address,
@@ -99,16 +102,9 @@ pub fn start(agent: &mut Agent, shared: &Shared) -> Result<()> {
 /// Patches the modules that are new. The loader holds its lock, and has yet to run any of their
 /// code.
 pub fn load(agent: &mut Agent, table: &Table, shared: &Shared) -> Result<()> {
-    let mut buffer = Vec::new();
-    let current = Cursor(proc::read_memory(
-        agent.tid,
-        RuntimeAddress(table.home + table::LAYOUT),
-        4,
-        &mut buffer,
-    )?)
-    .u32();
+    let current = agent.read_word(table.home + table::LAYOUT)?;
     let mut layout = locked(&table.layouts)
-        .get(current.unwrap_or(0) as usize)
+        .get(current as usize)
         .cloned()
         .context("its memory is damaged")?;
     let mut maps = proc::mappings(agent.tid).code;
@@ -233,11 +229,17 @@ fn patch(agent: &mut Agent, module: &Module, placed: &mut Placed, home: u64) -> 
                 MAP_PRIVATE | MAP_FIXED,
                 Some(file),
             )?;
-            agent.store(stubs, &[home, agent.address + routines::CONNECT])?;
+            let header = routines::Header {
+                home,
+                agent: agent.address,
+                next: agent.read_word(home + table::FIRST_STUBS)?,
+            };
+            agent.store(stubs, &header.words())?;
             agent.call(
                 libc::SYS_mprotect,
                 &[stubs, size, (PROT_READ | PROT_EXEC) as u64],
             )?;
+            agent.store(home + table::FIRST_STUBS, &[stubs])?;
             placed.stubs = Some(RuntimeAddress(stubs));
         }
         let start = at(first.start) & !(PAGE - 1);

@@ -1,10 +1,11 @@
 //! Counts the calls of a launched command and its descendants.
 //!
 //! A program is only traced for the moment of an exec, to plant the agent. From then on the agent
-//! calls us when the program starts, loads a library or is about to exec. Each call gets a thread
-//! here, so no process waits for another.
+//! calls us when the program starts, loads a library, or is about to exec or to install a seccomp
+//! filter. Each call gets a thread here, so no process waits for another.
 
 mod agent;
+mod confinement;
 mod install;
 mod modules;
 mod placement;
@@ -17,12 +18,13 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
 use std::thread::{Builder, JoinHandle};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{self, AddressFamily, Backlog, SockFlag, SockType, UnixAddr};
 use rustc_hash::FxHashSet;
 
 use self::agent::Agent;
+use super::seccomp;
 use crate::instrument::routines::{self, Reason};
 use crate::instrument::{Edge, Levels, Plan};
 use crate::machine;
@@ -84,8 +86,32 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub struct CallCounter {
     shared: Arc<Shared>,
-    listener: Arc<OwnedFd>,
-    listening: JoinHandle<()>,
+    /// `None` if our own seccomp filter forbids counting.
+    listener: Option<Listener>,
+}
+
+struct Listener {
+    socket: Arc<OwnedFd>,
+    thread: JoinHandle<()>,
+}
+
+impl Listener {
+    fn start(name: &[u8], shared: Arc<Shared>) -> Result<Self> {
+        let open = || {
+            let (kind, flags) = (SockType::SeqPacket, SockFlag::SOCK_CLOEXEC);
+            let socket = socket::socket(AddressFamily::Unix, kind, flags, None)?;
+            socket::bind(socket.as_raw_fd(), &UnixAddr::new_abstract(name)?)?;
+            socket::listen(&socket, Backlog::MAXCONN).map(|()| Arc::new(socket))
+        };
+        let socket = open().map_err(|error| {
+            anyhow!("can't open a local socket: {error}\nhint: record without --calls")
+        })?;
+        let theirs = socket.clone();
+        let thread = Builder::new()
+            .name("calls".into())
+            .spawn(move || listen(&theirs, &shared))?;
+        Ok(Self { socket, thread })
+    }
 }
 
 impl CallCounter {
@@ -104,21 +130,6 @@ impl CallCounter {
             )
             .as_bytes(),
         );
-        let listener = socket::socket(
-            AddressFamily::Unix,
-            SockType::SeqPacket,
-            SockFlag::SOCK_CLOEXEC,
-            None,
-        )
-        .and_then(|listener| {
-            socket::bind(listener.as_raw_fd(), &UnixAddr::new_abstract(&name)?).map(|()| listener)
-        })
-        .and_then(|listener| {
-            socket::listen(&listener, Backlog::MAXCONN).map(|()| Arc::new(listener))
-        })
-        .map_err(|error| {
-            anyhow!("can't open a local socket: {error}\nhint: record without --calls")
-        })?;
         let shared = Arc::new(Shared {
             options,
             processes,
@@ -129,26 +140,34 @@ impl CallCounter {
             tables: tables::Tables::new(is_counting),
             is_over: AtomicBool::new(false),
         });
-        let (theirs, socket) = (shared.clone(), listener.clone());
-        let listening = Builder::new()
-            .name("calls".into())
-            .spawn(move || listen(&socket, &theirs))?;
-        Ok(Self {
-            shared,
-            listener,
-            listening,
-        })
+        let needed = [
+            seccomp::LISTENING,
+            confinement::ANSWERING,
+            confinement::OUR_CALLS,
+        ]
+        .concat();
+        let listener = seccomp::are_allowed_to_us(&needed)
+            .then(|| Listener::start(&name, shared.clone()))
+            .transpose()?;
+        Ok(Self { shared, listener })
     }
 
     /// `pid` is a child that has yet to exec.
     pub fn follow(&self, pid: i32) -> Result<()> {
+        if self.listener.is_none() {
+            let text = "the command is sampled, but its calls aren't counted: sampler runs under a \
+                        seccomp filter that forbids the system calls of counting";
+            (self.shared.deliver)(CallUpdate::Problem(text.to_owned()));
+            return Ok(());
+        }
+        let filters = seccomp::filters_of("self");
         let (shared, (seized, outcome)) = (self.shared.clone(), mpsc::channel());
         Builder::new().name("trace".into()).spawn(move || {
             let tracee = trace::Tracee::seize(pid);
             let _ = seized.send(tracee.as_ref().map(drop).map_err(|&error| error));
             tracee
                 .into_iter()
-                .for_each(|tracee| tracee.follow(trace::Until::Exit, &shared));
+                .for_each(|tracee| tracee.follow(trace::Until::Exit, filters, &shared));
         })?;
         outcome
             .recv()
@@ -176,8 +195,11 @@ impl CallCounter {
     /// A program that runs on keeps its patches, and finds nobody to call.
     pub fn finish(self) {
         self.shared.is_over.store(true, Relaxed);
-        let _ = socket::shutdown(self.listener.as_raw_fd(), socket::Shutdown::Both);
-        let _ = self.listening.join();
+        let Some(Listener { socket, thread }) = self.listener else {
+            return;
+        };
+        let _ = socket::shutdown(socket.as_raw_fd(), socket::Shutdown::Both);
+        let _ = thread.join();
         self.shared
             .tables
             .harvest_all(Some(false), &self.shared.deliver);
@@ -218,33 +240,47 @@ fn listen(listener: &OwnedFd, shared: &Arc<Shared>) {
     }
 }
 
+/// A thread that is traced, and goes on to its exec when we hang up.
+struct Exec {
+    tracee: trace::Tracee,
+    filters: u64,
+}
+
+fn answer(agent: &mut Agent, reason: Reason, shared: &Shared) -> Result<Option<Exec>> {
+    if reason == Reason::Starting {
+        let is_expected = locked(&shared.expected).remove(&agent.pid);
+        return is_expected
+            .then(|| install::start(agent, shared))
+            .transpose()
+            .map(|_| None);
+    }
+    let Some(table) = shared.tables.of(agent.tid) else {
+        ensure!(
+            reason == Reason::Confining || !super::proc::is_our_descendant(agent.pid),
+            "its memory can't be read, as after PR_SET_DUMPABLE"
+        );
+        return Ok(None);
+    };
+    let filters = confinement::check(agent, &table)?;
+    match reason {
+        Reason::Loading => install::load(agent, &table, shared).map(|()| None),
+        Reason::Confining => confinement::judge(agent, &table, filters).map(|()| None),
+        Reason::Starting | Reason::Executing => trace::Tracee::seize(agent.tid)
+            .map(|tracee| Some(Exec { tracee, filters }))
+            .context("it can't be traced as it starts another program"),
+    }
+}
+
 /// Anyone can connect. Only a process that we prepared gets an answer.
 fn serve(connection: OwnedFd, shared: &Shared) {
     let Ok((mut agent, reason)) = Agent::greet(connection) else {
         return;
     };
-    let outcome = match reason {
-        Reason::Starting if locked(&shared.expected).remove(&agent.pid) => {
-            install::start(&mut agent, shared)
-        }
-        Reason::Starting => Ok(()),
-        Reason::Loading | Reason::Executing => match shared.tables.of(agent.tid) {
-            Some(table) if reason == Reason::Loading => install::load(&mut agent, &table, shared),
-            Some(_) => match trace::Tracee::seize(agent.tid) {
-                Ok(tracee) => {
-                    drop(agent);
-                    return tracee.follow(trace::Until::FirstExec, shared);
-                }
-                Err(error) => Err(anyhow!(
-                    "it can't be traced as it starts another program: {error}"
-                )),
-            },
-            None if super::proc::is_our_descendant(agent.pid) => Err(anyhow!(
-                "its memory can't be read, as after PR_SET_DUMPABLE"
-            )),
-            None => Ok(()),
-        },
-    };
+    let outcome = answer(&mut agent, reason, shared);
+    if let Ok(Some(Exec { tracee, filters })) = outcome {
+        drop(agent);
+        return tracee.follow(trace::Until::FirstExec, filters, shared);
+    }
     if let Err(error) = outcome
         && let Some(name) =
             super::status_field(agent.pid, "Name").filter(|_| super::proc::is_alive(agent.pid))

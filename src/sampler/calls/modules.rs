@@ -188,19 +188,6 @@ impl Modules {
                 } else {
                     Level::Minimal
                 };
-                if level != Level::Minimal
-                    && image
-                        .slot_targets()
-                        .values()
-                        .any(|&name| name == b"pthread_setcanceltype")
-                {
-                    let risk = "a thread that is cancelled while a call is being counted skips \
-                                its destructors";
-                    (shared.deliver)(CallUpdate::Problem(format!(
-                        "{} may cancel threads asynchronously, and {risk}",
-                        path.base_name()
-                    )));
-                }
                 Plan::new(
                     image,
                     binary.debug_file().filter(|_| level != Level::Minimal),

@@ -11,7 +11,8 @@ use nix::sys::memfd::{MFdFlags, memfd_create};
 
 use super::modules::Module;
 use super::{AGENT_NAME, CallUpdate, Counts, locked};
-use crate::instrument::table::{self, SLOT_SIZE};
+use crate::instrument::routines::Reason;
+use crate::instrument::table::{self, SLOT_SIZE, Slot};
 use crate::instrument::{self, Placed};
 use crate::machine;
 use crate::profile::Process;
@@ -70,12 +71,44 @@ impl Table {
         (layouts.len() - 1 - known.unwrap_or(0)) as u64
     }
 
+    /// A filter is only worth a word once it has cost something.
+    fn report_confinement(&self, unheard: u64, slots: &[Slot], deliver: &dyn Fn(CallUpdate)) {
+        let (name, was_unheard) = (&self.first.name, |reason: Reason| {
+            unheard >> reason as u8 & 1 == 1
+        });
+        let say = |loss: String| {
+            deliver(CallUpdate::Problem(format!(
+                "{loss}: a seccomp filter may forbid the system calls of counting"
+            )));
+        };
+        if was_unheard(Reason::Loading) && self.is_wanted {
+            say(format!(
+                "the calls of libraries that {name} loads aren't all counted"
+            ));
+        }
+        if was_unheard(Reason::Executing) {
+            say(format!(
+                "a program that {name} starts is sampled, but its calls aren't counted"
+            ));
+        }
+        if slots.iter().any(|slot| slot.pid < 0) {
+            say(format!(
+                "the calls of some forks of {name} are counted as its own"
+            ));
+        }
+    }
+
     fn harvest(&self, is_kept: bool, deliver: &dyn Fn(CallUpdate)) {
         let (mut first, mut slots) = ([0; SLOT_SIZE], Vec::new());
-        let (used, missed) = self
+        let table::Header {
+            used,
+            missed,
+            unheard,
+        } = self
             .file
             .read_exact_at(&mut first, 0)
-            .map_or((0, 0), |()| table::header(&first));
+            .map(|()| table::header(&first))
+            .unwrap_or_default();
         let (end, mut buffer) = (
             used.saturating_add(SLOT_SIZE as u64).min(self.size),
             Vec::new(),
@@ -85,6 +118,7 @@ impl Table {
             let _ = self.file.read_exact_at(&mut buffer, offset);
             slots.extend(buffer.as_chunks().0.iter().map(table::slot));
         }
+        self.report_confinement(unheard, &slots, deliver);
         let (edges, mut gains) = (
             instrument::edges(&slots, &locked(&self.layouts)),
             BTreeMap::<_, u64>::new(),

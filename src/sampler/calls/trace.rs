@@ -14,13 +14,14 @@ use nix::sys::ptrace::{self, Options};
 use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
 use nix::unistd::Pid;
 
+use super::confinement::UNKNOWN_FILTER;
 use super::{CallUpdate, Shared, locked};
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
 use crate::elf::Image;
 use crate::instrument::{self, routines};
 use crate::records::Map;
-use crate::sampler::proc;
+use crate::sampler::{proc, seccomp};
 use crate::text::{Text, os_text};
 use crate::untrusted::under;
 
@@ -61,7 +62,8 @@ impl Tracee {
         Ok(Self(tid))
     }
 
-    pub fn follow(self, until: Until, shared: &Shared) {
+    /// `filters` is how many seccomp filters of the thread are known to be harmless.
+    pub fn follow(self, until: Until, filters: u64, shared: &Shared) {
         let (mut tid, mut stops_in_exec, mut signal, mut patience) = (self.0, 0, None, 0_u32);
         let refuse = |program: Text, reason: &dyn std::fmt::Display| {
             (shared.deliver)(CallUpdate::Problem(format!(
@@ -112,7 +114,7 @@ impl Tracee {
                 // The thread has taken over its process's number.
                 Ok(WaitStatus::PtraceEvent(pid, _, libc::PTRACE_EVENT_EXEC)) => {
                     tid = pid;
-                    if let Err(error) = plant(pid, shared) {
+                    if let Err(error) = plant(pid, filters, shared) {
                         refuse(
                             fs::read_link(format!("/proc/{pid}/exe"))
                                 .map(os_text)
@@ -172,7 +174,10 @@ fn program_path(tid: Pid, number: libc::c_long, [first, second, ..]: [u64; 6]) -
     })
 }
 
-fn plant(pid: Pid, shared: &Shared) -> Result<()> {
+fn plant(pid: Pid, filters: u64, shared: &Shared) -> Result<()> {
+    if seccomp::filters_of(pid) > filters {
+        bail!(UNKNOWN_FILTER);
+    }
     let image = Image::open(Path::new(&format!("/proc/{pid}/exe"))).map_err(anyhow::Error::msg)?;
     if let Some(reason) = instrument::refusal(&image) {
         bail!(reason);
