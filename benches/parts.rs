@@ -89,6 +89,7 @@ fn capture() -> Capture {
         signals: &signals,
         server: None,
         counter: None,
+        note: |_| {},
     };
     sampler::run(session, Some(&mut child), controls, &mut capture).unwrap();
     signals.unblock();

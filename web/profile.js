@@ -45,6 +45,7 @@ import { unpackSpans } from "./spans.js";
  * @property {number | null} withSource how many functions have source, unless it was left out
  * @property {import("./calls.js").Edge[] | null} edges
  * @property {import("./spans.js").PackedSpans} packedSpans
+ * @property {{ event: number, thread: number, node: number, weight: number }[]} unsampled weights without a sample
  * @property {number} nodeCount
  * @property {number} sampleCount
  *
@@ -113,12 +114,14 @@ function readSamples(read, { sampleCount, waitEvent, wallEvent }) {
 
 /**
  * Few nodes end a stack. Numbering only those, in the order in which they appear, keeps sums by stack in the cache.
- * @param {Int32Array} ends each sample's node, which becomes its stack
+ * @param {Int32Array[]} lists of nodes, each of which becomes its stack
  * @param {number} nodes how many there are
  */
-function numberStacks(ends, nodes) {
+function numberStacks(lists, nodes) {
   const [numbers, nodeOf] = [new Int32Array(nodes), /** @type {number[]} */ ([])];
-  for (let at = 0; at < ends.length; at++) ends[at] = (numbers[ends[at]] ||= nodeOf.push(ends[at])) - 1;
+  for (const ends of lists) {
+    for (let at = 0; at < ends.length; at++) ends[at] = (numbers[ends[at]] ||= nodeOf.push(ends[at])) - 1;
+  }
   return Int32Array.from(nodeOf);
 }
 
@@ -135,7 +138,8 @@ export async function unpack(base64) {
   const { calls, callOf: callOfNode } = mergeByFunction(stacks, functions);
 
   // All by stack. A wait's label ends its stack, but the cost is that of the function above it.
-  const nodeOf = numberStacks(samples.stack, stacks.key.length);
+  const unsampledStack = Int32Array.from(tables.unsampled, ({ node }) => node);
+  const nodeOf = numberStacks([samples.stack, unsampledStack], stacks.key.length);
   const callOf = nodeOf.map((node) => callOfNode[node]);
   const itemModule = Int32Array.from(tables.items, ([module]) => module ?? -1);
   const leafItem = nodeOf.map((node) => {
@@ -150,5 +154,5 @@ export async function unpack(base64) {
   const duration = Math.max(1000, tables.elapsed, (samples.time.at(-1) ?? 0) + 1000);
   const derived = { nodeOf, itemModule, leafItem, leafModule, leafCall, leafFunction, cpuCount, duration };
   const [spans, spansLeftOut] = [unpackSpans(tables.packedSpans), tables.packedSpans.leftOut];
-  return { ...tables, ...derived, spans, spansLeftOut, stacks, samples, calls, callOf };
+  return { ...tables, ...derived, spans, spansLeftOut, stacks, samples, unsampledStack, calls, callOf };
 }

@@ -22,7 +22,7 @@ function eventRows({ tally }, table, group, totals) {
   const runts = tally.events.map((sums) => sums && group(sums[table].runts));
   const rows = [];
   for (let key = 0; key < (weights.find(Boolean)?.length ?? 0); key++) {
-    if (!totals?.[key] && !samples.some((counts) => counts?.[key])) continue;
+    if (!totals?.[key] && ![...samples, ...weights].some((sums) => sums?.[key])) continue;
     const own = weights[tally.event]?.[key] ?? 0;
     const column = (/** @type {Float64Array | undefined} */ values) => values?.[key] ?? 0;
     const byEvent = { weights: weights.map(column), samples: samples.map(column), runts: runts.map(column) };

@@ -1,4 +1,4 @@
-// Applies the filters to every sample and sums what is left, by the same rules as `src/views/filter.rs`.
+// Applies the filters to every sample and sums what is left, by the same rules as `src/query/`.
 
 import { totalsOf } from "./call-tree.js";
 import { keptSpans } from "./spans.js";
@@ -104,6 +104,16 @@ export function tallySamples(profile, state) {
     if (isApart[thread]) continue;
     waits[stack] += samples.waits[wait];
     longest[stack] = Math.max(longest[stack], samples.longest[wait]);
+  }
+  // What has no samples has no place or time either, so any filter on those leaves it out.
+  const where = [state.from, state.to, state.cpu, state.module, state.process, state.thread, spans];
+  if (where.every((filter) => filter === null)) {
+    profile.unsampled.forEach(({ event: kind, thread, weight }, at) => {
+      const sums = (events[kind] ??= open());
+      sums.stacks.weights[profile.unsampledStack[at]] += weight;
+      sums.threads.weights[thread] += weight;
+      sums.cpus.weights[0] += weight;
+    });
   }
 
   const chosen = events[event] ?? open();

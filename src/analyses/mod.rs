@@ -3,6 +3,7 @@
 pub mod calls;
 pub mod marks;
 pub mod samples;
+pub mod unsampled;
 pub mod waits;
 
 use anyhow::Result;
@@ -23,7 +24,13 @@ pub struct Kind {
     pub is_local: bool,
 }
 
-pub const KINDS: [Kind; 4] = [samples::KIND, waits::KIND, calls::KIND, marks::KIND];
+pub const KINDS: [Kind; 5] = [
+    samples::KIND,
+    unsampled::KIND,
+    waits::KIND,
+    calls::KIND,
+    marks::KIND,
+];
 
 pub fn start(settings: &Settings) -> Vec<Box<dyn Analysis>> {
     KINDS

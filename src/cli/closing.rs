@@ -148,7 +148,9 @@ pub fn cannot_write(name: &Text, error: &io::Error, is_readable: bool) -> anyhow
     } else {
         ""
     };
-    anyhow!(
-        "can't write {name}: {error}\nhint: {kept}free some space, or choose another place with -o"
-    )
+    let fix = match error.kind() {
+        io::ErrorKind::TimedOut | io::ErrorKind::BrokenPipe => "keep its reader running",
+        _ => "free some space",
+    };
+    anyhow!("can't write {name}: {error}\nhint: {kept}{fix}, or choose another place with -o")
 }

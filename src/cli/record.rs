@@ -219,6 +219,9 @@ pub struct Flags {
         help_heading = "Control"
     )]
     repeat: Option<u16>,
+    /// Go on until every descendant has ended too, as for a daemon
+    #[arg(long, conflicts_with_all = ["all", "cgroup"], help_heading = "Control")]
+    wait_all: bool,
     /// On stopping, end the command instead of waiting for it
     #[arg(long, requires = "command", help_heading = "Control")]
     kill: bool,
@@ -332,10 +335,14 @@ fn expand(pattern: &Path) -> Result<PathBuf> {
 
 pub fn run(flags: Flags) -> Result<u8> {
     let running = flags.running_target()?;
+    if flags.wait_all && running.is_some() && !flags.command.is_empty() {
+        bail!("with --pid, the command says how long to sample\nhint: leave it out, or --wait-all");
+    }
     let calls = flags.call_options(running.is_none())?;
     let mut plan = Plan::of_command(flags.command, &flags.event)?;
     (plan.running, plan.calls) = (running, calls);
     (plan.options.wall, plan.later_runs) = (flags.wall, flags.repeat.map_or(0, |runs| runs - 1));
+    plan.waits_for_all = flags.wait_all;
     plan.path = Some(expand(&flags.output)?);
     (plan.user, plan.java, plan.kill, plan.is_quiet) =
         (flags.user, flags.java_options, flags.kill, flags.quiet);

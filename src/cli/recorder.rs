@@ -11,12 +11,12 @@ use super::closing::{self, cannot_write, quoted};
 use super::status_line::{self, StatusLine};
 use super::{WrongCall, console};
 use crate::collect::{Output, Pipeline, Settings, Status};
-use crate::profile::{Count, Engine, Profile, Run};
+use crate::profile::{Engine, Profile, Run};
 use crate::sampler::{
-    self, CallCounter, Catalog, Child, Command, Controls, Ended, Limits, Options, Server, Session,
-    Signals, Target,
+    self, CallCounter, Catalog, Child, Command, Controls, Ended, Finished, Limits, OnDescendants,
+    Options, Server, Session, Signals, Target,
 };
-use crate::store::{Destination, FileSink};
+use crate::store::{Destination, FileSink, Interrupted, PatientWriter};
 use crate::symbolize::Search;
 use crate::text::{Text, os_text};
 use crate::{analyses, machine};
@@ -42,6 +42,7 @@ pub struct Plan {
     pub user: Option<String>,
     pub java: Java,
     pub kill: bool,
+    pub waits_for_all: bool,
     pub calls: Option<sampler::CallOptions>,
     /// How many times the command is run after the first.
     pub later_runs: u16,
@@ -93,10 +94,13 @@ impl Plan {
         let later = (0..self.later_runs)
             .filter_map(|_| self.hold_command(&signals, false).transpose())
             .collect::<Result<Vec<_>>>()?;
+        let is_interrupted: Interrupted = Arc::new(signals.interruption());
         let mut destination = self
             .path
             .as_deref()
-            .map_or_else(Destination::scratch, Destination::claim)?;
+            .map_or_else(Destination::scratch, |path| {
+                Destination::claim_patiently(path, &is_interrupted, console::note)
+            })?;
         let name = self.path.as_ref().map_or("the recording".into(), os_text);
         let target = self
             .running
@@ -110,12 +114,20 @@ impl Plan {
         if let Target::Processes(pids) = &target {
             self.limits.attached.clone_from(pids);
         }
+        self.limits.descendants = match (&target, &child) {
+            _ if self.waits_for_all => OnDescendants::Wait,
+            (Target::Launched(_), _) | (Target::Processes(_), None) => OnDescendants::Tell,
+            _ => OnDescendants::Ignore,
+        };
 
         (self.settings.origin, self.settings.sample_reach) =
             (machine::monotonic_now(), session.setup.sample_reach);
         self.settings.run = self.describe(&target, &session)?;
         let status = Arc::new(Status::default());
-        let sink = FileSink::new(destination.file().try_clone()?);
+        let sink = FileSink::new(PatientWriter {
+            file: destination.file().try_clone()?,
+            is_interrupted,
+        });
         let output =
             sink.and_then(|sink| Output::start(Box::new(sink), &self.settings, status.clone()));
         let output = output.map_err(|error| cannot_write(&name, &error, false))?;
@@ -141,6 +153,7 @@ impl Plan {
             signals: &signals,
             server: server.as_ref().ok(),
             counter: counter.as_ref(),
+            note: if self.is_quiet { |_| {} } else { console::note },
         };
         sampler::wake_promptly();
         child
@@ -164,17 +177,18 @@ impl Plan {
                 .and(sampled)
         });
         drop(server);
-        let is_killed = self.kill
-            && sampled
-                .as_ref()
-                .is_ok_and(|(ended, _)| *ended == Ended::Early);
-        let finished = sampled.and_then(|(_, counts)| {
-            let ended = machine::monotonic_now();
+        let is_killed = self.kill && sampled.as_ref().is_ok_and(|run| run.ended == Ended::Early);
+        let finished = sampled.and_then(|run| {
+            let (ended, counts) = (machine::monotonic_now(), run.counts);
+            // Otherwise the summary has it.
+            if let Some(text) = run.left_running.filter(|_| self.is_quiet) {
+                console::warn(&text);
+            }
             // A JVM only names its methods as it ends.
             child
                 .iter_mut()
                 .filter(|_| is_killed && self.is_java())
-                .for_each(Child::terminate);
+                .for_each(|child| child.terminate(&run.living));
             let finishing = std::thread::spawn(move || {
                 counter.into_iter().for_each(CallCounter::finish);
                 pipeline.finish(ended, counts)
@@ -182,7 +196,7 @@ impl Plan {
             child
                 .iter_mut()
                 .filter(|_| is_killed)
-                .for_each(Child::terminate);
+                .for_each(|child| child.terminate(&run.living));
             finishing
                 .join()
                 .map_err(|_| anyhow!("the recorder crashed"))?
@@ -223,14 +237,14 @@ impl Plan {
     /// totals of all.
     fn repeat(
         &self,
-        (mut ended, mut counts): (Ended, Vec<Count>),
+        mut last: Finished,
         child: &mut Option<Child>,
         later: Vec<Child>,
         controls: Controls<'_>,
         pipeline: &mut Pipeline,
-    ) -> Result<(Ended, Vec<Count>)> {
+    ) -> Result<Finished> {
         for mut next in later {
-            if ended != Ended::ByItself || child.as_mut().and_then(Child::poll) != Some(0) {
+            if last.ended != Ended::ByItself || child.as_mut().and_then(Child::poll) != Some(0) {
                 console::warn("the command failed or was stopped, so it isn't repeated");
                 break;
             }
@@ -241,14 +255,15 @@ impl Plan {
                 .for_each(|counter| counter.harvest(None));
             pipeline.next_run();
             release(&mut next, controls)?;
-            let more;
-            (ended, more) = sampler::run(session, Some(&mut next), controls, pipeline)?;
-            counts = std::iter::zip(counts, more)
-                .map(|(sum, count)| sum.plus(count))
-                .collect();
+            let run = sampler::run(session, Some(&mut next), controls, pipeline)?;
+            let counts = std::iter::zip(last.counts, run.counts);
+            last = Finished {
+                counts: counts.map(|(sum, count)| sum.plus(count)).collect(),
+                ..run
+            };
             *child = Some(next);
         }
-        Ok((ended, counts))
+        Ok(last)
     }
 
     fn is_java(&self) -> bool {

@@ -19,7 +19,7 @@ use super::status::Status;
 use crate::machine;
 use crate::profile::Count;
 use crate::records::{Batch, Data, Input, MOST_LAG, Marker, Record, Stamp};
-use crate::sampler::Consumer;
+use crate::sampler::{Consumer, SwitchLoss};
 
 /// Samples that would take the queue past this are dropped and counted as lost. Task records may
 /// take twice as much, and markers half.
@@ -50,6 +50,7 @@ struct Dropped {
     task_records: u64,
     samples: u64,
     markers: u64,
+    switches: u64,
 }
 
 pub struct Pipeline {
@@ -57,6 +58,8 @@ pub struct Pipeline {
     dropped: Dropped,
     /// The threads whose last marker was dropped.
     interrupted: FxHashSet<i32>,
+    /// Whether the last context switch was.
+    is_in_gap: bool,
     queued: Arc<AtomicUsize>,
     queue: mpsc::Sender<Message>,
     /// Emptied batches come back to be used again.
@@ -109,6 +112,7 @@ impl Pipeline {
             batch: new_batch(),
             dropped,
             interrupted,
+            is_in_gap: false,
             queued,
             queue,
             spares,
@@ -143,12 +147,25 @@ impl Pipeline {
 impl Consumer for Pipeline {
     fn accept(&mut self, input: Input<'_>) {
         let is_marker = matches!(input.record, Record::Marker(_));
+        let is_switch = matches!(input.record, Record::SwitchIn | Record::SwitchOut { .. });
         let (dropped, limit) = match input.record {
+            _ if is_switch => (&mut self.dropped.switches, 2 * QUEUE_BYTES),
+            // These are few, and say what to make of the others.
+            Record::Sampling(_) | Record::Data(_) => (&mut self.dropped.task_records, usize::MAX),
             Record::Sample(_) => (&mut self.dropped.samples, QUEUE_BYTES),
             Record::Marker(_) => (&mut self.dropped.markers, QUEUE_BYTES / 2),
             _ => (&mut self.dropped.task_records, 2 * QUEUE_BYTES),
         };
-        if self.queued.load(Relaxed) > limit {
+        let is_dropped = self.queued.load(Relaxed) > limit;
+        if is_switch && std::mem::replace(&mut self.is_in_gap, is_dropped) != is_dropped {
+            let edge = if is_dropped {
+                SwitchLoss::GapOpens
+            } else {
+                SwitchLoss::GapCloses
+            };
+            self.batch.push(edge.at(input.stamp.time));
+        }
+        if is_dropped {
             self.interrupted
                 .extend(is_marker.then_some(input.stamp.tid));
             return *dropped += 1;
@@ -171,15 +188,17 @@ impl Consumer for Pipeline {
                 task_records,
                 samples,
                 markers,
+                switches,
             } = std::mem::take(&mut self.dropped);
             log::debug!(
-                "the queue is full: dropped {samples} samples, {markers} markers and \
+                "the queue is full: dropped {samples} samples, {markers} markers, {switches} switches and \
                  {task_records} others"
             );
             for record in [
                 Record::LostTaskRecords(task_records),
                 Record::LostSamples(samples),
                 Record::LostMarkers(markers),
+                SwitchLoss::Count(switches).record(),
             ] {
                 self.batch.push(Input {
                     stamp: Stamp::default(),

@@ -181,7 +181,7 @@ impl Segment {
         id
     }
 
-    pub(super) fn thread(&mut self, row: ThreadRow) -> ThreadId {
+    pub fn thread(&mut self, row: ThreadRow) -> ThreadId {
         self.push(row);
         self.threads += 1;
         ThreadId::new(self.threads - 1)

@@ -13,16 +13,19 @@ pub enum Placeholder {
     Unsampled,
     /// Past the point where a thread can be stopped.
     Exiting,
+    /// What was counted in a run, less what its samples stand for.
+    NotSampled,
 }
 
 impl Placeholder {
-    pub const ALL: [Self; 6] = [
+    pub const ALL: [Self; 7] = [
         Self::TooShort,
         Self::Forbidden,
         Self::NeverSampled,
         Self::SkippedCaller,
         Self::Unsampled,
         Self::Exiting,
+        Self::NotSampled,
     ];
 
     pub fn name(self) -> &'static str {
@@ -32,6 +35,7 @@ impl Placeholder {
             Self::NeverSampled => "[ran too briefly to sample]",
             Self::Unsampled => "[ran without samples]",
             Self::Exiting => "[exiting]",
+            Self::NotSampled => "[not sampled]",
             Self::SkippedCaller => "[caller skipped by frame pointers]",
         }
     }

@@ -71,12 +71,20 @@ pub(super) fn matches_module(pattern: &Pattern, module: &Module) -> bool {
 }
 
 impl Filters {
-    /// Those of `--time`, for a profile that starts at `started`, since 1970.
+    /// Those of `--time`, for a profile that starts at `started`, since 1970. They are in order,
+    /// and those that overlap are joined, so that no time counts twice.
     pub fn stretches(&self, started: u64, elapsed: u64) -> Vec<Range<u64>> {
-        self.times
-            .iter()
-            .map(|range| range.resolve(started, elapsed, &TimeZone::system()))
-            .collect()
+        let resolve = |range: &TimeRange| range.resolve(started, elapsed, &TimeZone::system());
+        let mut stretches: Vec<_> = self.times.iter().map(resolve).collect();
+        stretches.sort_by_key(|stretch| stretch.start);
+        stretches.dedup_by(|later, kept| {
+            let is_joined = later.start <= kept.end;
+            if is_joined {
+                kept.end = kept.end.max(later.end);
+            }
+            is_joined
+        });
+        stretches
     }
 
     pub fn keeps_process(&self, process: &Process) -> bool {
@@ -96,6 +104,14 @@ impl Filters {
             + self.hide.len()
             == 0
             && !self.uses_marks()
+    }
+
+    /// Whether no work is left out for where or when it ran.
+    pub fn keeps_all_work(&self) -> bool {
+        let of_tasks =
+            self.pids.len() + self.processes.len() + self.tids.len() + self.threads.len();
+        let of_places = self.cpus.len() + self.modules.len() + self.focus.len();
+        of_tasks + of_places + self.times.len() == 0 && !self.uses_marks()
     }
 
     pub fn uses_marks(&self) -> bool {

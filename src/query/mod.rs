@@ -13,6 +13,7 @@ mod stacks;
 mod steps;
 mod tally;
 mod time_range;
+mod unsampled;
 
 pub use filters::{Filters, Inline};
 pub use idle::idle_threads;
@@ -24,3 +25,4 @@ pub use stacks::Stack;
 pub use steps::{Item, is_system_source};
 pub use tally::{Apart, Cost, Key};
 pub use time_range::TimeRange;
+pub use unsampled::Unsampled;

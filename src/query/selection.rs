@@ -9,6 +9,7 @@ use super::quality::Quality;
 use super::sample_filter::SampleFilter;
 use super::stacks::Stacks;
 use super::tally::{Apart, Cost, Tally};
+use super::unsampled::{self, Unsampled};
 use crate::profile::{Event, Function, FunctionId, Module, ModuleId, Profile, Sample};
 use crate::text::{Text, printable};
 
@@ -21,6 +22,8 @@ pub struct Selection<'a> {
     /// By event.
     pub totals: Vec<Cost>,
     pub quality: Quality,
+    /// Of the chosen event. `None` if the recording doesn't say.
+    pub unsampled: Option<Unsampled>,
     /// About the filters.
     pub warnings: Vec<String>,
     pub filter: SampleFilter<'a>,
@@ -34,11 +37,12 @@ impl<'a> Selection<'a> {
     pub fn new(profile: &'a Profile, filters: &Filters, apart: Apart) -> Result<Self> {
         let filter = SampleFilter::new(profile, filters)?;
         let Tally {
-            entries,
+            mut entries,
             cpus,
             span,
             sampled_events,
         } = Tally::of(profile, &filter, apart)?;
+        unsampled::add_rows(profile, filters, apart, &mut entries);
         let event = match &filters.event {
             Some(name) => find_event(&profile.events, name)?,
             None => sampled_events
@@ -71,6 +75,7 @@ impl<'a> Selection<'a> {
             has_samples,
             totals,
             quality,
+            unsampled: Unsampled::of(profile, filters, event as u16),
             warnings,
             filter,
             keeps_module,

@@ -287,12 +287,13 @@ impl Child {
         }
     }
 
-    /// Ends the command and its descendants: politely, and then not.
-    pub fn terminate(&mut self) {
-        if self.poll().is_some() {
-            return;
-        }
-        let mut family = proc::family(&[self.pid()]);
+    /// Ends the command and its descendants: politely, and then not. `known` has those that `/proc`
+    /// may no longer list as such.
+    pub fn terminate(&mut self, known: &[i32]) {
+        let mut roots = known.to_vec();
+        roots.retain(|&pid| pid != self.pid() && proc::is_alive(pid));
+        roots.extend(self.poll().is_none().then_some(self.pid()));
+        let mut family = proc::family(&roots);
         let send = |family: &[i32], signal| {
             family
                 .iter()

@@ -4,9 +4,12 @@
 mod blocked;
 mod calls;
 mod control;
+mod counted;
 mod cpus;
+mod descendants;
 mod doctor;
 mod event;
+mod gaps;
 mod launch;
 mod markers;
 mod meanwhile;
@@ -26,15 +29,17 @@ mod timer;
 
 pub use calls::{AGENT_NAME, CallCounter, CallOptions, CallUpdate, Counts, STUBS_NAME};
 pub use control::{Request, Server, send};
+pub use counted::Counted;
 pub use doctor::{Finding, Support, examine};
 pub use event::Catalog;
+pub use gaps::SwitchLoss;
 pub use launch::{Child, Command, LaunchError};
 #[cfg(any(test, fuzzing))]
 pub use markers::drain_noise;
 pub use options::{Options, Target};
 pub use perf::perf_clock_now;
 pub use proc::{mappings, processes_of, read_memory, root_of, status_field};
-pub use run::{Consumer, Controls, Ended, Limits, run};
+pub use run::{Consumer, Controls, Ended, Finished, Limits, OnDescendants, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
 pub use session::Session;
 pub use signals::Signals;

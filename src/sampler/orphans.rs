@@ -10,10 +10,21 @@ use super::{proc, syscalls};
 /// The longest that an orphan stays a zombie.
 const REAP_INTERVAL: Duration = Duration::from_millis(40);
 
+static COMMANDS: OnceLock<Vec<i32>> = OnceLock::new();
+
+/// The commands' descendants, if their orphans are adopted.
+pub fn living() -> Vec<i32> {
+    let (Some(commands), us) = (COMMANDS.get(), std::process::id() as i32) else {
+        return Vec::new();
+    };
+    let mut family = proc::family(&[us]);
+    family.retain(|pid| *pid != us && !commands.contains(pid));
+    family
+}
+
 /// Every command has been forked by the first call. Their statuses are left for those who wait for
 /// them.
 pub fn adopt() -> &'static [i32] {
-    static COMMANDS: OnceLock<Vec<i32>> = OnceLock::new();
     COMMANDS.get_or_init(|| {
         let us = std::process::id() as i32;
         let mut commands = proc::family(&[us]);

@@ -6,7 +6,9 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 
+use super::descendants::describe_left_running;
 use super::meanwhile::meanwhile;
+use super::signals::Asked;
 use super::{CallCounter, Child, Request, Server, Session, Signals, proc};
 use crate::profile::Count;
 use crate::records::Input;
@@ -15,8 +17,14 @@ use crate::units::show_nanoseconds;
 /// The longest that a record waits in its ring.
 const TICK: Duration = Duration::from_millis(100);
 
-/// How long a command may take to wind up after Ctrl-C, and still be sampled.
+/// How long a command may take to wind up after a signal that we passed on, and still be sampled.
 const WIND_UP: Duration = Duration::from_secs(1);
+
+/// How long descendants may outlive the program without a word, as the end of a pipe does.
+const STRAGGLING: Duration = Duration::from_millis(100);
+
+/// How often they are looked for.
+const DESCENDANTS_TICK: Duration = Duration::from_millis(10);
 
 /// Where inputs go. It must never keep the loop waiting.
 pub trait Consumer {
@@ -38,6 +46,17 @@ pub struct Limits {
     pub starts_paused: bool,
     /// The run ends when these processes have.
     pub attached: Vec<i32>,
+    pub descendants: OnDescendants,
+}
+
+/// What to do about those that outlive the command or the attached processes.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum OnDescendants {
+    /// The command only says how long to sample something else.
+    #[default]
+    Ignore,
+    Tell,
+    Wait,
 }
 
 /// What steers a run, and what is steered along with its session.
@@ -47,6 +66,18 @@ pub struct Controls<'a> {
     pub signals: &'a Signals,
     pub server: Option<&'a Server>,
     pub counter: Option<&'a CallCounter>,
+    /// Tells the user why the recording goes on.
+    pub note: fn(&str),
+}
+
+pub struct Finished {
+    pub ended: Ended,
+    /// Each event's total.
+    pub counts: Vec<Count>,
+    /// The target's processes that were still there.
+    pub living: Vec<i32>,
+    /// What the recording says of them, if it ended by itself.
+    pub left_running: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -88,7 +119,14 @@ impl Stopwatch<'_> {
     }
 }
 
-/// Samples until there is a reason to stop. Returns that reason, and each event's total.
+fn living_in(session: &mut Session, limits: &Limits, consumer: &mut impl Consumer) -> Vec<i32> {
+    match limits.descendants {
+        OnDescendants::Ignore => Vec::new(),
+        OnDescendants::Tell | OnDescendants::Wait => session.living(|input| consumer.accept(input)),
+    }
+}
+
+/// Samples until there is a reason to stop.
 pub fn run(
     mut session: Session,
     mut child: Option<&mut Child>,
@@ -97,9 +135,10 @@ pub fn run(
         signals,
         server: control,
         counter,
+        note,
     }: Controls<'_>,
     consumer: &mut impl Consumer,
-) -> Result<(Ended, Vec<Count>)> {
+) -> Result<Finished> {
     const RING: u64 = 0;
     const OTHER: u64 = 1;
     let epoll = Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?;
@@ -124,6 +163,9 @@ pub fn run(
     let mut start_at =
         (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
     let (mut stop_at, mut next_check, mut handed_over) = (None, Instant::now(), Instant::now());
+    // Whether a signal has come, when to say that recording goes on, and when the target ended.
+    let (mut is_interrupted, mut note_at, mut gone_at) = (false, None, None::<Instant>);
+    let mut living = Vec::new();
     if start_at.is_none_or(|at| at > Instant::now()) {
         consumer.set_paused(true);
         counter
@@ -145,15 +187,27 @@ pub fn run(
         if stop_at.is_some_and(|at| at <= now) {
             break Ended::BySignal;
         }
-        if now >= next_check {
+        if note_at.take_if(|at| *at <= now).is_some() {
+            note("the command goes on after that key, and so does recording; Ctrl-C ends it");
+        }
+        if gone_at.is_none() && now >= next_check {
             next_check = now + TICK;
             if !limits.attached.is_empty()
                 && !limits.attached.iter().any(|&pid| proc::is_alive(pid))
             {
-                break Ended::ByItself;
+                (gone_at, next_check) = (Some(now), now);
             }
         }
-        let deadlines = [start_at, stop_at].into_iter().flatten().map(|at| at - now);
+        if let Some(gone_at) = gone_at.filter(|_| now >= next_check) {
+            let has_waited = now - gone_at >= STRAGGLING;
+            living = living_in(&mut session, limits, consumer);
+            if living.is_empty() || (limits.descendants == OnDescendants::Tell && has_waited) {
+                break Ended::ByItself;
+            }
+            next_check = now + if has_waited { TICK } else { DESCENDANTS_TICK };
+        }
+        let deadlines = [start_at, stop_at, gone_at.and(Some(next_check))];
+        let deadlines = deadlines.into_iter().flatten().map(|at| at - now);
         let timeout = deadlines
             .chain(left)
             .chain(session.tick())
@@ -170,19 +224,20 @@ pub fn run(
         if ready[..count].iter().all(|event| event.data() == RING) {
             continue;
         }
-        if signals.handle(child.as_deref().map(Child::pid)) {
-            stop_at = Some(if child.is_some() && stop_at.is_none() {
-                Instant::now() + WIND_UP
-            } else {
-                now
-            });
+        let asked = signals.handle(child.as_deref().map(Child::pid));
+        let soon = Instant::now() + WIND_UP;
+        match asked {
+            Asked::Nothing => {}
+            Asked::ByKey => note_at = Some(soon),
+            Asked::End if child.is_some() && !is_interrupted => stop_at = Some(soon),
+            Asked::End => stop_at = Some(now),
         }
-        if child.as_mut().is_some_and(|child| child.poll().is_some()) {
-            break if stop_at.is_some() {
-                Ended::BySignal
-            } else {
-                Ended::ByItself
-            };
+        is_interrupted |= asked != Asked::Nothing;
+        if child.take_if(|child| child.poll().is_some()).is_some() {
+            if is_interrupted {
+                break Ended::BySignal;
+            }
+            (gone_at, next_check) = (Some(Instant::now()), now);
         }
         let mut is_stopped = false;
         control.iter().for_each(|server| {
@@ -210,5 +265,17 @@ pub fn run(
             break Ended::Early;
         }
     };
-    Ok((ended, session.finish(|input| consumer.accept(input))))
+    if ended != Ended::ByItself {
+        living = living_in(&mut session, limits, consumer);
+    }
+    let left_running = describe_left_running(&living).filter(|_| ended == Ended::ByItself);
+    if let Some(text) = &left_running {
+        consumer.accept(Input::caveat(text.as_str()));
+    }
+    Ok(Finished {
+        ended,
+        counts: session.finish(|input| consumer.accept(input)),
+        living,
+        left_running,
+    })
 }

@@ -6,6 +6,8 @@ use std::time::Duration;
 use anyhow::{Result, bail};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+use super::counted::SampleSums;
+use super::descendants::Descendants;
 use super::markers::Markers;
 use super::options::{Options, Target};
 use super::perf::{self, Perf};
@@ -13,6 +15,7 @@ use super::proc;
 use super::refusal::{self, Facts, Reach};
 use super::source::{Setup, Source};
 use super::timer::{self, Timer};
+use crate::machine;
 use crate::profile::{Count, Engine};
 use crate::records::Input;
 
@@ -20,6 +23,9 @@ pub struct Session {
     pub setup: Setup,
     source: Box<dyn Source>,
     markers: Markers,
+    sums: SampleSums,
+    /// Only if the target is a tree of tasks.
+    descendants: Option<Descendants>,
 }
 
 fn boxed((source, setup): (impl Source + 'static, Setup)) -> (Box<dyn Source>, Setup) {
@@ -82,6 +88,8 @@ impl Session {
         };
         running.into_iter().for_each(|pid| markers.attach(pid));
         Ok(Self {
+            sums: SampleSums::new(&setup, options),
+            descendants: target.follows_tasks().then(Descendants::default),
             setup,
             source,
             markers,
@@ -109,20 +117,40 @@ impl Session {
     /// Passes on what has happened since the last call, in time order.
     pub fn drain(&mut self, mut accept: impl FnMut(Input<'_>)) {
         let now = self.read_markers();
-        let horizon = self
-            .source
-            .drain(now, &mut |input| self.markers.pass(input, &mut accept));
+        let horizon = self.source.drain(now, &mut |input| {
+            self.sums.follow(&input);
+            if let Some(descendants) = &mut self.descendants {
+                descendants.follow(&input);
+            }
+            self.markers.pass(input, &mut accept)
+        });
         self.markers.end_round(horizon, accept);
+    }
+
+    /// The target's processes that are still there. It drains, to learn of the latest forks.
+    pub fn living(&mut self, mut accept: impl FnMut(Input<'_>)) -> Vec<i32> {
+        let mut look = || {
+            self.drain(&mut accept);
+            self.descendants
+                .as_mut()
+                .map_or_else(Vec::new, Descendants::living)
+        };
+        // The last one may have forked and ended between the drain and the look.
+        Some(look())
+            .filter(|pids| !pids.is_empty())
+            .unwrap_or_else(look)
     }
 
     /// Stops sampling, passes on all that is left, and gives each event's exact total.
     pub fn finish(mut self, mut accept: impl FnMut(Input<'_>)) -> Vec<Count> {
         self.set_sampling(false);
         self.read_markers();
-        let counts = self
-            .source
-            .finish(&mut |input| self.markers.pass(input, &mut accept));
-        self.markers.end_round(u64::MAX, accept);
+        let counts = self.source.finish(&mut |input| {
+            self.sums.follow(&input);
+            self.markers.pass(input, &mut accept)
+        });
+        self.markers.end_round(u64::MAX, &mut accept);
+        self.sums.finish(&counts, machine::monotonic_now(), accept);
         counts
     }
 

@@ -2,6 +2,8 @@
 //! finish the file.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use nix::libc;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -17,6 +19,15 @@ const ENDING: [Signal; 4] = [
     Signal::SIGQUIT,
 ];
 
+/// What the pending signals ask for, the strongest last.
+#[derive(Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
+pub(super) enum Asked {
+    Nothing,
+    /// The first Ctrl-C or Ctrl-\. The command has had it too, and may handle it and go on.
+    ByKey,
+    End,
+}
+
 pub struct Signals {
     descriptor: SignalFd,
     original_mask: SigSet,
@@ -24,6 +35,8 @@ pub struct Signals {
     ignored: u64,
     /// Tidies the terminal when the user suspends us.
     before_suspend: fn(),
+    has_had_key: AtomicBool,
+    was_asked_to_end: Arc<AtomicBool>,
 }
 
 impl Signals {
@@ -49,7 +62,21 @@ impl Signals {
             original_mask,
             ignored,
             before_suspend,
+            has_had_key: AtomicBool::new(false),
+            was_asked_to_end: Arc::default(),
         })
+    }
+
+    /// For a thread that waits for something else: says whether a signal has asked for the end,
+    /// even if nobody has read that signal yet.
+    pub fn interruption(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let (was_asked, ignored) = (self.was_asked_to_end.clone(), self.ignored);
+        let bit = |signal: Signal| 1_u64 << (signal as i32 - 1);
+        let ending = ENDING.map(bit).iter().sum::<u64>() & !ignored | bit(Signal::SIGINT);
+        move || {
+            let pending = proc::Status::read("self").and_then(|status| status.bits("ShdPnd"));
+            was_asked.load(Relaxed) || pending.unwrap_or(0) & ending != 0
+        }
     }
 
     pub(super) fn restore(&self) {
@@ -73,10 +100,9 @@ impl Signals {
         );
     }
 
-    /// Deals with the pending signals. Returns whether one of them asks for the run to end.
-    /// `child` is the pid of a command that hasn't been reaped.
-    pub(super) fn handle(&self, child: Option<i32>) -> bool {
-        let mut wants_end = false;
+    /// Deals with the pending signals. `child` is the pid of a command that hasn't been reaped.
+    pub(super) fn handle(&self, child: Option<i32>) -> Asked {
+        let mut asked = Asked::Nothing;
         while let Ok(Some(info)) = self.descriptor.read_signal() {
             let Ok(signal) = Signal::try_from(info.ssi_signo as i32) else {
                 continue;
@@ -104,10 +130,17 @@ impl Signals {
             }
             // A shell starts its background jobs with SIGINT ignored, and scripts still stop them
             // with `kill -INT`.
-            wants_end |= ENDING.contains(&signal)
+            let is_ending = ENDING.contains(&signal)
                 && (!is_ignored || (signal == Signal::SIGINT && info.ssi_code != libc::SI_KERNEL));
+            let is_key = has_reached_command && signal != Signal::SIGHUP && child.is_some();
+            asked = asked.max(match is_ending {
+                false => Asked::Nothing,
+                true if is_key && !self.has_had_key.swap(true, Relaxed) => Asked::ByKey,
+                true => Asked::End,
+            });
         }
-        wants_end
+        self.was_asked_to_end.fetch_or(asked == Asked::End, Relaxed);
+        asked
     }
 }
 

@@ -1,12 +1,13 @@
 //! Claims the path of a new recording without ever destroying an earlier file.
 
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File, FileType, TryLockError};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, fchown};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
 
+use super::pipe::{self, Interrupted};
 use crate::format::chunk::is_recording;
 use crate::text::os_text;
 
@@ -21,7 +22,34 @@ pub struct Destination {
 }
 
 impl Destination {
+    /// A pipe is waited for like any file, so signals must be able to end that.
     pub fn claim(path: &Path) -> Result<Self> {
+        Self::claim_opening(path, |_| File::options().write(true).open(path))
+    }
+
+    /// For a caller that blocks signals. It has to write through a [`super::PatientWriter`].
+    pub fn claim_patiently(
+        path: &Path,
+        is_interrupted: &Interrupted,
+        note: fn(&str),
+    ) -> Result<Self> {
+        let waiting = || {
+            note(&format!(
+                "waiting for a reader of the pipe {}",
+                os_text(path)
+            ))
+        };
+        Self::claim_opening(path, |kind| match kind.is_fifo() {
+            true => pipe::open(path, is_interrupted, waiting),
+            false => File::options().write(true).open(path),
+        })
+    }
+
+    /// `open_special` is for a pipe or a device.
+    fn claim_opening(
+        path: &Path,
+        open_special: impl Fn(FileType) -> io::Result<File>,
+    ) -> Result<Self> {
         crate::untrusted::check_not_planted(path)?;
         let name = os_text(path);
         let cannot_write = |error: io::Error| {
@@ -42,10 +70,7 @@ impl Destination {
                 bail!("{name} is a folder\nhint: name a file, as in `-o {name}/sampler.data`")
             }
             Ok(found) if !found.is_file() => {
-                let file = File::options()
-                    .write(true)
-                    .open(path)
-                    .map_err(cannot_write)?;
+                let file = open_special(found.file_type()).map_err(cannot_write)?;
                 Ok(Self {
                     file,
                     path: path.to_owned(),

@@ -7,6 +7,7 @@ mod file_sink;
 mod format1;
 mod format2;
 mod late_names;
+mod pipe;
 #[cfg(test)]
 pub mod testing;
 #[cfg(test)]
@@ -23,6 +24,7 @@ pub use self::destination::{Destination, give_to_sudo_user};
 pub use self::dump::dump;
 pub use self::file_sink::FileSink;
 pub use self::late_names::append_names;
+pub use self::pipe::{Interrupted, PatientWriter};
 use crate::analyses::KINDS;
 use crate::format::chunk;
 use crate::profile::{

@@ -13,6 +13,7 @@ mod flamegraph;
 mod groups;
 mod hotspot;
 mod marks;
+mod missing_time;
 mod origin;
 pub mod page;
 mod quality;

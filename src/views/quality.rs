@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::analyses::waits::LostSwitches;
 use crate::profile::{Cut, Profile, Recording};
 use crate::query::Selection;
 use crate::units::{percent, show_count};
@@ -15,6 +16,8 @@ pub fn to_json(selection: &Selection<'_>) -> Value {
     json!({
         "finished": profile.recordings.iter().all(Recording::is_whole),
         "lost": sum(profile, |recording| recording.progress.lost),
+        "lost_switches": profile.get::<LostSwitches>().count,
+        "unsampled": selection.unsampled.map(|unsampled| unsampled.weight),
         "throttled": sum(profile, |recording| recording.progress.throttled),
         "unresolved": quality.unresolved(),
         "stacks": {
@@ -60,8 +63,12 @@ pub fn verdict(selection: &Selection<'_>) -> String {
         0 => "none".to_owned(),
         lost => show_count(lost),
     };
+    let unsampled = selection.unsampled.filter(|it| it.is_large);
+    let unsampled = unsampled.map_or(String::new(), |it| {
+        format!("; {} of the run not sampled", share(it.weight, it.counted))
+    });
     format!(
-        "{stacks}, {} of samples named, {lost} lost",
+        "{stacks}, {} of samples named, {lost} lost{unsampled}",
         share(samples - quality.unresolved(), samples)
     )
 }

@@ -22,6 +22,7 @@ pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
         .map(Advice::Warning)
         .collect();
     advice.extend(about_recordings(selection));
+    advice.extend(super::missing_time::advise(selection));
     about_stacks(selection, &mut advice);
     about_names(selection, &mut advice);
     about_waits(selection, &mut advice);

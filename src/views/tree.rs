@@ -70,7 +70,7 @@ pub fn tree(selection: &Selection<'_>, shape: &Shape) -> Table {
         |row| row.total,
     )
     .column("Self", Style::Percent, |row| {
-        (row.own.samples > 0).then(|| percent(row.own.weight, whole))
+        (row.own != Cost::default()).then(|| percent(row.own.weight, whole))
     })
     .column("Function", Style::Name, |row| {
         Cell::Indented(row.guide.clone(), selection.name(row.function).clone())

@@ -244,3 +244,13 @@ test("calls are counted as in the report, and vanish under a filter of time", as
   const [caller] = await rowsOf(page, "Callers");
   assert.ok(caller.Function && !("Calls" in caller), JSON.stringify(caller));
 });
+
+test("what has no samples is a row, until a filter asks where or when", async (t) => {
+  sh(`build brief.c; sampler record -q -e cpu-clock -F 500 -o brief.data -- ./brief threads 1000 600
+      sampler html -i brief.data -o brief.html`);
+  const page = await open(browser, t, "brief.html");
+  assert.equal(report("--view hotspot -i brief.data").rows[0].function, "[not sampled]");
+  await expectEveryTable(page, "-i brief.data");
+  await choose(page, "process", "brief");
+  await expectEveryTable(page, "-i brief.data --process brief");
+});

@@ -3,18 +3,22 @@
 use rustc_hash::FxHashMap;
 
 use super::clock::{Activity, Part, Place, ThreadClock};
+use super::losses::LostSwitches;
 use super::parts::PartWriter;
 use crate::arch::Arch;
 use crate::collect::{Analysis, Context, Sampled, Segment, Settings};
 use crate::machine::UNKNOWN_CPU;
 use crate::profile::{Cause, Event, Placeholder, StackId, WaitKind};
 use crate::records::{Awaited, Blocked, Input, MOST_LAG, MarkKind, Record, Sample, Stamp, Words};
+use crate::sampler::SwitchLoss;
 
 pub fn start(settings: &Settings) -> Option<Box<dyn Analysis>> {
     let wall = Event::find_measured(&settings.run.events, Event::WALL)?;
     Some(Box::new(Waits {
         wall,
-        on_since: None,
+        is_on: false,
+        gaps: 0,
+        changed_at: 0,
         threads: FxHashMap::default(),
     }))
 }
@@ -22,8 +26,11 @@ pub fn start(settings: &Settings) -> Option<Box<dyn Analysis>> {
 struct Waits {
     /// The index of the event `wall`.
     wall: u16,
-    /// When sampling last came on, if it is on.
-    on_since: Option<u64>,
+    is_on: bool,
+    /// How many gaps in the switches are open. The rings and the queue can each have one.
+    gaps: u32,
+    /// When either of those last changed.
+    changed_at: u64,
     /// By pid and tid.
     threads: FxHashMap<(i32, i32), Thread>,
 }
@@ -38,14 +45,42 @@ struct Thread {
 }
 
 impl Waits {
-    /// Does nothing unless sampling is on, and the thread is wanted.
+    /// Since when every switch has been seen, if they are being seen.
+    fn on_since(&self) -> Option<u64> {
+        (self.is_on && self.gaps == 0).then_some(self.changed_at)
+    }
+
+    /// From here on, each thread's state is unknown until it is seen again.
+    fn start_over(&mut self, time: u64, context: &mut Context) {
+        self.with_every_thread(time, context, |thread, writer| stop(thread, time, writer));
+        if self.is_on && self.gaps > 0 {
+            let gap = time.saturating_sub(self.changed_at);
+            context.segment.push(LostSwitches { count: 0, gap });
+        }
+        self.changed_at = self.changed_at.max(time);
+    }
+
+    fn lost(&mut self, loss: SwitchLoss, time: u64, context: &mut Context) {
+        let gaps = match loss {
+            SwitchLoss::Count(0) => return,
+            SwitchLoss::Count(count) => {
+                return context.segment.push(LostSwitches { count, gap: 0 });
+            }
+            SwitchLoss::GapOpens => self.gaps + 1,
+            SwitchLoss::GapCloses => self.gaps.saturating_sub(1),
+        };
+        self.start_over(time, context);
+        self.gaps = gaps;
+    }
+
+    /// Does nothing unless switches are being seen, and the thread is wanted.
     fn with_thread(
         &mut self,
         stamp: Stamp,
         context: &mut Context,
         act: impl FnOnce(&mut Thread, &mut PartWriter<'_>),
     ) {
-        if self.on_since.is_none() || context.tasks.has_exited(stamp.pid, stamp.tid) {
+        if self.on_since().is_none() || context.tasks.has_exited(stamp.pid, stamp.tid) {
             return;
         }
         let Some(id) = context.thread(stamp) else {
@@ -99,7 +134,7 @@ impl Waits {
         was_running: bool,
         context: &mut Context,
     ) {
-        let on_since = self.on_since.unwrap_or(stamp.time);
+        let on_since = self.on_since().unwrap_or(stamp.time);
         self.with_thread(stamp, context, |Thread { clock, .. }, writer| {
             if was_running {
                 clock.is_running(stamp.time, on_since);
@@ -144,12 +179,14 @@ fn stop(thread: &mut Thread, time: u64, writer: &mut PartWriter<'_>) {
 impl Analysis for Waits {
     fn accept(&mut self, &Input { stamp, ref record }: &Input<'_>, context: &mut Context) {
         match record {
-            &Record::Sampling(true) => self.on_since = Some(stamp.time),
-            &Record::Sampling(false) => {
-                self.with_every_thread(stamp.time, context, |thread, writer| {
-                    stop(thread, stamp.time, writer)
-                });
-                self.on_since = None;
+            &Record::Sampling(is_on) => {
+                self.start_over(stamp.time, context);
+                self.is_on = is_on;
+            }
+            Record::Data(_) => {
+                if let Some(loss) = SwitchLoss::of(record) {
+                    self.lost(loss, stamp.time, context);
+                }
             }
             Record::Blocked(blocked) => self.blocked(stamp, blocked, context),
             Record::SwitchIn | Record::Name { exec: true, .. } => {
@@ -181,7 +218,7 @@ impl Analysis for Waits {
         }: &Sampled,
         context: &mut Context,
     ) {
-        let Some(on_since) = self.on_since.filter(|_| event == 0) else {
+        let Some(on_since) = self.on_since().filter(|_| event == 0) else {
             return;
         };
         self.with_thread(stamp, context, |Thread { clock, .. }, writer| {

@@ -3,9 +3,11 @@
 
 mod clock;
 mod collect;
+mod losses;
 mod parts;
 mod streams;
 
+pub use losses::LostSwitches;
 pub use streams::WaitRow;
 
 use super::Kind;
@@ -14,12 +16,16 @@ use crate::profile::SampleStream;
 
 pub const KIND: Kind = Kind {
     start: collect::start,
-    streams: &[WaitRow::STREAM, streams::OpenWait::STREAM],
+    streams: &[
+        WaitRow::STREAM,
+        streams::OpenWait::STREAM,
+        LostSwitches::STREAM,
+    ],
     samples: Some(SampleStream {
         name: WaitRow::STREAM,
         read: streams::read,
     }),
-    load: streams::load_open_waits,
+    load: |profile| streams::load_open_waits(profile).and_then(|()| losses::load(profile)),
     // Whether a thread sat idle is judged by the whole run.
     is_local: false,
 };

@@ -5,9 +5,11 @@ mod budget;
 mod choice;
 mod clock;
 mod counters;
+mod fine;
 mod outsiders;
 mod ring;
 mod rings;
+mod short_tasks;
 mod templates;
 mod totals;
 mod trial;
@@ -27,12 +29,14 @@ pub use self::budget::LARGEST_STACK;
 pub use self::choice::{Chooser, Unusable, machine_allowed, own_tasks_allowed};
 pub use self::clock::perf_clock_now;
 use self::outsiders::Outsiders;
-use self::rings::{Lane, Rings};
+use self::rings::{Drained, Lane, Rings};
+use self::short_tasks::ShortTasks;
 use self::templates::Template;
 pub use self::templates::default_stack_copy;
 use self::trim::Trimmer;
 use self::watcher::Watcher;
 use super::cpus::{self, Hotplug};
+use super::gaps::SwitchLoss;
 use super::meanwhile::meanwhile;
 use super::options::{Options, Target};
 use super::proc;
@@ -53,6 +57,15 @@ struct Open {
     scope: Scope,
 }
 
+/// In the records of context switches.
+#[derive(Clone, Copy, PartialEq)]
+enum Gap {
+    None,
+    Open,
+    /// It closes unless the rings are found full once more.
+    Closing,
+}
+
 pub struct Perf {
     events: Vec<Event>,
     rings: Rings,
@@ -63,6 +76,12 @@ pub struct Perf {
     /// Only when a thread may have been both inherited and attached to: which id speaks for a
     /// thread, CPU and template.
     first_reporters: Option<FxHashMap<(i32, u32, usize), u64>>,
+    /// By event: the weight of the samples that a second id reported, and so counted twice.
+    counted_twice: Vec<u64>,
+    short_tasks: Option<ShortTasks>,
+    /// The events that it has asked for, by id.
+    fine: FxHashMap<u64, Counter>,
+    gap: Gap,
     /// What happened before the first drain.
     backlog: Batch,
     trimmer: Trimmer,
@@ -134,6 +153,11 @@ impl Perf {
             open: Vec::new(),
             ids: FxHashMap::default(),
             first_reporters: None,
+            counted_twice: vec![0; setup.events.len()],
+            short_tasks: ShortTasks::new(&setup.events, machine::monotonic_now())
+                .filter(|_| target.follows_tasks()),
+            fine: FxHashMap::default(),
+            gap: Gap::None,
             backlog,
             trimmer: Trimmer::default(),
             reported_loss: [0; 3],
@@ -202,7 +226,16 @@ impl Perf {
     }
 
     fn read_rings(&mut self, horizon: u64, mut accept: impl FnMut(Input<'_>)) {
-        self.rings.drain(horizon, |lane, bytes| {
+        self.rings.drain(horizon, |drained| {
+            let (lane, bytes) = match drained {
+                Drained::Record(lane, bytes) => (lane, bytes),
+                Drained::SwitchesOverflow { time } => {
+                    if std::mem::replace(&mut self.gap, Gap::Open) == Gap::None {
+                        accept(SwitchLoss::GapOpens.at(time));
+                    }
+                    return;
+                }
+            };
             let Some((id, &template)) =
                 records::event_id(bytes).and_then(|id| Some((id, self.ids.get(&id)?)))
             else {
@@ -211,10 +244,12 @@ impl Perf {
             let Some(mut input) = self.templates[template].layout.parse(bytes) else {
                 return;
             };
+            let is_fine = self.fine.contains_key(&id);
             if let Record::LostSamples(count) = input.record {
                 self.reported_loss[lane as usize] += count;
                 input.record = lane.loss(count);
-            } else if let Some(first_reporters) = &mut self.first_reporters {
+            } else if let Some(first_reporters) = self.first_reporters.as_mut().filter(|_| !is_fine)
+            {
                 let reporter = match input.record {
                     Record::Fork { parent_tid, .. } => parent_tid,
                     _ => input.stamp.tid,
@@ -224,11 +259,19 @@ impl Perf {
                     .or_insert(id)
                     != id
                 {
+                    if let Record::Sample(sample) = &input.record {
+                        self.counted_twice[usize::from(sample.event)] += sample.period;
+                    }
                     return;
                 }
                 if input.record == Record::Exit {
                     first_reporters.retain(|&(tid, ..), _| tid != reporter);
                 }
+            }
+            if let Some(short_tasks) = &mut self.short_tasks
+                && !short_tasks.keeps(&mut input, is_fine)
+            {
+                return;
             }
             self.trimmer.trim(&mut input);
             match &mut self.outsiders {
@@ -252,6 +295,21 @@ impl Perf {
         blocked.into_iter().for_each(|input| backlog.push(input));
         since.drain(|input| backlog.push(input));
         self.watcher = Some(watcher);
+    }
+
+    /// The rings have room again. What the threads are doing is found out as on a resume.
+    fn close_gap(&mut self) {
+        let (mut backlog, now) = (std::mem::take(&mut self.backlog), machine::monotonic_now());
+        self.gap = Gap::Closing;
+        self.read_rings(now, |input| backlog.push(input));
+        if self.gap == Gap::Closing {
+            self.gap = Gap::None;
+            backlog.push(SwitchLoss::GapCloses.at(now));
+            if self.is_on {
+                self.list_blocked(now, &mut backlog);
+            }
+        }
+        self.backlog = backlog;
     }
 
     fn round(&mut self, horizon: u64, mut accept: Accept<'_>) {
@@ -296,6 +354,15 @@ impl Source for Perf {
             let _ = open.counter.set_enabled(enabled);
         }
         self.is_on = enabled;
+        if !self.fine.is_empty() {
+            // Their records can only be read while they are open.
+            let mut backlog = std::mem::take(&mut self.backlog);
+            self.read_rings(machine::monotonic_now(), |input| backlog.push(input));
+            self.backlog = backlog;
+        }
+        if let Some(change) = self.short_tasks.as_mut().map(ShortTasks::close) {
+            self.change_fine_events(change);
+        }
         if self.watcher.is_none() {
             return;
         }
@@ -319,6 +386,13 @@ impl Source for Perf {
 
     fn drain(&mut self, now: u64, accept: Accept<'_>) -> u64 {
         self.round(now, accept);
+        if self.gap == Gap::Open {
+            self.close_gap();
+        }
+        let short_tasks = self.short_tasks.as_mut().filter(|_| self.is_on);
+        if let Some(change) = short_tasks.and_then(ShortTasks::judge) {
+            self.change_fine_events(change);
+        }
         now
     }
 
@@ -348,7 +422,11 @@ impl Source for Perf {
                 .iter()
                 .filter(|(template, ..)| is_its(template))
                 .map(|&(_, scope, reading)| (scope, reading));
-            totals::add_up(its, event.precision.is_some() && !is_partial)
+            let count = totals::add_up(its, event.precision.is_some() && !is_partial);
+            Count {
+                value: count.value.saturating_sub(self.counted_twice[index]),
+                ..count
+            }
         };
         let mut counts: Vec<_> = self
             .events

@@ -15,6 +15,9 @@ use crate::records::{HEADER_SIZE, record_size, record_time};
 /// How much of a record is fetched ahead. The processor's own prefetcher takes over from there.
 const PREFETCHED: usize = 1024;
 
+/// A ring with less room than this may not fit a context switch and the report of a loss.
+const BRIM: u64 = 256;
+
 pub struct Ring {
     /// A page of control fields, then `size` bytes of records.
     mapping: MmapRaw,
@@ -26,6 +29,8 @@ pub struct Ring {
     /// The tail when the head was last read.
     earlier_tail: u64,
     was_full: bool,
+    /// The position from which small records may have been dropped, if the head has got there.
+    brim: u64,
 }
 
 impl Ring {
@@ -41,6 +46,7 @@ impl Ring {
             tail: 0,
             earlier_tail: 0,
             was_full: false,
+            brim: size as u64 - BRIM,
         })
     }
 
@@ -68,11 +74,25 @@ impl Ring {
         self.was_full
     }
 
+    /// Whether the next record is among the last that fitted. It says so once for each time that
+    /// the ring was full, which is long before the kernel does.
+    pub fn reaches_brim(&mut self) -> bool {
+        let is_there = self.tail >= self.brim;
+        if is_there {
+            self.brim = u64::MAX;
+        }
+        is_there
+    }
+
     /// Gives the space of the consumed records back. Their borrows have ended, since this takes
     /// `&mut self`.
     pub fn release(&mut self) {
         self.control(offset_of!(perf_event_mmap_page, data_tail))
-            .store(self.tail, Ordering::Release);
+            .store(self.tail, Ordering::SeqCst);
+        let head = self.control(offset_of!(perf_event_mmap_page, data_head));
+        if head.load(Ordering::SeqCst) <= self.brim {
+            self.brim = self.tail + self.size as u64 - BRIM;
+        }
     }
 
     /// `length` bytes at `skip` past the tail: the part before the ring's end, and the part that
@@ -197,5 +217,36 @@ mod tests {
             assert_eq!(released(&ring), head as u64);
         }
         assert!(!scratch.is_empty(), "no record wrapped");
+    }
+
+    #[test]
+    fn the_brim_is_reached_once_for_each_time_that_the_ring_was_full() {
+        let page = machine::page_size();
+        let file = tempfile::tempfile().unwrap();
+        file.set_len(2 * page as u64).unwrap();
+        let (mut ring, bytes) = (Ring::map(&file, page).unwrap(), record(8, 1));
+        for at in (page..2 * page).step_by(bytes.len()) {
+            file.write_all_at(&bytes, at as u64).unwrap();
+        }
+        let mut head = 0;
+        for (written, brims) in [
+            (page / 2, 0),
+            (page, 1),
+            (page / 2, 0),
+            (page, 1),
+            (page, 1),
+        ] {
+            head += written as u64;
+            ring.control(offset_of!(perf_event_mmap_page, data_head))
+                .store(head, Ordering::Release);
+            ring.acquire();
+            let mut reached = 0;
+            while ring.peek().is_some() {
+                reached += u32::from(ring.reaches_brim());
+                ring.take(&mut Vec::new(), |_| {});
+            }
+            ring.release();
+            assert_eq!(reached, brims, "up to {head}");
+        }
     }
 }

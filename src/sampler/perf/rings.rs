@@ -17,6 +17,7 @@ use super::budget::{Demand, Plan};
 use super::counters;
 use super::ring::Ring;
 use crate::records::Record;
+use crate::sampler::gaps::SwitchLoss;
 use crate::sampler::syscalls::{Counter, Scope};
 use crate::units::show_size;
 
@@ -32,9 +33,18 @@ impl Lane {
     pub fn loss(self, count: u64) -> Record<'static> {
         match self {
             Self::Tasks => Record::LostTaskRecords(count),
-            Self::Samples | Self::Switches => Record::LostSamples(count),
+            Self::Samples => Record::LostSamples(count),
+            Self::Switches => SwitchLoss::Count(count).record(),
         }
     }
+}
+
+pub enum Drained<'a> {
+    Record(Lane, &'a [u8]),
+    /// From this time until the end of the round, some may be missing.
+    SwitchesOverflow {
+        time: u64,
+    },
 }
 
 struct CpuRing {
@@ -171,7 +181,7 @@ impl Rings {
 
     /// One round. `horizon` is a moment that has passed, or `u64::MAX` once nothing more is being
     /// written.
-    pub fn drain(&mut self, horizon: u64, mut accept: impl FnMut(Lane, &[u8])) {
+    pub fn drain(&mut self, horizon: u64, mut accept: impl FnMut(Drained<'_>)) {
         let next = |ring: &Ring, index| {
             ring.peek()
                 .filter(|&time| time < horizon)
@@ -181,9 +191,14 @@ impl Rings {
             ring.acquire();
             self.queue.extend(next(ring, index));
         }
-        while let Some(Reverse((_, index))) = self.queue.pop() {
+        while let Some(Reverse((time, index))) = self.queue.pop() {
             let CpuRing { lane, ring, .. } = &mut self.rings[index];
-            ring.take(&mut self.scratch, |record| accept(*lane, record));
+            if *lane == Lane::Switches && ring.reaches_brim() {
+                accept(Drained::SwitchesOverflow { time });
+            }
+            ring.take(&mut self.scratch, |bytes| {
+                accept(Drained::Record(*lane, bytes))
+            });
             match next(ring, index) {
                 Some(entry) => self.queue.push(entry),
                 None => ring.release(),

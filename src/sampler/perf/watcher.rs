@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::machine;
 use crate::records::{Blocked, Input, Record, Stamp};
+use crate::sampler::gaps::SwitchLoss;
 use crate::sampler::{blocked, proc};
 
 /// The most time that one round spends looking, so that the rings aren't neglected.
@@ -101,6 +102,10 @@ impl Watcher {
                 }
             }
             Record::Sampling(false) => self.unseen.clear(),
+            // Nothing can vouch for the looks any more.
+            ref record if SwitchLoss::of(record) == Some(SwitchLoss::GapOpens) => {
+                self.looks.clear()
+            }
             _ => {}
         }
         accept(input);

@@ -13,7 +13,7 @@ use super::report::Report;
 use super::shape::Shape;
 use super::table::{Builder, Style, show_weight, unit_name};
 use crate::pattern::Pattern;
-use crate::profile::{Event, FunctionId, ModuleKind, Rate, StackMode, Unit};
+use crate::profile::{Event, FunctionId, ModuleKind, Placeholder, Rate, StackMode, Unit};
 use crate::query::{Cost, Selection, nearest};
 use crate::text::{Text, printable};
 use crate::units::counted;
@@ -66,7 +66,10 @@ pub fn resolution(run: &Selection<'_>) -> f64 {
     match (run.chosen().rate, run.profile.events[0].unit) {
         (Rate::Measured, Unit::Nanoseconds) => mean(run.totals[0]).max(1e6),
         (Rate::Measured, Unit::Count) => 1e6,
-        _ => mean(run.total()),
+        _ => mean(Cost {
+            weight: run.total().weight - run.quality.placeholders[Placeholder::NotSampled as usize],
+            ..run.total()
+        }),
     }
 }
 
@@ -75,6 +78,12 @@ fn observation(run: &Selection<'_>, cost: Cost) -> Observation {
         cost.weight as f64,
         cost.whole_samples().max(cost.samples.min(1)) as f64,
     );
+    // What was counted without a sample is known at least as well as if it had been sampled.
+    let plain = if cost.samples == 0 {
+        weight / resolution(run).max(1.0)
+    } else {
+        samples
+    };
     // A long wait is one sample, but is known as well as this many would tell.
     let equal = || (weight / resolution(run)).powi(2) / samples.max(1.0);
     Observation {
@@ -82,9 +91,19 @@ fn observation(run: &Selection<'_>, cost: Cost) -> Observation {
         samples: if run.chosen().rate == Rate::Measured {
             equal().max(samples)
         } else {
-            samples
+            plain
         },
     }
+}
+
+/// The whole program's cost includes what was counted without a sample, however little.
+fn whole_cost(run: &Selection<'_>) -> Observation {
+    let mut cost = run.total();
+    cost += Cost {
+        weight: run.unsampled.map_or(0, |unsampled| unsampled.without_row),
+        ..Cost::default()
+    };
+    observation(run, cost)
 }
 
 /// `app` for Cargo's `app-0123456789abcdef`, and `libapp.so` for `libapp-0123456789abcdef.so`.
@@ -331,8 +350,7 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
                 .to_owned(),
         ));
     }
-    let [whole, if_in_turns] =
-        [order, Order::InTurns].map(|order| of_all(&|run| observation(run, run.total()), order));
+    let [whole, if_in_turns] = [order, Order::InTurns].map(|order| of_all(&whole_cost, order));
     if whole.verdict != if_in_turns.verdict {
         advice.push(Advice::Note(
             "the runs vary enough that a drift in the machine's speed could explain the change; \

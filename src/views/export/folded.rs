@@ -38,7 +38,7 @@ pub fn folded(
         ]);
         lengths.push(line.len());
         let cost = visit.branch.ending;
-        if cost.samples > 0 {
+        if cost.samples > 0 || (cost.weight > 0 && !as_samples) {
             let sum = lines.entry(line.clone()).or_default();
             *sum = sum.saturating_add(if as_samples {
                 cost.samples

@@ -4,6 +4,7 @@
 use anyhow::{Result, bail};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use serde::Serialize;
 
 use super::spans::Spans;
 use crate::machine::UNKNOWN_CPU;
@@ -20,6 +21,16 @@ pub struct Packed {
     pub nodes: usize,
     pub samples: usize,
     pub columns: Vec<u8>,
+    pub unsampled: Vec<UnsampledRow>,
+}
+
+/// A weight without a sample, and so without a time.
+#[derive(Serialize)]
+pub struct UnsampledRow {
+    event: u16,
+    thread: u32,
+    node: u32,
+    weight: u64,
 }
 
 pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
@@ -103,7 +114,17 @@ pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
             .filter_map(|sample| sample.wait)
             .map(|wait| wait.longest),
     );
+    let entries = selection.stacks.entries().iter();
+    let unsampled = entries
+        .filter(|(_, cost)| cost.samples == 0)
+        .map(|(key, cost)| UnsampledRow {
+            event: key.event,
+            thread: key.thread.0,
+            node: numbers[ends[&(key.stack, key.cause)] as usize],
+            weight: cost.weight,
+        });
     Ok(Packed {
+        unsampled: unsampled.collect(),
         items,
         nodes: order.len(),
         samples: samples.len(),

@@ -168,6 +168,7 @@ pub fn describe(
         "packedSpans": spans,
         "texts": code.texts,
         "withSource": wanted.sources.map(|_| code.with_source),
+        "unsampled": packed.unsampled,
         "nodeCount": packed.nodes,
         "sampleCount": packed.samples,
     }))

@@ -1,0 +1,58 @@
+//! What to say of time that a recording knows to have passed, but can't explain.
+
+use super::advice::Advice;
+use super::quality::{share, sum};
+use crate::analyses::waits::LostSwitches;
+use crate::profile::{Placeholder, Unit};
+use crate::query::{Selection, Unsampled};
+use crate::text::printable;
+use crate::units::{show_count, show_nanoseconds};
+
+pub fn advise(selection: &Selection<'_>) -> impl Iterator<Item = Advice> {
+    let unsampled = selection.unsampled.filter(|it| it.is_large);
+    unsampled
+        .map(|it| about_unsampled(selection, it))
+        .into_iter()
+        .chain(about_switches(*selection.profile.get()))
+}
+
+fn about_unsampled(selection: &Selection<'_>, unsampled: Unsampled) -> Advice {
+    let (profile, event) = (selection.profile, selection.chosen());
+    let mut runs = profile.recordings.iter().map(|recording| &recording.run);
+    let cause = if sum(profile, |it| it.progress.lost.max(it.progress.throttled)) > 0 {
+        "samples were lost or throttled"
+    } else if event.unit == Unit::Nanoseconds && runs.any(|run| run.kernel_refused) {
+        "it ran in the kernel, or in tasks too short to sample"
+    } else {
+        "it ran in tasks too short to sample; a higher -F catches more of them"
+    };
+    let place = if unsampled.is_kept {
+        format!("tables show it as {}", Placeholder::NotSampled.name())
+    } else {
+        "the filters leave it out".to_owned()
+    };
+    let text = format!(
+        "{} of the run's {} has no samples, and {place}: {cause}",
+        share(unsampled.weight, unsampled.counted),
+        printable(&event.name)
+    );
+    // Most programs spend a little in the kernel, and the row says enough of that.
+    if unsampled.weight >= unsampled.counted / 4 {
+        Advice::Warning(text)
+    } else {
+        Advice::Note(text)
+    }
+}
+
+fn about_switches(LostSwitches { count, gap }: LostSwitches) -> Option<Advice> {
+    let count = match count {
+        0 if gap == 0 => return None,
+        0 => "some".to_owned(),
+        count => show_count(count),
+    };
+    Some(Advice::Warning(format!(
+        "{count} context switches were lost because the recorder fell behind, so wait and wall \
+         leave out {} of the run, in which no thread's state is known; record on a quieter machine",
+        show_nanoseconds(gap)
+    )))
+}
