@@ -5,10 +5,10 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use crate::address::{LinkAddress, RuntimeAddress};
+use crate::address::{FileOffset, LinkAddress, RuntimeAddress};
 use crate::choice::Choices;
 use crate::cursor::Cursor;
-use crate::elf::Image;
+use crate::elf::{Copied, Image};
 use crate::format::chunk::{self, Chunk, MOST_PACKED, MUST_UNDERSTAND};
 use crate::format::{Dictionary, Packed, Skipped};
 use crate::instrument::{Level, Plan};
@@ -24,12 +24,13 @@ use crate::{analyses, collect, perf_data, sampler};
 /// It says whether the bytes got past its first checks and to the work behind them.
 pub type Target = fn(&[u8]) -> bool;
 
-pub const TARGETS: [(&str, Target); 8] = [
+pub const TARGETS: [(&str, Target); 9] = [
     ("format_1", |bytes| recording(1, bytes)),
     ("format_2", |bytes| recording(2, bytes)),
     ("perf_data", perf_data),
     ("unwind_rules", unwind_rules),
     ("patch_plan", patch_plan),
+    ("copied_image", copied_image),
     ("jit_files", jit_files),
     ("marker_memory", marker_memory),
     ("event_syntax", event_syntax),
@@ -271,6 +272,21 @@ fn patch_plan(bytes: &[u8]) -> bool {
     }
 }
 
+/// The bytes are what a process has in its memory of an ELF file.
+fn copied_image(bytes: &[u8]) -> bool {
+    let copied = Copied {
+        member: None,
+        unbroken: 64,
+        start: RuntimeAddress(1 << 30),
+        offset: FileOffset(0),
+        length: bytes.len() as u64,
+    };
+    Image::from_copy(bytes.to_vec(), copied).is_ok_and(|image| {
+        let symbols = image.code_symbols().take(1000);
+        symbols.filter_map(|it| image.symbol(it.start)).count() > 0
+    })
+}
+
 fn jit_files(bytes: &[u8]) -> bool {
     let (pid, uid) = (
         -nix::unistd::gettid().as_raw(),
@@ -281,6 +297,7 @@ fn jit_files(bytes: &[u8]) -> bool {
     let mut code = GeneratedCode::new(JitHome {
         tmp: None,
         pid,
+        outer_pid: pid,
         uid: Some(uid),
         clock_offset: 0,
         started: 0,
@@ -289,6 +306,7 @@ fn jit_files(bytes: &[u8]) -> bool {
     std::fs::remove_file(path).unwrap();
     code.use_dump(file_of(bytes));
     code.refresh(u64::MAX / 2);
+    code.finish(|_, _| false);
     code.take_reused(u64::MAX);
     code.forget_replaced(u64::MAX);
     let names = [0, 0x1000, 0x1010, u64::MAX].map(|address| {
@@ -330,7 +348,9 @@ mod tests {
                 "../tests/fixtures/format-2.data"
             ))],
             "perf_data" => crate::perf_data::tests::seeds(),
-            "unwind_rules" | "patch_plan" => vec![Image::own_vdso().unwrap().bytes().to_vec()],
+            "unwind_rules" | "patch_plan" | "copied_image" => {
+                vec![Image::own_vdso().unwrap().bytes().to_vec()]
+            }
             "jit_files" => vec![
                 b"1000 20 long Hot.grind(int)\r\n0x1010 0x40 py::f:/a.py\n1000 8 JS:*f /a.js:1:2\n"
                     .to_vec(),

@@ -319,7 +319,7 @@ impl Collector {
             mut output,
             ..
         } = self.context;
-        tasks.close_segment(self.latest, &mut segment);
+        tasks.finish(self.latest, &mut segment);
         segment.progress.elapsed = ended.saturating_sub(settings.origin);
         output.write(&mut segment, true);
         output.finish(Progress {

@@ -45,6 +45,7 @@ impl Context {
         if !process.is_wanted(&self.settings.processes) || self.output.is_full() {
             return None;
         }
+        process.follow_moved_code(stamp, &self.modules, &mut self.segment);
         let scope = Scope {
             settings: &self.settings,
             process,

@@ -15,7 +15,7 @@ use crate::address::RuntimeAddress;
 use crate::machine;
 use crate::profile::{Frame, FrameId};
 use crate::records::{Map, Stamp};
-use crate::sampler::status_field;
+use crate::sampler::{descriptors, living_thread, status_field};
 use crate::symbolize::{GeneratedCode, JitHome, MapOwner};
 use crate::text::Text;
 use crate::untrusted;
@@ -191,7 +191,9 @@ impl Generated {
         {
             // The entry that gave a name may have been dropped since, and only a later one can
             // overrule it.
-            let better = self.code.at(frame.address, frame.time).filter(|entry| {
+            let found = self.code.at(frame.address, frame.time);
+            let named_entry = found.filter(|entry| !entry.name.bytes().is_empty());
+            let better = named_entry.filter(|entry| {
                 frame
                     .name
                     .as_ref()
@@ -226,6 +228,15 @@ impl Generated {
         self.code.forget_replaced(latest);
     }
 
+    /// Like [`Self::publish`], for the last time.
+    pub fn finish(&mut self, latest: u64, segment: &mut Segment) {
+        if !self.frames.is_empty() {
+            self.code.refresh(machine::monotonic_now());
+            self.code.finish(has_open);
+            self.publish(latest, segment);
+        }
+    }
+
     pub fn forget_ids(&mut self) {
         let mut kept = Vec::new();
         self.sites = FxHashMap::default();
@@ -245,6 +256,15 @@ impl Generated {
     }
 }
 
+/// Whether a process has a file of this name open, or that can't be ruled out.
+fn has_open(pid: i32, name: &str) -> bool {
+    living_thread(pid, pid).is_some_and(|tid| {
+        descriptors(tid).is_none_or(|mut all| {
+            all.any(|descriptor| descriptor.target.base_name().bytes() == name.as_bytes())
+        })
+    })
+}
+
 fn live_home(Stamp { pid, tid, .. }: Stamp, started: i64, root: &Path) -> JitHome {
     let flags = nix::libc::O_PATH | nix::libc::O_DIRECTORY | nix::libc::O_NOFOLLOW;
     let open_tmp = || {
@@ -261,6 +281,7 @@ fn live_home(Stamp { pid, tid, .. }: Stamp, started: i64, root: &Path) -> JitHom
     JitHome {
         tmp: (root != Path::new("/")).then(open_tmp).flatten(),
         pid: number("NStgid", |pids| pids.split_whitespace().last()).map_or(pid, |pid| pid as i32),
+        outer_pid: pid,
         uid: Some(uid.unwrap_or_else(|| nix::unistd::geteuid().as_raw())),
         clock_offset: machine::clock_offset(tid),
         started: started - locate::CLOCK_SLACK,

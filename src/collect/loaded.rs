@@ -71,7 +71,9 @@ impl LoadedModule {
             Ok(binary) => OpenModule::of_binary(Arc::new(binary)),
             Err(reason) => OpenModule::new(Module::special(ModuleKind::UnreadFile), Err(reason)),
         };
-        open.description.path = map.plain_path();
+        if !(open.binary.as_ref()).is_ok_and(|binary| binary.image.member().is_some()) {
+            open.description.path = map.plain_path();
+        }
         match (&open.binary, &map.identity) {
             (Ok(_), _) if map.path.bytes() == b"[vdso]" => open.description.kind = ModuleKind::Vdso,
             (Err(_), FileIdentity::BuildId(id)) => open.description.build_id.clone_from(id),
@@ -91,7 +93,7 @@ impl LoadedModule {
         self.open.binary.as_deref().ok()
     }
 
-    fn image(&self) -> Option<&Image> {
+    pub fn image(&self) -> Option<&Image> {
         self.binary().map(|binary| &*binary.image)
     }
 

@@ -34,12 +34,15 @@ impl OpenModule {
 
     pub fn of_binary(binary: Arc<Binary>) -> Self {
         let found = binary.image.metadata();
+        let checksum = (binary.image.checksum()).filter(|_| binary.image.build_id().is_empty());
         let description = Module {
             kind: ModuleKind::File,
             path: os_text(&binary.path),
             build_id: binary.image.build_id().to_vec(),
             size: found.map_or(0, std::fs::Metadata::len),
             modified: found.map_or(0, crate::machine::modified),
+            checksum: checksum.unwrap_or(0),
+            is_copy: binary.image.is_copy(),
         };
         Self::new(description, Ok(binary))
     }

@@ -7,16 +7,19 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustc_hash::FxHashMap;
 
 use super::generated::Generated;
-use super::modules::Modules;
+use super::modules::{Loaded, Modules};
+use super::moved::MovedCode;
 use super::recorded_machine::RecordedMachine;
 use super::recover::ThreadStacks;
 use super::segment::Segment;
 use super::settings::Settings;
-use super::space::{AddressSpace, Backing, Mapping};
+use super::space::{AddressSpace, Backing};
 use crate::address::RuntimeAddress;
 use crate::machine;
 use crate::pattern::{LONGEST_TASK_NAME, Pattern};
-use crate::profile::{self, ProcessName, ProcessRow, ThreadId, ThreadName, ThreadRow};
+use crate::profile::{
+    self, Caveat, Engine, ProcessName, ProcessRow, ThreadId, ThreadName, ThreadRow,
+};
 use crate::records::{Map, Stamp};
 use crate::sampler::{self, AGENT_NAME, STUBS_NAME};
 use crate::symbolize::MapOwner;
@@ -27,6 +30,8 @@ const MOST_ANCESTOR_MAPS: usize = 8;
 /// A process is asked what it still has mapped when its mappings have doubled, and grown by this
 /// many.
 const MAPPINGS_BETWEEN_CHECKS: usize = 256;
+/// Or when it has mapped images of this size that only we may be keeping in existence.
+const NAMELESS_BETWEEN_CHECKS: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Process {
@@ -48,7 +53,10 @@ pub struct Process {
     /// Given when it first appears in the recording.
     serial: Option<u64>,
     checked_mappings: usize,
+    /// The size of the images without a name that it has mapped since.
+    nameless_size: usize,
     listing: Option<Listing>,
+    moved: MovedCode,
 }
 
 #[derive(Default)]
@@ -106,6 +114,7 @@ impl Process {
             ancestor_maps,
             forked_at,
             checked_mappings,
+            moved: self.moved.clone(),
             ..Self::new(pid, name)
         }
     }
@@ -207,22 +216,27 @@ impl Process {
         modules: &mut Modules,
         segment: &mut Segment,
     ) {
-        let Some(end) = map
-            .start
-            .0
-            .checked_add(map.length)
-            .filter(|&end| end > map.start.0 && end >> 63 == 0)
-        else {
+        if map.length == 0 || map.end().0 >> 63 != 0 {
             return;
-        };
+        }
+        if modules.finder.was_overtaken_by(stamp, map) {
+            let name = map.plain_path().base_name();
+            segment.push(Caveat(
+                format!(
+                    "{name} was replaced before it could be copied from memory, so some of its \
+                     names may be those of the next; link it with --build-id"
+                )
+                .into(),
+            ));
+        }
         let is_dump = Generated::is_dump(map);
-        let backing = match (map.numbered(AGENT_NAME), map.numbered(STUBS_NAME)) {
-            (Some(_), _) => Backing::Agent,
-            (_, Some(number)) => Backing::Stubs(number),
-            _ if is_dump => Backing::Generated,
+        let loaded = match (map.numbered(AGENT_NAME), map.numbered(STUBS_NAME)) {
+            (Some(_), _) => Loaded::certain(Backing::Agent),
+            (_, Some(number)) => Loaded::certain(Backing::Stubs(number)),
+            _ if is_dump => Loaded::certain(Backing::Generated),
             _ => modules.load(stamp, map, settings.calendar_time(stamp.time)),
         };
-        if let Backing::Generated = backing {
+        if let Backing::Generated = loaded.backing {
             let generated = self.open_generated(stamp, settings, modules.recorded.as_deref());
             if is_dump {
                 return generated.use_dump(map);
@@ -235,16 +249,58 @@ impl Process {
         {
             self.rename(file_name, segment);
         }
-        let mapping = Mapping {
-            start: map.start,
-            end: RuntimeAddress(end),
-            offset: map.offset,
-            since: stamp.time,
-            backing,
-        };
-        Rc::make_mut(&mut self.space).insert(mapping);
+        let range = map.start..map.end();
+        if loaded.may_be_moved {
+            let is_listed = stamp.time == 0 || settings.run.engine == Engine::Timer;
+            let mut replaced: Vec<_> = self.space.within(range.clone()).collect();
+            replaced.retain(|mapping| mapping.backing.module().is_some());
+            if replaced.is_empty() && is_listed {
+                replaced = modules.replaced_by(stamp, map);
+            }
+            self.moved.note(map, replaced);
+        } else {
+            self.moved.forget(range.clone());
+        }
+        if let Some(module) = loaded.backing.module()
+            && let Some(image) = module.borrow().image()
+            && image.checksum().is_some()
+        {
+            self.nameless_size = self.nameless_size.saturating_add(image.bytes().len());
+        }
+        Rc::make_mut(&mut self.space).insert(loaded.as_mapping(map, stamp.time));
+        if loaded.starts_within(map) {
+            for mapping in modules.further_members(stamp, map, loaded) {
+                Rc::make_mut(&mut self.space).insert(mapping);
+            }
+        }
+        if self.moved.is_missing_any(range.clone()) {
+            self.restore_moved_code(stamp, range, modules);
+        }
         if modules.is_live() {
             self.forget_unmapped(stamp);
+        }
+    }
+
+    /// Comes before each sample is unwound.
+    #[inline]
+    pub fn follow_moved_code(&mut self, stamp: Stamp, modules: &Modules, segment: &mut Segment) {
+        if self.moved.is_due(stamp.time) {
+            self.restore_moved_code(stamp, AddressSpace::EVERYWHERE, modules);
+            if let Some(problem) = self.moved.take_problem() {
+                segment.push(Caveat(problem.into()));
+            }
+        }
+    }
+
+    #[cold]
+    fn restore_moved_code(
+        &mut self,
+        stamp: Stamp,
+        range: Range<RuntimeAddress>,
+        modules: &Modules,
+    ) {
+        for mapping in self.moved.take_found(stamp, range, modules) {
+            Rc::make_mut(&mut self.space).insert(mapping);
         }
     }
 
@@ -270,8 +326,10 @@ impl Process {
             });
             self.checked_mappings = self.space.count();
         } else if self.listing.is_none()
-            && self.space.count() > 2 * self.checked_mappings + MAPPINGS_BETWEEN_CHECKS
+            && (self.space.count() > 2 * self.checked_mappings + MAPPINGS_BETWEEN_CHECKS
+                || self.nameless_size > NAMELESS_BETWEEN_CHECKS)
         {
+            self.nameless_size = 0;
             let (start, found) = (machine::monotonic_now(), sampler::mappings(stamp.tid));
             let code = found
                 .code
@@ -283,6 +341,13 @@ impl Process {
                 code,
                 used: found.used,
             });
+        }
+    }
+
+    /// It or the recording has ended, so its generated code gets the last of its names.
+    pub fn finish(&mut self, latest: u64, segment: &mut Segment) {
+        if let Some(generated) = &mut self.generated {
+            generated.finish(latest, segment);
         }
     }
 

@@ -199,6 +199,7 @@ impl RecordedMachine {
         JitHome {
             tmp: None,
             pid,
+            outer_pid: pid,
             uid,
             started: if is_here { 0 } else { i64::MAX },
             clock_offset: 0,

@@ -1,5 +1,6 @@
 //! The executable mappings of one process.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use super::loaded::SharedModule;
@@ -17,6 +18,15 @@ pub enum Backing {
     Agent,
 }
 
+impl Backing {
+    pub fn module(&self) -> Option<&SharedModule> {
+        match self {
+            Self::Module(module) => Some(module),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct Mapping {
     pub start: RuntimeAddress,
@@ -31,6 +41,31 @@ impl Mapping {
     pub fn offset_of(&self, address: RuntimeAddress) -> FileOffset {
         FileOffset(self.offset.0.wrapping_add(address.0 - self.start.0))
     }
+
+    /// Its part in a range that it overlaps.
+    pub fn within(&self, range: Range<RuntimeAddress>) -> Self {
+        let start = self.start.max(range.start);
+        Self {
+            start,
+            end: self.end.min(range.end),
+            offset: self.offset_of(start),
+            ..self.clone()
+        }
+    }
+
+    /// Its parts that have its module's executable segments.
+    pub fn code_parts(&self) -> Vec<Self> {
+        let module = self.backing.module().map(|module| module.borrow());
+        let image = module.as_ref().and_then(|module| module.image());
+        let origin = self.start.0.wrapping_sub(self.offset.0);
+        let address = |offset| RuntimeAddress(origin.wrapping_add(offset));
+        let segments = image.into_iter().flat_map(|image| image.code_segments());
+        segments
+            .map(|(_, offsets)| address(offsets.start)..address(offsets.end))
+            .filter(|range| range.start.max(self.start) < range.end.min(self.end))
+            .map(|range| self.within(range))
+            .collect()
+    }
 }
 
 /// Sorted, and never overlapping. The kernel doesn't report unmapping, so a mapping stays until
@@ -42,6 +77,8 @@ pub struct AddressSpace {
 }
 
 impl AddressSpace {
+    pub const EVERYWHERE: Range<RuntimeAddress> = RuntimeAddress(0)..RuntimeAddress(u64::MAX);
+
     /// Two spaces of one version have the same mappings.
     pub fn version(&self) -> u64 {
         self.version
@@ -62,31 +99,39 @@ impl AddressSpace {
     }
 
     pub fn insert(&mut self, new: Mapping) {
+        self.replace(new.start..new.end, Some(new));
+    }
+
+    pub fn remove(&mut self, range: Range<RuntimeAddress>) {
+        self.replace(range, None);
+    }
+
+    fn overlapping(&self, range: &Range<RuntimeAddress>) -> Range<usize> {
+        let first = self.mappings.partition_point(|old| old.end <= range.start);
+        let end = self.mappings.partition_point(|old| old.start < range.end);
+        first..end.max(first)
+    }
+
+    fn replace(&mut self, range: Range<RuntimeAddress>, new: Option<Mapping>) {
         self.change();
-        let first = self.mappings.partition_point(|old| old.end <= new.start);
-        let overlapped = first
-            ..self
-                .mappings
-                .partition_point(|old| old.start < new.end)
-                .max(first);
+        let overlapped = self.overlapping(&range);
         let old = &self.mappings[overlapped.clone()];
         let before = old
             .first()
-            .filter(|old| old.start < new.start)
-            .map(|old| Mapping {
-                end: new.start,
-                ..old.clone()
-            });
+            .filter(|old| old.start < range.start)
+            .map(|old| old.within(old.start..range.start));
         let after = old
             .last()
-            .filter(|old| old.end > new.end)
-            .map(|old| Mapping {
-                start: new.end,
-                offset: old.offset_of(new.end),
-                ..old.clone()
-            });
+            .filter(|old| old.end > range.end)
+            .map(|old| old.within(range.end..old.end));
         self.mappings
-            .splice(overlapped, [before, Some(new), after].into_iter().flatten());
+            .splice(overlapped, [before, new, after].into_iter().flatten());
+    }
+
+    /// The parts of the mappings that lie in `range`.
+    pub fn within(&self, range: Range<RuntimeAddress>) -> impl Iterator<Item = Mapping> {
+        let overlapping = self.mappings[self.overlapping(&range)].iter();
+        overlapping.map(move |mapping| mapping.within(range.clone()))
     }
 
     pub fn is_empty(&self) -> bool {

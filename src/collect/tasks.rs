@@ -88,6 +88,7 @@ impl Tasks {
     ) {
         process.threads.insert(stamp.tid, Thread::new(thread_name));
         if let Some(mut earlier) = self.processes.insert(stamp.pid, process) {
+            earlier.finish(stamp.time, segment);
             earlier.close_segment(stamp.time, segment);
         }
     }
@@ -203,11 +204,13 @@ impl Tasks {
             let count = process.threads.len();
             let gone = process.threads.extract_if(|_, thread| is_gone(thread));
             gone.for_each(|(_, thread)| thread.stacks.finish(&mut segment.stacks));
-            process
-                .generated
-                .iter_mut()
-                .for_each(|generated| generated.publish(latest, segment));
-            count == 0 || !process.threads.is_empty()
+            let is_kept = count == 0 || !process.threads.is_empty();
+            if !is_kept {
+                process.finish(latest, segment);
+            } else if let Some(generated) = &mut process.generated {
+                generated.publish(latest, segment);
+            }
+            is_kept
         });
     }
 
@@ -218,6 +221,14 @@ impl Tasks {
             .flat_map(|process| process.threads.values())
             .map(|thread| thread.stacks.memory())
             .sum()
+    }
+
+    /// The recording has ended.
+    pub(super) fn finish(&mut self, latest: u64, segment: &mut Segment) {
+        for process in self.processes.values_mut() {
+            process.finish(latest, segment);
+            process.close_segment(latest, segment);
+        }
     }
 
     pub(super) fn close_segment(&mut self, latest: u64, segment: &mut Segment) {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{LittleEndian as LE, elf};
 
-use crate::address::LinkAddress;
+use crate::address::{FileOffset, LinkAddress};
 use crate::arch::Arch;
 
 pub struct Headers {
@@ -17,7 +17,22 @@ pub struct Headers {
     pub sections: Vec<Section>,
     pub has_damaged_sections: bool,
     pub eh_frame_hdr: Option<LinkAddress>,
+    pub dynamic: Option<FileOffset>,
     pub build_id: Vec<u8>,
+}
+
+impl Headers {
+    /// See [`super::Image::mapped_at`].
+    pub fn mapped_at(&self, offset: FileOffset, length: u64) -> Option<LinkAddress> {
+        let end = offset.0.wrapping_add(length);
+        // A mapping can start before an image that is in an archive.
+        let start = if end < offset.0 { 0 } else { offset.0 };
+        let segment = self.segments.iter().find(|segment| {
+            segment.is_executable && segment.file.start < end && start < segment.file.end
+        })?;
+        let distance = offset.0.wrapping_sub(segment.file.start);
+        Some(LinkAddress(segment.address.wrapping_add(distance)))
+    }
 }
 
 /// The part of a loaded segment that comes from the file.
@@ -25,6 +40,7 @@ pub struct Segment {
     pub address: u64,
     pub file: Range<u64>,
     pub is_executable: bool,
+    pub is_writable: bool,
 }
 
 pub struct Section {
@@ -71,6 +87,7 @@ fn parse_as<Elf: FileHeader<Endian = LE>>(bytes: &[u8]) -> object::Result<Header
         sections: Vec::new(),
         has_damaged_sections: header.sections(LE, bytes).is_err(),
         eh_frame_hdr: None,
+        dynamic: None,
         build_id: Vec::new(),
     };
     let mut notes = Vec::new();
@@ -81,7 +98,9 @@ fn parse_as<Elf: FileHeader<Endian = LE>>(bytes: &[u8]) -> object::Result<Header
                 address,
                 file: offset..offset.saturating_add(size),
                 is_executable: segment.p_flags(LE).contains(elf::PF_X),
+                is_writable: segment.p_flags(LE).contains(elf::PF_W),
             }),
+            elf::PT_DYNAMIC => headers.dynamic = Some(FileOffset(offset)),
             elf::PT_GNU_EH_FRAME => headers.eh_frame_hdr = Some(LinkAddress(address)),
             _ => notes.extend(segment.notes(LE, bytes).ok().flatten()),
         }

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::fs::{self, File, Metadata};
 use std::io::Read;
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -12,6 +13,7 @@ use super::{cfi, go, mapping, plt, symbols};
 use crate::address::{FileOffset, LinkAddress};
 use crate::arch::Arch;
 use crate::cursor::Cursor;
+use crate::text::Text;
 use crate::{machine, untrusted};
 
 /// The most that one compressed section may unpack to.
@@ -22,11 +24,48 @@ const MOST_PACKED: u64 = 200;
 /// A section's content, unpacked if it was compressed.
 pub type SectionData<'a> = Cow<'a, [u8]>;
 
+/// How much of an image's start [`head_checksum`] covers. That has its layout and its build id.
+pub const HEAD: usize = 4096;
+
+/// `None` if the bytes aren't the start of an ELF file.
+pub fn head_checksum(bytes: &[u8]) -> Option<u32> {
+    let (mut head, length) = ([0; HEAD], bytes.len().min(HEAD));
+    head[..length].copy_from_slice(&bytes[..length]);
+    head.starts_with(&object::elf::ELFMAG)
+        .then(|| crc32fast::hash(&head))
+}
+
+/// Where an image is in the archive that holds it. Its own offsets count from there.
+pub struct Member {
+    pub start: u64,
+    pub name: Option<Text>,
+}
+
+impl Member {
+    /// What its path has after that of the archive: `!/lib/a.so`, or `!0x1000`.
+    pub fn suffix(&self) -> Text {
+        match &self.name {
+            Some(name) => [b"!/", name.bytes()].concat().into(),
+            None => format!("!{:#x}", self.start).into(),
+        }
+    }
+}
+
+pub(super) enum Source {
+    /// The file that is mapped, as it was then.
+    File(PathBuf, Box<Metadata>),
+    /// That of a process, which only has the parts that are loaded.
+    Memory,
+    Bytes,
+}
+
 /// Every index is built when it is first needed, by whichever thread needs it.
 pub struct Image {
     bytes: Box<dyn AsRef<[u8]> + Send + Sync>,
-    /// The file that is mapped, as it was then.
-    origin: Option<(PathBuf, Metadata)>,
+    source: Source,
+    member: Option<Member>,
+    /// Only for one that had no name when it was opened.
+    checksum: Option<u32>,
     pub(super) headers: Headers,
     pub(super) symbols: OnceLock<symbols::Table>,
     pub(super) stubs: OnceLock<Vec<plt::Stub>>,
@@ -44,12 +83,20 @@ impl Image {
     }
 
     pub fn from_file(file: &File, path: &Path) -> Result<Self, String> {
+        Self::from_part(file, path, None)
+    }
+
+    pub(super) fn from_part(
+        file: &File,
+        path: &Path,
+        member: Option<Member>,
+    ) -> Result<Self, String> {
         let metadata = file.metadata().map_err(|error| error.to_string())?;
-        let mapping = mapping::map(file).map_err(|error| error.to_string())?;
-        Ok(Self {
-            origin: Some((path.to_owned(), metadata)),
-            ..Self::from_bytes(mapping)?
-        })
+        let start = member.as_ref().map_or(0, |member| member.start);
+        let mapping = mapping::map(file, start).map_err(|error| error.to_string())?;
+        let headers = headers::parse(mapping.as_ref())?;
+        let source = Source::File(path.to_owned(), metadata.into());
+        Ok(Self::new(mapping, headers, source, member))
     }
 
     pub fn own_vdso() -> Option<Self> {
@@ -57,15 +104,45 @@ impl Image {
     }
 
     pub fn from_bytes(bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Self, String> {
-        Ok(Self {
-            headers: headers::parse(bytes.as_ref())?,
+        let headers = headers::parse(bytes.as_ref())?;
+        Ok(Self::new(bytes, headers, Source::Bytes, None))
+    }
+
+    pub(super) fn new(
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+        headers: Headers,
+        source: Source,
+        member: Option<Member>,
+    ) -> Self {
+        let mut image = Self {
+            headers,
             bytes: Box::new(bytes),
-            origin: None,
+            source,
+            member,
+            checksum: None,
             symbols: OnceLock::new(),
             stubs: OnceLock::new(),
             cfi: cfi::Indexes::default(),
             go: OnceLock::new(),
-        })
+        };
+        if image.is_copy() || image.metadata().is_some_and(|found| found.nlink() == 0) {
+            image.checksum = Some(image.current_checksum());
+        }
+        image
+    }
+
+    /// Without a build id, it takes the code and the symbols to tell two builds apart.
+    fn current_checksum(&self) -> u32 {
+        let mut hasher =
+            crc32fast::Hasher::new_with_initial(head_checksum(self.bytes()).unwrap_or(0));
+        let is_telling = |section: &&Section| {
+            let is_names =
+                [object::elf::SHT_SYMTAB, object::elf::SHT_STRTAB].contains(&section.kind);
+            self.build_id().is_empty() && (section.is_executable || is_names)
+        };
+        let sections = self.headers.sections.iter().filter(is_telling).take(64);
+        sections.for_each(|section| hasher.update(self.raw(section)));
+        hasher.finalize()
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -84,20 +161,46 @@ impl Image {
         self.headers.entry
     }
 
+    fn origin(&self) -> Option<(&Path, &Metadata)> {
+        match &self.source {
+            Source::File(path, metadata) => Some((path, metadata)),
+            Source::Memory | Source::Bytes => None,
+        }
+    }
+
+    /// For a member of an archive, this and the metadata are the archive's.
     pub fn path(&self) -> Option<&Path> {
-        self.origin.as_ref().map(|(path, _)| path.as_path())
+        self.origin().map(|(path, _)| path)
     }
 
     pub fn metadata(&self) -> Option<&Metadata> {
-        self.origin.as_ref().map(|(_, metadata)| metadata)
+        self.origin().map(|(_, metadata)| metadata)
+    }
+
+    pub fn member(&self) -> Option<&Member> {
+        self.member.as_ref()
+    }
+
+    /// Whether it was read from a process's memory.
+    pub fn is_copy(&self) -> bool {
+        matches!(self.source, Source::Memory)
+    }
+
+    /// Only a copy has one, or a file that had no name when it was opened.
+    pub fn checksum(&self) -> Option<u32> {
+        self.checksum
     }
 
     /// False once the file was written to in place. Deleting or replacing it leaves our mapping as
     /// it was.
     pub fn is_intact(&self) -> bool {
-        let Some((path, then)) = &self.origin else {
+        let Some((path, then)) = self.origin() else {
             return true;
         };
+        // The way to it through `/proc` ends with its descriptor.
+        if let Some(checksum) = self.checksum {
+            return checksum == self.current_checksum();
+        }
         let Ok(now) = fs::metadata(path) else {
             return true;
         };
@@ -116,8 +219,8 @@ impl Image {
                 .as_encoded_bytes()
                 .ends_with(b" (deleted)")
         };
-        self.origin.is_some()
-            && !fs::read_link(format!("/proc/self/map_files/{start:x}-{end:x}")).is_ok_and(is_named)
+        let link = format!("/proc/self/map_files/{start:x}-{end:x}");
+        self.is_copy() || (self.origin().is_some() && !fs::read_link(link).is_ok_and(is_named))
     }
 
     /// Linkers let neighbouring segments share a page of the file, so only the executable ones
@@ -140,20 +243,43 @@ impl Image {
     /// The link-time address of the start of a mapping of code, which begins at a page and not at
     /// its segment.
     pub fn mapped_at(&self, offset: FileOffset, length: u64) -> Option<LinkAddress> {
-        let mut segments = self
-            .headers
-            .segments
-            .iter()
-            .filter(|segment| segment.is_executable);
-        let segment = segments.find(|segment| {
-            segment.file.start < offset.0.saturating_add(length) && offset.0 < segment.file.end
-        })?;
-        Some(LinkAddress(
-            segment
-                .address
-                .wrapping_add(offset.0)
-                .wrapping_sub(segment.file.start),
-        ))
+        self.headers.mapped_at(offset, length)
+    }
+
+    /// An offset in the file that holds it, as one of its own.
+    pub fn own_offset(&self, offset: FileOffset) -> FileOffset {
+        let start = self.member().map_or(0, |member| member.start);
+        FileOffset(offset.0.wrapping_sub(start))
+    }
+
+    /// Whether an executable mapping of the file that holds it is one of its code, or of its data.
+    pub fn explains(&self, offset: FileOffset, length: u64) -> bool {
+        let offset = self.own_offset(offset);
+        let is_data = |segment: &headers::Segment| {
+            let first_page = segment.file.start & !0xfff;
+            segment.is_writable && (first_page..segment.file.end).contains(&offset.0)
+        };
+        self.mapped_at(offset, length).is_some() || self.headers.segments.iter().any(is_data)
+    }
+
+    /// The address and the offsets of each executable segment.
+    pub fn code_segments(&self) -> impl Iterator<Item = (LinkAddress, Range<u64>)> {
+        let segments = self.headers.segments.iter();
+        segments
+            .filter(|segment| segment.is_executable)
+            .map(|segment| (LinkAddress(segment.address), segment.file.clone()))
+    }
+
+    /// Where the last of its segments ends.
+    pub fn loaded_end(&self) -> FileOffset {
+        let ends = self.headers.segments.iter().map(|it| it.file.end);
+        FileOffset(ends.max().unwrap_or(0))
+    }
+
+    /// The link-time address of its header.
+    pub fn base(&self) -> Option<LinkAddress> {
+        let first = self.headers.segments.first()?;
+        Some(LinkAddress(first.address.wrapping_sub(first.file.start)))
     }
 
     /// Whether loading it would make this mapping of code, with pages of any usual size.

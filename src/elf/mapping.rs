@@ -6,7 +6,7 @@ use std::fs::File;
 use std::io;
 use std::sync::OnceLock;
 
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapOptions};
 use nix::errno::Errno;
 use nix::libc;
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
@@ -30,7 +30,8 @@ impl AsRef<[u8]> for Mapping {
     }
 }
 
-pub fn map(file: &File) -> io::Result<Mapping> {
+/// From `start` to the end.
+pub fn map(file: &File, start: u64) -> io::Result<Mapping> {
     static GUARD: OnceLock<nix::Result<SigAction>> = OnceLock::new();
     let guard = GUARD.get_or_init(|| {
         PAGE_SIZE.get_or_init(crate::machine::page_size);
@@ -47,7 +48,7 @@ pub fn map(file: &File) -> io::Result<Mapping> {
     // SAFETY: the bytes may change under us, but every parser treats them as arbitrary and checks
     // its bounds against the mapping's length, which is fixed. `Image::is_intact` says afterwards
     // whether the results can be believed.
-    let bytes = unsafe { Mmap::map(file) }?;
+    let bytes = unsafe { MmapOptions::new().offset(start).map(file) }?;
     let start = bytes.as_ptr().addr();
     Ok(Mapping {
         _guarded: Guarded::new(start..start + bytes.len()),
@@ -147,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_fault_outside_the_images_is_fatal() {
-        let image = map(&file_of_ones(1)).unwrap();
+        let image = map(&file_of_ones(1), 0).unwrap();
         assert!(!is_fatal_at(image.as_ref().as_ptr()));
         assert!(is_fatal_at(std::ptr::null()));
     }
@@ -158,18 +159,18 @@ mod tests {
         // hardly at this one's start.
         let sparse = file_of_ones(0);
         sparse.set_len(4 << 30).unwrap();
-        let start = map(&sparse).unwrap().as_ref().as_ptr();
+        let start = map(&sparse, 0).unwrap().as_ref().as_ptr();
         assert!(is_fatal_at(start));
     }
 
     #[test]
     fn truncated_pages_read_as_zeros_while_other_images_come_and_go() {
         let (page, bystander) = (crate::machine::page_size(), file_of_ones(1));
-        let crowd: Vec<_> = (0..20_000).map(|_| map(&bystander).unwrap()).collect();
+        let crowd: Vec<_> = (0..20_000).map(|_| map(&bystander, 0).unwrap()).collect();
         let truncate_and_read = || {
             for _ in 0..300 {
                 let file = file_of_ones(3);
-                let image = map(&file).unwrap();
+                let image = map(&file, 0).unwrap();
                 file.set_len(page as u64).unwrap();
                 assert_eq!(
                     [0, page, 3 * page - 1].map(|at| image.as_ref()[at]),

@@ -1,6 +1,8 @@
 //! An ELF image, opened once: its identity, segments, symbols, unwind entries and instructions.
 
+mod archive;
 mod cfi;
+mod copied;
 mod go;
 mod guarded;
 mod headers;
@@ -14,8 +16,9 @@ mod symbols;
 mod unused;
 
 pub use cfi::{Entry, Slice};
+pub use copied::Copied;
 pub use go::GoFunction;
-pub use image::Image;
 pub use linker::Linker;
+pub use image::{HEAD, Image, Member, head_checksum};
 pub use symbols::{CodeSymbol, Symbol, without_clone_suffix};
 pub use unused::Unused;

@@ -119,6 +119,14 @@ impl Plan {
         all().min().unwrap_or_default()..all().max().unwrap_or_default()
     }
 
+    /// Whether a patch covers this byte.
+    pub fn changes(&self, address: LinkAddress) -> bool {
+        let earlier = &self.patches[..self.patches.partition_point(|&(at, _)| at <= address)];
+        earlier.last().is_some_and(|&(at, patch)| {
+            address.0 - at.0 < if let Patch::Byte(_) = patch { 1 } else { 4 }
+        })
+    }
+
     /// The stretches of the module that change.
     pub fn changed(&self) -> impl Iterator<Item = Range<LinkAddress>> {
         let end = |&(address, patch): &(LinkAddress, Patch)| {

@@ -143,6 +143,21 @@ impl Event {
         }
     }
 
+    /// Readers know events by their names, so each needs its own. The measured ones keep theirs.
+    pub fn tell_apart(events: &mut [Self]) {
+        let (measured, sampled): (Vec<_>, Vec<_>) = events
+            .iter_mut()
+            .partition(|event| event.rate == Rate::Measured);
+        let mut taken = std::collections::HashSet::new();
+        for event in measured.into_iter().chain(sampled) {
+            let (name, mut repeats) = (event.name.clone(), 1);
+            while !taken.insert(event.name.clone()) {
+                repeats += 1;
+                event.name = format!("{name}#{repeats}");
+            }
+        }
+    }
+
     /// Where the measured event of this name is among `events`.
     pub fn find_measured(events: &[Self], name: &str) -> Option<u16> {
         events
@@ -236,6 +251,10 @@ pub struct Module {
     /// The file's size and modification time, which identify it when it has no build id.
     pub size: u64,
     pub modified: i64,
+    /// Tells apart those that have neither a name nor a build id. 0 for the others.
+    pub checksum: u32,
+    /// Its file couldn't be had, and it was read from a process's memory.
+    pub is_copy: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -273,6 +292,8 @@ impl Module {
             build_id: Vec::new(),
             size: 0,
             modified: 0,
+            checksum: 0,
+            is_copy: false,
         }
     }
 

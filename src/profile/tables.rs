@@ -46,6 +46,8 @@ impl Row for Module {
         columns.text("id", |row| &mut row.build_id);
         columns.plain("size", |row| &mut row.size);
         columns.delta("time", |row| &mut row.modified);
+        columns.plain("copy", |row| &mut row.is_copy);
+        columns.plain("crc", |row| &mut row.checksum);
     }
 }
 

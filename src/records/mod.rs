@@ -180,6 +180,8 @@ impl<'a> Sample<'a> {
     }
 }
 
+const DELETED: &[u8] = b" (deleted)";
+
 /// Executable memory was mapped.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Map {
@@ -188,14 +190,47 @@ pub struct Map {
     pub offset: FileOffset,
     pub path: Text,
     pub identity: FileIdentity,
+    /// For a deleted file, the checksum of its first page, if the engine has taken one.
+    pub head: Option<u32>,
 }
 
 impl Map {
+    pub fn end(&self) -> RuntimeAddress {
+        RuntimeAddress(self.start.0.saturating_add(self.length))
+    }
+
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.start < other.end() && other.start < self.end()
+    }
+
+    /// Whether no file is behind it, and no other process shares it.
+    pub fn is_private(&self) -> bool {
+        let path = self.path.bytes();
+        path.starts_with(b"//anon") || !path.starts_with(b"/")
+    }
+
+    /// Whether no file is behind it, but one that the kernel has made up.
+    pub fn is_anonymous(&self) -> bool {
+        let mut shared = [&b"/dev/zero"[..], b"/anon_hugepage", b"/SYSV"].into_iter();
+        self.is_private() || shared.any(|name| self.path.bytes().starts_with(name))
+    }
+
+    pub fn is_deleted(&self) -> bool {
+        self.path.bytes().ends_with(DELETED)
+    }
+
+    /// Whether `/proc` may give its file this name. That can have the process's root before it.
+    pub fn is_called(&self, name: &Text) -> bool {
+        let name = name.bytes();
+        let name = name.strip_suffix(DELETED).unwrap_or(name);
+        name.ends_with(self.plain_path().bytes())
+    }
+
     /// Its path, less what the kernel adds when the file has been unlinked.
     pub fn plain_path(&self) -> Text {
         self.path
             .bytes()
-            .strip_suffix(b" (deleted)")
+            .strip_suffix(DELETED)
             .unwrap_or(self.path.bytes())
             .into()
     }

@@ -364,6 +364,7 @@ fn map(kind: u32, misc: u32, mut body: Fields<'_>) -> Option<Map> {
         offset,
         path: body.c_string().into(),
         identity,
+        head: None,
     })
 }
 

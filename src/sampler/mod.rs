@@ -10,6 +10,7 @@ mod descendants;
 mod doctor;
 mod event;
 mod gaps;
+mod holdings;
 mod launch;
 mod markers;
 mod meanwhile;
@@ -33,12 +34,15 @@ pub use counted::Counted;
 pub use doctor::{Finding, Support, examine};
 pub use event::Catalog;
 pub use gaps::SwitchLoss;
+pub use holdings::{Memory, descriptors, living_thread};
 pub use launch::{Child, Command, LaunchError};
 #[cfg(any(test, fuzzing))]
 pub use markers::drain_noise;
 pub use options::{Options, Target};
 pub use perf::perf_clock_now;
-pub use proc::{mappings, processes_of, read_memory, root_of, status_field};
+pub use proc::{
+    all_mappings, mappings, parent_of, processes_of, read_memory, root_of, status_field,
+};
 pub use run::{Consumer, Controls, Ended, Finished, Limits, OnDescendants, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
 pub use session::Session;

@@ -279,21 +279,39 @@ pub struct Mappings {
     pub code: Vec<Map>,
     /// Those of memfds that hold no code.
     pub memfds: Vec<Map>,
+    /// Those of the start of a deleted file or a memfd, code or not.
+    pub deleted_heads: Vec<Map>,
 }
 
-pub fn mappings(tid: i32) -> Mappings {
-    let mut found = Mappings::default();
+fn read_mappings(tid: i32, mut accept: impl FnMut(Map, bool)) {
     let mut maps = Vec::with_capacity(16 << 10);
     let _ = File::open(format!("/proc/{tid}/maps"))
         .and_then(|file| file.take(u64::MAX).read_to_end(&mut maps));
     for (map, is_code) in maps.split(|&byte| byte == b'\n').filter_map(mapping) {
+        accept(map, is_code);
+    }
+}
+
+/// Sorted, and with those that hold no code.
+pub fn all_mappings(tid: i32) -> Vec<Map> {
+    let mut all = Vec::new();
+    read_mappings(tid, |map, _| all.push(map));
+    all
+}
+
+pub fn mappings(tid: i32) -> Mappings {
+    let mut found = Mappings::default();
+    read_mappings(tid, |map, is_code| {
         found.used.push(map.start.0..map.start.0 + map.length);
+        if map.offset.0 == 0 && map.is_deleted() && !map.is_anonymous() {
+            found.deleted_heads.push(map.clone());
+        }
         if is_code {
             found.code.push(map);
         } else if map.path.bytes().starts_with(b"/memfd:") {
             found.memfds.push(map);
         }
-    }
+    });
     found
 }
 
@@ -408,6 +426,7 @@ fn mapping(line: &[u8]) -> Option<(Map, bool)> {
             inode: inode.parse().ok()?,
             generation: 0,
         },
+        head: None,
     };
     Some((map, permissions.contains('x')))
 }

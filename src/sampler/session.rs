@@ -16,7 +16,7 @@ use super::refusal::{self, Facts, Reach};
 use super::source::{Setup, Source};
 use super::timer::{self, Timer};
 use crate::machine;
-use crate::profile::{Count, Engine};
+use crate::profile::{Count, Engine, Event};
 use crate::records::Input;
 
 pub struct Session {
@@ -73,7 +73,8 @@ impl Session {
         if !matches!(target, Target::Launched(_)) {
             proc::check_is_ours()?;
         }
-        let (source, setup) = open_engine(target, options)?;
+        let (source, mut setup) = open_engine(target, options)?;
+        Event::tell_apart(&mut setup.events);
         log::debug!(
             "the {} engine samples {:?}",
             setup.engine.name(),

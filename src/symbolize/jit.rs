@@ -3,23 +3,18 @@
 
 use std::fs::File;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 
 use super::jit_entries::{Entries, Entry, Ranges};
+use super::perf_map::PerfMap;
+use super::tail::{PIECE, Tail};
 use super::{Identity, Level};
 use crate::address::RuntimeAddress;
 use crate::cursor::Cursor;
 use crate::text::Text;
 use crate::{machine, untrusted};
-
-/// The files are read in pieces of this size, which is also the longest line or record header that
-/// is understood.
-const PIECE: usize = 256 << 10;
-
-/// The most that is read of one file at a time. It may be sparse, and of any length.
-const LARGEST_READ: u64 = 4 << 30;
 
 /// Where one process puts its map, and who must own it.
 pub struct JitHome {
@@ -28,6 +23,8 @@ pub struct JitHome {
     pub tmp: Option<File>,
     /// As the process knows it.
     pub pid: i32,
+    /// As we know it.
+    pub outer_pid: i32,
     /// `None` is anyone.
     pub uid: Option<u32>,
     /// How far its clock is ahead of the kernel's, in a time namespace.
@@ -40,18 +37,21 @@ pub struct JitHome {
 #[derive(Clone, Copy)]
 pub struct MapOwner {
     pid: i32,
+    outer_pid: i32,
     started: i64,
 }
 
-/// A file that grows, and how far it has been understood.
-struct Tail {
-    file: File,
-    offset: u64,
+impl MapOwner {
+    fn file_name(self) -> String {
+        format!("perf-{}.map", self.pid)
+    }
 }
 
 pub struct GeneratedCode {
     home: JitHome,
-    map: Option<Tail>,
+    map: Option<PerfMap>,
+    /// Those of its ancestors whose last line had no newline.
+    inherited: Vec<(MapOwner, PerfMap)>,
     dump: Option<Tail>,
     /// Whether the dump's times are on our clock.
     dump_is_timed: bool,
@@ -60,37 +60,6 @@ pub struct GeneratedCode {
 }
 
 impl Entries {
-    /// Lines are `START SIZE NAME`, in hexadecimal. Returns how many bytes were whole lines.
-    fn add_map_lines(&mut self, bytes: &[u8], since: u64) -> u64 {
-        let whole = bytes
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(0, |last| last + 1);
-        for line in bytes[..whole].split(|&byte| byte == b'\n') {
-            let mut rest = line.trim_ascii();
-            let mut number = || {
-                let digits = rest.split_off(..rest.iter().position(u8::is_ascii_whitespace)?)?;
-                rest = rest.trim_ascii_start();
-                u64::from_str_radix(
-                    str::from_utf8(digits)
-                        .ok()?
-                        .trim_start_matches("0x")
-                        .trim_start_matches("0X"),
-                    16,
-                )
-                .ok()
-            };
-            if let Some((start, size)) = number().zip(number()) {
-                self.add(start, size, rest, since);
-            }
-        }
-        if whole == 0 && bytes.len() == PIECE {
-            PIECE as u64
-        } else {
-            whole as u64
-        }
-    }
-
     /// The layout is in perf's `jitdump-specification.txt`. Returns the size of the record at the
     /// start of `bytes`.
     fn add_dump_record(&mut self, bytes: &[u8], our_time: impl Fn(u64) -> u64) -> Option<u64> {
@@ -103,7 +72,7 @@ impl Entries {
         let since = our_time(time);
         match (kind, [(); 5].map(|()| body.u64())) {
             (LOAD, [_, _, Some(start), Some(length), Some(_)]) => {
-                self.add(start, length, body.c_string(), since)
+                self.add(start, length, body.c_string(), since);
             }
             (MOVE, [_, _, Some(from), Some(to), Some(length)]) => {
                 if let Some(name) = self
@@ -119,33 +88,12 @@ impl Entries {
     }
 }
 
-impl Tail {
-    /// Offers each new piece to `consume`, which says how much of it was understood.
-    fn follow(&mut self, mut consume: impl FnMut(&[u8], u64) -> u64) {
-        let size = self
-            .file
-            .metadata()
-            .map_or(0, |found| found.len())
-            .min(self.offset.saturating_add(LARGEST_READ));
-        while self.offset < size {
-            let mut piece = vec![0; PIECE.min((size - self.offset) as usize)];
-            match self
-                .file
-                .read_exact_at(&mut piece, self.offset)
-                .map_or(0, |()| consume(&piece, self.offset))
-            {
-                0 => break,
-                understood => self.offset += understood,
-            }
-        }
-    }
-}
-
 impl GeneratedCode {
     pub fn new(home: JitHome) -> Self {
         Self {
             home,
             map: None,
+            inherited: Vec::new(),
             dump: None,
             dump_is_timed: true,
             last_read: 0,
@@ -162,9 +110,7 @@ impl GeneratedCode {
     pub fn refresh(&mut self, now: u64) {
         let since = std::mem::replace(&mut self.last_read, now);
         if self.map.is_none() {
-            self.map = self
-                .open_map(self.owner())
-                .map(|file| Tail { file, offset: 0 });
+            self.map = self.open_map(self.owner());
         }
         if let Some(dump) = &mut self.dump {
             dump.follow(|piece, offset| {
@@ -192,14 +138,24 @@ impl GeneratedCode {
             });
         }
         if let Some(map) = &mut self.map {
-            if map
-                .file
-                .metadata()
-                .is_ok_and(|found| found.len() < map.offset)
-            {
-                map.offset = 0;
+            map.read(&mut self.entries, since);
+        }
+    }
+
+    /// The process or the recording has ended, so a last line that has no newline won't get one.
+    /// `has_open` says whether the process with this pid still has a file of this name open.
+    pub fn finish(&mut self, has_open: impl Fn(i32, &str) -> bool) {
+        let own = (self.owner(), self.map.as_mut());
+        let inherited = self
+            .inherited
+            .iter_mut()
+            .map(|(owner, map)| (*owner, Some(map)));
+        for (owner, map) in inherited.chain([own]) {
+            if let Some(map) = map {
+                map.finish(&mut self.entries, || {
+                    has_open(owner.outer_pid, &owner.file_name())
+                });
             }
-            map.follow(|piece, _| self.entries.add_map_lines(piece, since));
         }
     }
 
@@ -207,28 +163,31 @@ impl GeneratedCode {
     pub fn owner(&self) -> MapOwner {
         MapOwner {
             pid: self.home.pid,
+            outer_pid: self.home.outer_pid,
             started: self.home.started,
         }
     }
 
     /// A fork runs its parent's code, but only the parent's map names that.
     pub fn inherit(&mut self, ancestor: MapOwner) {
-        if let Some(file) = self.open_map(ancestor) {
-            Tail { file, offset: 0 }.follow(|piece, _| self.entries.add_map_lines(piece, 0));
+        if let Some(mut map) = self.open_map(ancestor) {
+            map.read(&mut self.entries, 0);
+            self.inherited
+                .extend(map.has_unfinished_line().then_some((ancestor, map)));
         }
     }
 
-    fn open_map(&self, MapOwner { pid, started }: MapOwner) -> Option<File> {
+    fn open_map(&self, owner: MapOwner) -> Option<PerfMap> {
         let JitHome { tmp, uid, .. } = &self.home;
         let folder = PathBuf::from(tmp.as_ref().map_or("/tmp".to_owned(), |tmp| {
             format!("/proc/self/fd/{}", tmp.as_raw_fd())
         }));
-        let file = untrusted::open_unlinked(&folder.join(format!("perf-{pid}.map"))).ok()?;
+        let file = untrusted::open_unlinked(&folder.join(owner.file_name())).ok()?;
         let found = file.metadata().ok()?;
         (uid.is_none_or(|uid| found.uid() == uid)
             && found.nlink() == 1
-            && machine::modified(&found) >= started)
-            .then_some(file)
+            && machine::modified(&found) >= owner.started)
+            .then(|| PerfMap::new(file))
     }
 
     /// The code that was at `address` at `time`.
@@ -238,7 +197,7 @@ impl GeneratedCode {
 
     /// It grows whenever the runtime has said something new.
     pub fn entries_read(&self) -> u64 {
-        self.entries.count_added()
+        self.entries.count_changes()
     }
 
     /// Takes the memory that new code has taken over by `time`.
@@ -361,19 +320,6 @@ mod tests {
     }
 
     #[test]
-    fn a_map_may_have_prefixes_carriage_returns_and_half_a_line() {
-        let mut entries = Entries::default();
-        let map = b"0x1000 0x10 one two\r\nnonsense\n2000\t20  second\n3000 10 hal";
-        assert_eq!(entries.add_map_lines(map, 0), map.len() as u64 - 11);
-        assert_eq!(name_at(&entries, 0x100f, 5).as_deref(), Some("one two"));
-        assert_eq!(name_at(&entries, 0x2000, 5).as_deref(), Some("second"));
-        assert_eq!(
-            [name_at(&entries, 0x1010, 5), name_at(&entries, 0x3000, 5)],
-            [None, None]
-        );
-    }
-
-    #[test]
     fn reused_memory_is_named_as_of_the_sample() {
         let mut entries = Entries::default();
         entries
@@ -442,7 +388,11 @@ mod tests {
         #[test]
         fn any_map_gives_entries_that_cover_their_start(map in "([0-9a-fx]{0,17} [0-9a-f]{0,17} (py::|JS:)?\\PC{0,9}\r?\n){0,9}") {
             let mut entries = Entries::default();
-            prop_assert_eq!(entries.add_map_lines(map.as_bytes(), 0), map.len() as u64);
+            let mut file = tempfile::tempfile().unwrap();
+            std::io::Write::write_all(&mut file, map.as_bytes()).unwrap();
+            let mut map = PerfMap::new(file);
+            map.read(&mut entries, 0);
+            prop_assert!(!map.has_unfinished_line());
             for entry in entries.iter() {
                 prop_assert!(
                     describe(&entries.at(entry.range.start, 0).unwrap().name)

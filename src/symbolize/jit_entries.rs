@@ -13,6 +13,7 @@ const LONGEST_NAME: usize = 1024;
 #[derive(Clone, Debug, PartialEq)]
 pub struct Entry {
     pub range: Range<RuntimeAddress>,
+    /// Empty while its line in a map is unfinished.
     pub name: Text,
     /// When the code appeared. A map doesn't say, so this is the last time that we looked and
     /// didn't find it.
@@ -20,6 +21,9 @@ pub struct Entry {
     /// How many were added before it.
     pub number: u64,
 }
+
+/// Finds an entry again: its start and its number.
+pub type Key = (RuntimeAddress, u64);
 
 /// A set of addresses, as the end of each run of them by its start.
 #[derive(Default)]
@@ -58,9 +62,9 @@ impl Ranges {
 
 #[derive(Default)]
 pub struct Entries {
-    /// By start and number.
-    all: BTreeMap<(RuntimeAddress, u64), Entry>,
+    all: BTreeMap<Key, Entry>,
     added: u64,
+    named_later: u64,
     longest: u64,
     /// Memory that new code took over, and when.
     reused: VecDeque<(u64, Range<RuntimeAddress>)>,
@@ -78,10 +82,9 @@ impl Entries {
             .filter(move |entry| entry.range.end > range.start)
     }
 
-    pub fn add(&mut self, start: u64, size: u64, name: &[u8], since: u64) {
-        let Some(end) = start.checked_add(size).filter(|_| size > 0) else {
-            return;
-        };
+    /// `None` if that says nothing new.
+    pub fn add(&mut self, start: u64, size: u64, name: &[u8], since: u64) -> Option<Key> {
+        let end = start.checked_add(size).filter(|_| size > 0)?;
         let (range, name) = (
             RuntimeAddress(start)..RuntimeAddress(end),
             &name[..name.len().min(LONGEST_NAME)],
@@ -90,13 +93,14 @@ impl Entries {
             .overlapping(range.clone())
             .max_by_key(|entry| entry.number)
         {
-            Some(latest) if latest.range == range && latest.name.bytes() == name => return,
+            Some(latest) if latest.range == range && latest.name.bytes() == name => return None,
             None if self.forgotten_until.is_none() => {}
             _ => self.reused.push_back((since, range.clone())),
         }
         self.longest = self.longest.max(size);
+        let key = (range.start, self.added);
         self.all.insert(
-            (range.start, self.added),
+            key,
             Entry {
                 range,
                 name: name.into(),
@@ -107,6 +111,15 @@ impl Entries {
         self.added += 1;
         if self.all.len() > MOST_ENTRIES {
             self.forget_older_half();
+        }
+        Some(key)
+    }
+
+    /// For one that was added without a name.
+    pub fn name(&mut self, key: Key, name: &[u8]) {
+        if let Some(entry) = self.all.get_mut(&key) {
+            entry.name = name[..name.len().min(LONGEST_NAME)].into();
+            self.named_later += 1;
         }
     }
 
@@ -175,8 +188,8 @@ impl Entries {
         ranges
     }
 
-    pub fn count_added(&self) -> u64 {
-        self.added
+    pub fn count_changes(&self) -> u64 {
+        self.added + self.named_later
     }
 
     #[cfg(test)]
@@ -198,8 +211,9 @@ mod tests {
     #[test]
     fn past_the_limit_a_name_is_right_or_missing_and_never_stale() {
         let (mut entries, count) = (Entries::default(), 3 * MOST_ENTRIES as u64);
-        (0..count)
-            .for_each(|time| entries.add(time % 100 * 16, 16, format!("f{time}").as_bytes(), time));
+        for time in 0..count {
+            entries.add(time % 100 * 16, 16, format!("f{time}").as_bytes(), time);
+        }
         assert_eq!(
             name_at(&entries, 99 * 16, count),
             Some(format!("f{}", count - 1))

@@ -18,11 +18,13 @@ mod listing;
 mod module;
 mod namer;
 mod notice;
+mod perf_map;
 mod recorded_kernel;
 mod schemes;
 mod search;
 mod stabs;
 mod symbolizer;
+mod tail;
 
 pub use binary::Binary;
 pub use jit::{GeneratedCode, JitHome, MapOwner};

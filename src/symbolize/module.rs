@@ -205,7 +205,8 @@ impl Resolver {
 
     /// The vDSO has no symbol table, and its exports are often a single jump to the real function.
     fn forwarder_to(&self, target: LinkAddress) -> Option<Text> {
-        let image = Some(&self.binary.image).filter(|image| image.path().is_none())?;
+        let image =
+            Some(&self.binary.image).filter(|image| image.path().is_none() && !image.is_copy())?;
         let (before, after) = image.bytes_around(target)?;
         let (arch, first) = (image.arch()?, target.plus(-(before.len() as i64)));
         (0..(before.len() + after.len()) as i64)
@@ -239,6 +240,7 @@ impl Resolver {
                 ("what is left of a damaged file", false)
             }
             _ if has_symbol_table => ("symbol table", false),
+            _ if self.binary.image.is_copy() => ("exports only: read from memory", false),
             _ => ("exports only: stripped", false),
         };
         let mut description = match &self.binary.lookup().found {

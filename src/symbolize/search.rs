@@ -69,8 +69,9 @@ impl Search {
             }),
         };
         let path = module.path.as_path();
-        let in_place =
-            Image::open(path).map_err(|reason| format!("{} can't be read: {reason}", module.path));
+        let in_place = Image::open(path)
+            .or_else(|reason| Image::open_member(path).ok_or(reason))
+            .map_err(|reason| format!("{} can't be read: {reason}", module.path));
         let in_place = in_place.and_then(|image| {
             is_same(&image)
                 .then_some(image)

@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::shape::{Shape, Sort};
 use super::table::{Builder, Style, Table};
-use crate::profile::{Event, Unit};
+use crate::profile::{Event, Rate, Unit};
 use crate::query::{Cost, Selection};
 use crate::text::printable;
 use crate::units::percent;
@@ -222,12 +222,15 @@ pub fn table<'a, K>(
             let is_redundant =
                 index == usize::from(selection.event) || (has_total && event.name == Event::WALL);
             if !shape.for_people || (!is_redundant && selection.totals[index].samples > 0) {
-                builder = builder.both(
-                    &event.name,
-                    &printable(&event.name),
-                    Style::Weight(event.unit),
-                    |row| row.own[index].weight,
-                );
+                let (style, weight) = (Style::Weight(event.unit), |row: &Row<K>| {
+                    row.own[index].weight
+                });
+                builder = match event.rate {
+                    Rate::Measured => {
+                        builder.both(&event.name, &printable(&event.name), style, weight)
+                    }
+                    _ => builder.event(&event.name, style, weight),
+                };
             }
         }
         if has_total

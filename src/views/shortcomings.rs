@@ -2,7 +2,9 @@
 
 use super::advice::Advice;
 use super::quality::{share, sum};
-use crate::profile::{Cut, Engine, Frame, Imported, ModuleKind, Placeholder, Rate, StackMode};
+use crate::profile::{
+    Cut, Engine, Frame, Imported, Module, ModuleKind, Placeholder, Rate, StackMode,
+};
 use crate::query::{ModuleSamples, Selection};
 use crate::text::{os_text, printable};
 use crate::units::{counted, percent};
@@ -12,6 +14,20 @@ const ENOUGH_SAMPLES: u64 = 100;
 
 const DEBUG_INFO_REMEDY: &str = "build with -g (Rust: CARGO_PROFILE_RELEASE_DEBUG=true), or \
                                  supply debug files with --symbols or DEBUGINFOD_URLS";
+
+fn debug_info_remedy(module: &Module) -> &'static str {
+    match (module.is_copy, module.build_id.is_empty()) {
+        (false, _) => DEBUG_INFO_REMEDY,
+        (true, false) => {
+            "its file was gone, and memory only has the exported names; supply a copy of the file \
+             with --symbols"
+        }
+        (true, true) => {
+            "its file was gone, and memory only has the exported names; keep the file while it \
+             runs, or record as root"
+        }
+    }
+}
 
 /// `is_by_line` says that the report blames single lines or instructions.
 pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
@@ -307,7 +323,7 @@ fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         .filter(|&index| quality.modules[index].unnamed > 0)
     {
         let remedy = match profile.modules[index].kind {
-            ModuleKind::File => DEBUG_INFO_REMEDY,
+            ModuleKind::File => debug_info_remedy(&profile.modules[index]),
             ModuleKind::Jit => {
                 "have the runtime write a perf map: node --perf-basic-prof, python -X perf, or for \
                  Java `record --java-options always`, with --kill or `jcmd PID Compiler.perfmap` \
@@ -344,11 +360,15 @@ fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             && unnamed == 0
             && percent(all, samples) >= 5.0
     };
-    let without_lines: Vec<_> = order.iter().copied().filter(lacks_lines).collect();
-    if !without_lines.is_empty() {
+    let mut without_lines = indexmap::IndexMap::<_, Vec<_>>::new();
+    for index in order.iter().copied().filter(lacks_lines) {
+        let remedy = debug_info_remedy(&profile.modules[index]);
+        without_lines.entry(remedy).or_default().push(index);
+    }
+    for (remedy, modules) in without_lines {
         advice.push(Advice::Note(format!(
-            "no source lines or inlined functions for {}; {DEBUG_INFO_REMEDY}",
-            names(&without_lines)
+            "no source lines or inlined functions for {}; {remedy}",
+            names(&modules)
         )));
     }
     for (module, source) in profile.modules.iter().zip(&profile.name_sources) {

@@ -1,8 +1,10 @@
 //! What a view yields: tables that can be rendered for people or for programs.
 
+use rustc_hash::FxHashSet;
+
 use super::shape::Shape;
 use crate::profile::Unit;
-use crate::text::Text;
+use crate::text::{Text, printable};
 use crate::units::{counted, show_magnitude, show_nanoseconds};
 
 #[derive(Clone, Debug, PartialEq)]
@@ -102,6 +104,8 @@ pub struct Builder<'a, R> {
     rows: &'a [R],
     for_people: bool,
     table: Table,
+    /// The positions of the fields that are named after an event.
+    events: Vec<usize>,
 }
 
 impl<'a, R> Builder<'a, R> {
@@ -121,6 +125,7 @@ impl<'a, R> Builder<'a, R> {
                 columns: Vec::new(),
                 footer,
             },
+            events: Vec::new(),
         }
     }
 
@@ -167,8 +172,48 @@ impl<'a, R> Builder<'a, R> {
         self.add(true, name, style, cell)
     }
 
-    pub fn finish(self) -> Table {
+    /// Like [`Self::both`] for an event, which the user may have given any name.
+    pub fn event<C: Into<Cell>>(
+        mut self,
+        name: &str,
+        style: Style,
+        cell: impl Fn(&'a R) -> C,
+    ) -> Self {
+        self.events.push(self.table.columns.len());
+        self.both(name, &printable(name), style, cell)
+    }
+
+    pub fn finish(mut self) -> Table {
+        if !self.for_people {
+            self.tell_fields_apart();
+        }
         self.table
+    }
+
+    /// The view's own fields keep their names, and an event that has one of them becomes
+    /// `event:NAME`. Any other repeat is numbered.
+    fn tell_fields_apart(&mut self) {
+        let columns = &mut self.table.columns;
+        let own: FxHashSet<_> = (0..columns.len())
+            .filter(|index| self.events.binary_search(index).is_err())
+            .map(|index| columns[index].name.clone())
+            .collect();
+        let (mut taken, mut renamed) = (FxHashSet::default(), Vec::new());
+        for (index, column) in columns.iter_mut().enumerate() {
+            if own.contains(&column.name) && self.events.binary_search(&index).is_ok() {
+                column.name.insert_str(0, "event:");
+                renamed.push(column);
+            } else if !taken.insert(column.name.clone()) {
+                renamed.push(column);
+            }
+        }
+        for column in renamed {
+            let (name, mut repeats) = (column.name.clone(), 1);
+            while !taken.insert(column.name.clone()) {
+                repeats += 1;
+                column.name = format!("{name}#{repeats}");
+            }
+        }
     }
 }
 

@@ -79,3 +79,27 @@ fn the_default_uses_counters_where_there_are_any() {
     scratch.shares("").expect(&SPLIT, 7.0);
     assert!(scratch.shares("").of("main") > 95.0);
 }
+
+#[test]
+fn an_event_that_is_named_like_a_field_leaves_that_alone() {
+    let names = ["samples", "event:samples", "function", "pid", "cpu", "wait"];
+    let events = names.map(|name| format!("task-clock/name={name}/"));
+    let scratch = Scratch::after(&format!(
+        "build split.c; sampler record --wall -e cpu-clock,{} -- ./split 100",
+        events.join(",")
+    ));
+    for view in ["summary", "hotspot", "process", "thread", "cpu", "module"] {
+        let flags = format!("--view {view} --event cpu-clock");
+        let csv = scratch.ok(&format!("sampler report --format csv {flags}"));
+        let fields: Vec<_> = csv.stdout.lines().next().unwrap().split(',').collect();
+        let row = &scratch.rows(&flags)[0];
+        let keys: Vec<_> = row.as_object().unwrap().keys().collect();
+        assert_eq!(keys, fields, "{view}");
+        for field in ["event:samples", "event:samples#2", "wait", "wait#2"] {
+            assert!(fields.contains(&field), "{view}: {fields:?}");
+        }
+        assert!(row["samples"].as_u64().unwrap() < 100_000, "{view}: {row}");
+        let has_pid = ["process", "thread"].contains(&view);
+        assert_eq!(fields.contains(&"event:pid"), has_pid, "{view}");
+    }
+}

@@ -18,6 +18,7 @@ mod markers;
 mod memory;
 mod missing_time;
 mod names;
+mod pathless;
 mod perf_data;
 mod races;
 mod record;

@@ -11,7 +11,7 @@ fn generated(how: &str) -> Scratch {
 #[test]
 fn a_map_or_a_dump_names_code_as_of_each_sample() {
     // A map has no times, so samples from just before a change may get the new name.
-    for (how, within) in [("dump", 4.0), ("map", 20.0)] {
+    for (how, within) in [("dump", 4.0), ("map", 20.0), ("open-ended", 20.0)] {
         let scratch = generated(how);
         scratch
             .shares("")
@@ -25,6 +25,19 @@ fn a_map_or_a_dump_names_code_as_of_each_sample() {
             "a frame pointer is an inference"
         );
     }
+}
+
+#[test]
+fn half_a_line_of_a_map_gives_no_name() {
+    let scratch = generated("halting");
+    scratch.shares("").expect(&[("first", 100.0)], 8.0);
+    scratch.ok(
+        "rm ready; trap 'touch stop' EXIT; HOLD=1 ./generated halting & until_true 'test -e ready'
+         sampler record --pid $! --max-samples 200; touch stop; wait $!; rm /tmp/perf-$!.map",
+    );
+    scratch
+        .shares("")
+        .expect(&[("[unnamed generated code]", 100.0)], 8.0);
 }
 
 #[test]

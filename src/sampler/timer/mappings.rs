@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::heads::Heads;
 use super::reorder::ReorderQueue;
 use crate::machine;
 use crate::records::{FileIdentity, Map, Record, Stamp};
@@ -20,6 +21,7 @@ pub struct Mappings {
     /// Both are sorted.
     code: Vec<Map>,
     used: Vec<Range<u64>>,
+    heads: Heads,
     /// The memories of markers that have been announced.
     markers: Vec<FileIdentity>,
     /// The process has had page faults since the list was read. Without one, no new code can have
@@ -92,7 +94,9 @@ impl Mappings {
                     map.start.0 + map.length
                 )
             };
-            !is_file || std::fs::read_link(link()).is_ok_and(|path| path == map.path.as_path())
+            let has_path =
+                || std::fs::read_link(link()).is_ok_and(|path| path == map.path.as_path());
+            !is_file || (has_path() && self.heads.is_current(tid, map))
         })
     }
 
@@ -108,7 +112,8 @@ impl Mappings {
     pub fn read(&mut self, thread: Stamp, queue: &mut ReorderQueue) -> bool {
         let began = machine::monotonic_now();
         self.code_size = code_size(thread.tid);
-        let found = proc::mappings(thread.tid);
+        let mut found = proc::mappings(thread.tid);
+        self.heads = Heads::find(thread.tid, &mut found);
         let now = machine::monotonic_now();
         (self.is_stale, self.last_reading) = (false, began..now);
         if found.used.is_empty() {
@@ -129,6 +134,8 @@ impl Mappings {
             }
         }
         let is_kept = |old: &Map| found.code.iter().any(|map| map.identity == old.identity);
+        // A program that deletes what it has loaded is likely to load more in its place.
+        self.is_changeable |= found.code.iter().any(|map| map.head.is_some());
         self.is_changeable |= self.code != found.code && !self.code.iter().all(is_kept);
         let of_markers = found.memfds.into_iter().filter(markers::is_memory);
         let mut memories: Vec<_> = of_markers.map(|map| map.identity).collect();

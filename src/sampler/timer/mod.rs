@@ -6,6 +6,7 @@
 
 mod alarm;
 mod discovery;
+mod heads;
 mod holders;
 mod mappings;
 mod meter;

@@ -109,6 +109,8 @@ pub fn tables(tables: disk::Tables, content: &mut Content) -> Option<()> {
         build_id,
         size,
         modified,
+        checksum: 0,
+        is_copy: false,
     };
     let process = |disk::Process { pid, name }| ProcessRow {
         serial: 0,
