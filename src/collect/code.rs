@@ -1,21 +1,37 @@
 //! Shows the unwinder one process's code, as it was at the time of one sample.
 
+use rustc_hash::FxHashMap;
+
 use super::generated::Generated;
+use super::generated_bytes::{GeneratedBytes, Reader};
 use super::loaded::SharedModule;
 use super::modules::Modules;
 use super::segment::Segment;
 use super::space::{AddressSpace, Backing};
 use crate::address::{FileOffset, RuntimeAddress};
 use crate::profile::{FrameId, Overhead, Placeholder};
-use crate::unwind::{Code, CodeAddress, Rule, Rules, Site};
+use crate::records::Stamp;
+use crate::unwind::{Code, CodeAddress, Lead, Rule, Rules, Site, Study};
 
 pub struct ProcessCode<'a> {
     pub space: &'a AddressSpace,
     pub generated: Option<&'a mut Generated>,
     pub modules: &'a mut Modules,
     pub segment: &'a mut Segment,
-    pub time: u64,
+    pub stamp: Stamp,
     pub recent: &'a mut RecentCallers,
+    pub studies: &'a mut Studies,
+    pub bytes: &'a GeneratedBytes,
+}
+
+/// These last for one segment, as frames do.
+#[derive(Default)]
+pub struct Studies(FxHashMap<StudyKey, Option<Study>>);
+
+#[derive(PartialEq, Eq, Hash)]
+struct StudyKey {
+    frame: FrameId,
+    is_caller: bool,
 }
 
 /// The return addresses met lately, by their runtime address. It spares most frames the search for
@@ -85,7 +101,7 @@ impl ProcessCode<'_> {
             )),
             Backing::Generated => Some(self.generated.as_mut()?.site(
                 address,
-                self.time,
+                self.stamp.time,
                 rules,
                 self.segment,
             )),
@@ -133,6 +149,47 @@ impl Code for ProcessCode<'_> {
     fn is_reentered(&mut self, entry: RuntimeAddress) -> bool {
         self.module_at(entry)
             .is_some_and(|(module, offset)| module.borrow_mut().is_reentered(offset))
+    }
+
+    fn study(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Study> {
+        let (inside, is_caller) = address.inside();
+        let (module, offset) = self.module_at(inside)?;
+        let module = module.clone();
+        let Site { frame, rule, .. } = self.site(address, rules)?;
+        let key = StudyKey { frame, is_caller };
+        if rule == Rule::NotAReturnAddress {
+            return None;
+        }
+        *self.studies.0.entry(key).or_insert_with(|| {
+            let module = module.borrow();
+            let image = &module.binary()?.image;
+            Some(rules.study(image, image.link_address(offset)?, is_caller, rule))
+        })
+    }
+
+    fn is_generated(&self, address: CodeAddress) -> bool {
+        let mapping = self.space.find(address.inside().0);
+        mapping.is_some_and(|mapping| matches!(mapping.backing, Backing::Generated))
+    }
+
+    fn lead(&mut self, address: CodeAddress, rules: &mut Rules) -> Option<Lead> {
+        let reader = Reader {
+            bytes: self.bytes,
+            space: self.space,
+            stamp: self.stamp,
+        };
+        let lead = self
+            .modules
+            .is_live()
+            .then(|| reader.lead(address, rules))??;
+        // A page of traces has nothing else, and the way out of one can be long.
+        if let Lead::Leaves(target) = lead
+            && (self.study(CodeAddress::Interrupted(target), rules))
+                .is_some_and(|study| study.is_interpreter)
+        {
+            reader.share(address, lead);
+        }
+        Some(lead)
     }
 
     fn gap(&mut self) -> Option<FrameId> {

@@ -9,6 +9,7 @@ mod context;
 mod copy;
 mod finder;
 mod generated;
+mod generated_bytes;
 mod import;
 mod loaded;
 mod locate;

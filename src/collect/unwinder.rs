@@ -1,6 +1,7 @@
 //! Turns a sample's registers and stack bytes into the id of a stack.
 
-use super::code::{ProcessCode, RecentCallers};
+use super::code::{ProcessCode, RecentCallers, Studies};
+use super::generated_bytes::GeneratedBytes;
 use super::modules::Modules;
 use super::process::Process;
 use super::segment::Segment;
@@ -24,22 +25,31 @@ pub struct Scope<'a> {
 }
 
 impl Scope<'_> {
-    fn code<'a>(&'a mut self, time: u64, recent: &'a mut RecentCallers) -> ProcessCode<'a> {
+    fn code<'a>(&'a mut self, stamp: Stamp, caches: &'a mut Caches) -> ProcessCode<'a> {
         ProcessCode {
             space: &self.process.space,
             generated: self.process.generated.as_deref_mut(),
             modules: self.modules,
             segment: self.segment,
-            time,
-            recent,
+            stamp,
+            recent: &mut caches.recent,
+            studies: &mut caches.studies,
+            bytes: &caches.bytes,
         }
     }
 }
 
 #[derive(Default)]
+struct Caches {
+    recent: RecentCallers,
+    studies: Studies,
+    bytes: GeneratedBytes,
+}
+
+#[derive(Default)]
 pub struct Unwinder {
     walker: Walker,
-    recent: RecentCallers,
+    caches: Caches,
     /// Outermost first.
     kernel_frames: Vec<FrameId>,
     live_stack: Vec<u8>,
@@ -60,9 +70,9 @@ impl Unwinder {
         }
         let (is_live, mode) = (scope.modules.is_live(), scope.settings.run.stacks);
         let unknown;
-        let mut walk =
-            self.walker
-                .walk(sample, mode, &mut scope.code(stamp.time, &mut self.recent));
+        let mut walk = self
+            .walker
+            .walk(sample, mode, &mut scope.code(stamp, &mut self.caches));
         if !walk.steps.is_empty() {
             scope.process.is_starting = false;
         } else if let Some(ending) = kernel_only(sample, walk.ending, scope.process, is_live) {
@@ -114,7 +124,7 @@ impl Unwinder {
         let live = start.and_then(|start| read_memory(stamp.tid, start, LIVE_STACK, buffer).ok());
         let look = self.walker.resume(
             live.unwrap_or_default(),
-            &mut scope.code(stamp.time, &mut self.recent),
+            &mut scope.code(stamp, &mut self.caches),
         );
         let (_, thread) = scope.process.thread(stamp.tid, scope.segment);
         thread.stacks.note_look(look, machine::monotonic_now());
@@ -129,13 +139,14 @@ impl Unwinder {
     ) -> usize {
         let mode = scope.settings.run.stacks;
         self.walker
-            .walk(sample, mode, &mut scope.code(stamp.time, &mut self.recent))
+            .walk(sample, mode, &mut scope.code(stamp, &mut self.caches))
             .steps
             .len()
     }
 
     pub fn forget_ids(&mut self) {
-        self.recent = RecentCallers::default();
+        self.caches.recent = RecentCallers::default();
+        self.caches.studies = Studies::default();
     }
 }
 

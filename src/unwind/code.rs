@@ -2,6 +2,7 @@
 
 use super::row::Rule;
 use super::rules::Rules;
+use super::study::{Lead, Study};
 use crate::address::RuntimeAddress;
 use crate::profile::FrameId;
 
@@ -55,6 +56,21 @@ pub trait Code {
     /// it calls itself, or it is a stub that the function behind it calls too.
     fn is_reentered(&mut self, _entry: RuntimeAddress) -> bool {
         false
+    }
+
+    /// `None` outside the files that could be read.
+    fn study(&mut self, _address: CodeAddress, _rules: &mut Rules) -> Option<Study> {
+        None
+    }
+
+    /// Whether the process put the code there itself.
+    fn is_generated(&self, _address: CodeAddress) -> bool {
+        false
+    }
+
+    /// Where the instructions of generated code lead, if they can be read and followed.
+    fn lead(&mut self, _address: CodeAddress, _rules: &mut Rules) -> Option<Lead> {
+        None
     }
 
     /// The bits that a user address can have. The others may hold a signature.

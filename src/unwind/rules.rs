@@ -6,19 +6,19 @@ use gimli::UnwindContext;
 use rustc_hash::FxHashMap;
 
 use super::row::{Cfa, Row, RowId, Rule, Source};
-use super::scan::{self, Listing};
-use super::{builtin, cfi};
+use super::symbolic::Listing;
+use super::{builtin, cfi, entries, interpreter, roots, scan};
 use crate::address::LinkAddress;
 use crate::arch::Arch;
 use crate::elf::Image;
-use crate::elf::instructions::{self, Flow};
+use crate::elf::instructions;
 
 /// Holds the distinct rows that rules refer to: a few thousand, even for a large program.
 #[derive(Default)]
 pub struct Rules {
     rows: Vec<Row>,
     ids: FxHashMap<Row, RowId>,
-    context: UnwindContext<usize>,
+    pub(super) context: UnwindContext<usize>,
 }
 
 /// The rows of one image's tables that have been read, by their first address. One row covers most
@@ -32,6 +32,7 @@ struct TableRow {
     function: LinkAddress,
     rule: Rule,
     is_signal_frame: bool,
+    is_interpreter: bool,
 }
 
 impl Rules {
@@ -80,12 +81,14 @@ impl Rules {
                 .unwind_entry(address)
                 .or_else(|| debug_file()?.unwind_entry(address))?;
             let (row, range) = cfi::row(arch, &entry, address, &mut self.context)?;
+            let is_interpreter = interpreter::frame_size(arch, &row, &range, &entry).is_some();
             let (is_signal_frame, rule) = (row.is_signal_frame, self.intern(arch, row));
             let row = TableRow {
                 end: range.end,
                 function: entry.range().start,
                 rule,
                 is_signal_frame,
+                is_interpreter,
             };
             known.0.insert(range.start, row);
             Some(row)
@@ -117,30 +120,38 @@ impl Rules {
                 (Rule::NotAReturnAddress, address)
             };
         }
-        if let Some(row) = row {
-            return (row.rule, row.function);
+        let symbol = || image.symbol(address).filter(|symbol| symbol.is_sized);
+        // The table in musl's debug file doesn't know that the child has no caller.
+        if let Some(clone) = roots::clone_before(arch, image, address)
+            && clone.child.contains(&address)
+        {
+            let function = row
+                .map(|row| row.function)
+                .or_else(|| Some(symbol()?.range.start));
+            return (Rule::Root, function.unwrap_or(clone.child.start));
         }
-        if is_start_up_code(arch, image, address) {
+        if let Some(row) = row {
+            let own = match row.rule {
+                Rule::Simple(simple) if row.is_interpreter && !is_caller => {
+                    interpreter::own_row(arch, image, pc, self.row(simple.row))
+                }
+                _ => None,
+            };
+            let rule = own.map_or(row.rule, |own| self.intern(arch, own));
+            return (rule, row.function);
+        }
+        if roots::is_start_up_code(arch, image, image.entry_point(), address) {
             return (Rule::Root, image.entry_point());
         }
-        let symbol = image.symbol(address).filter(|symbol| symbol.is_sized);
-        // A caller's stack is aligned at its call. A scan that disagrees has run past a call that
-        // never returns.
-        let is_aligned = |row: &Row| match row.cfa {
-            Cfa::Register(base, offset) if is_caller && base == arch.sp() && arch != Arch::X86 => {
-                offset > 0 && offset % 16 == 0
-            }
-            _ => true,
-        };
+        let symbol = symbol();
         let falls_out = is_caller
             && (image.is_entry(pc) || symbol.as_ref().is_some_and(|symbol| symbol.range.end <= pc));
-        let row = scan::to_return(arch, image, pc)
-            .filter(|row| !falls_out && is_aligned(row))
-            .or_else(|| {
-                let whole = symbol
-                    .as_ref()
-                    .filter(|symbol| !symbol.name.ends_with(b".cold"))?;
-                scan::from_entry(arch, image, whole.range.start, address)
+        let row = scan::to_return(arch, image, pc, is_caller)
+            .filter(|_| !falls_out)
+            .or_else(|| match &symbol {
+                Some(part) if part.name.ends_with(b".cold") => None,
+                Some(whole) => scan::from_entry(arch, image, whole.range.start, address),
+                None => Some(entries::nearest(arch, image, address)?.row),
             });
         (
             row.map_or(Rule::Guess, |row| self.intern(arch, row)),
@@ -150,13 +161,10 @@ impl Rules {
 
     /// Works out the size of the frame at `address` from its function's prologue.
     pub fn derive_from_sp(&mut self, image: &Image, address: LinkAddress) -> Option<Rule> {
-        let entry = image
-            .unwind_entry(address)
-            .map(|entry| entry.range())
-            .or_else(|| Some(image.symbol(address)?.range))?
-            .start;
-        let row = scan::from_entry_by_sp(image.arch()?, image, entry, address)?;
-        Some(self.intern(image.arch()?, row))
+        let arch = image.arch()?;
+        let entry = entries::of(arch, image, address)?;
+        let row = scan::from_entry_by_sp(arch, image, entry, address)?;
+        Some(self.intern(arch, row))
     }
 
     /// The rule at `offset` in code of `size` bytes that a runtime generated and named.
@@ -205,47 +213,5 @@ impl Rules {
 
     pub(super) fn row(&self, id: RowId) -> &Row {
         &self.rows[id.0 as usize]
-    }
-}
-
-/// The loader's `_start` has no table, and neither has musl's. It is the straight run of code at
-/// the entry point.
-fn is_start_up_code(arch: Arch, image: &Image, address: LinkAddress) -> bool {
-    let entry = image.entry_point();
-    let Some(code) = image
-        .bytes_at(entry)
-        .filter(|_| entry.0 != 0 && address.0.wrapping_sub(entry.0) < 256)
-    else {
-        return false;
-    };
-    let mut before = instructions::decode_all(arch, code, entry)
-        .take_while(|(instruction, _)| instruction.next() <= address);
-    before.all(|(instruction, _)| {
-        !matches!(instruction.flow, Flow::Jump(_) | Flow::Return | Flow::Trap)
-    })
-}
-
-impl Listing for Image {
-    fn bytes_at(&self, address: LinkAddress) -> Option<&[u8]> {
-        Image::bytes_at(self, address)
-    }
-
-    fn is_entry(&self, address: LinkAddress) -> bool {
-        self.symbol(address)
-            .is_some_and(|symbol| symbol.is_sized && symbol.range.start == address)
-            || self
-                .unwind_entry(address)
-                .is_some_and(|entry| entry.range().start == address)
-    }
-
-    fn is_stub(&self, address: LinkAddress) -> bool {
-        self.stub(address).is_some()
-    }
-
-    fn is_lazy_binding(&self, address: LinkAddress) -> bool {
-        self.has_section(".dynamic")
-            && self
-                .stub(address)
-                .is_some_and(|(start, target)| target.is_none() && address.0 - start.0 < 32)
     }
 }

@@ -1,195 +1,129 @@
 //! Derives a row from the machine code itself, where no table describes it.
 //!
-//! The code is run symbolically, with each register's value expressed in terms of the registers at
-//! the start. A run from the address to a return shows where the return address is; so does one
-//! from the function's entry to the address. Paths with the fewest calls are tried first, because
-//! the code after a call that never returns belongs to something else.
-
-use std::collections::VecDeque;
-
-use rustc_hash::FxHashSet;
+//! A run from the address to a return shows where the return address is; so does one from the
+//! function's entry to the address.
 
 use super::row::{Cfa, Row, Source};
+use super::symbolic::{Call, Listing, Place, State, Value, call_target, pushed, search};
 use crate::address::LinkAddress;
-use crate::arch::{Arch, REGISTERS, Register};
-use crate::elf::instructions::{self, Flow, Instruction, Move};
+use crate::arch::{Arch, Register};
+use crate::elf::instructions::{Flow, Instruction};
 
-/// How many instructions one search may look at.
-const BUDGET: usize = 8192;
-
-/// What a scan needs to know of the code.
-pub trait Listing {
-    fn bytes_at(&self, address: LinkAddress) -> Option<&[u8]>;
-    /// Whether a function is known to start here.
-    fn is_entry(&self, address: LinkAddress) -> bool;
-    /// Whether this is in the PLT.
-    fn is_stub(&self, address: LinkAddress) -> bool;
-    /// Whether this is the PLT's code for lazy binding, which hands the loader two words above the
-    /// return address.
-    fn is_lazy_binding(&self, address: LinkAddress) -> bool;
-}
-
-/// A register's value at the start, plus an offset.
-type Place = (Register, i64);
-
-#[derive(Clone, Copy, PartialEq)]
-enum Value {
-    Unknown,
-    At(Place),
-    /// What memory held at that place at the start.
-    Loaded(Place),
-}
-
-#[derive(Clone)]
-struct State {
-    registers: [Value; REGISTERS],
-    stores: Vec<(Place, Value)>,
-}
-
-impl State {
-    fn place(&self, base: Register, offset: i64) -> Option<Place> {
-        match self.registers[usize::from(base)] {
-            Value::At((register, start)) => Some((register, start.wrapping_add(offset))),
-            Value::Unknown | Value::Loaded(_) => None,
-        }
-    }
-
-    fn load(&self, place: Place) -> Value {
-        self.stores
-            .iter()
-            .rfind(|(stored, _)| *stored == place)
-            .map_or(Value::Loaded(place), |&(_, value)| value)
-    }
-
-    fn apply(&mut self, change: Move) {
-        let (register, value) = match change {
-            Move::Set {
-                to,
-                from,
-                offset: 0,
-            } => (to, self.registers[usize::from(from)]),
-            Move::Set { to, from, offset } => (
-                to,
-                self.place(from, offset).map_or(Value::Unknown, Value::At),
-            ),
-            Move::Load { to, base, offset } => (
-                to,
-                self.place(base, offset)
-                    .map_or(Value::Unknown, |at| self.load(at)),
-            ),
-            Move::Clobber(register) => (register, Value::Unknown),
-            Move::Store { from, base, offset } => {
-                let value = self.registers[usize::from(from)];
-                return self
-                    .stores
-                    .extend(self.place(base, offset).map(|place| (place, value)));
-            }
-        };
-        self.registers[usize::from(register)] = value;
+/// Whether it returns, or hands over to another function through the GOT.
+pub fn leaves_function(arch: Arch, code: &impl Listing, instruction: &Instruction) -> bool {
+    match instruction.flow {
+        Flow::Return => true,
+        // Outside the PLT, a jump through a register on aarch64 may be a switch.
+        Flow::Jump(None) if arch == Arch::Aarch64 => code.is_stub(instruction.address),
+        Flow::Jump(None) => instruction.reference.is_some(),
+        _ => false,
     }
 }
 
-/// Calls `arrived` before each instruction that can be reached from `start`, until it gives a row.
-fn search(
+/// The calls on a path from `entry` that returns with the stack pointer where it was, if one does.
+pub fn calls_until_return(
     arch: Arch,
     code: &impl Listing,
-    start: LinkAddress,
-    mut arrived: impl FnMut(&Instruction, &State) -> Option<Row>,
+    entry: LinkAddress,
+) -> Option<Vec<Call>> {
+    search(arch, code, entry, |instruction, state| {
+        let is_back = state.on_stack(arch, arch.sp()) == Some(0)
+            && arch
+                .link()
+                .is_none_or(|link| state.value(link) == Value::original(link));
+        (instruction.flow == Flow::Return && is_back).then(|| state.calls.clone())
+    })
+}
+
+/// Whether `call` can return through functions that its compiler saw, at most `depth` deep.
+fn is_local(arch: Arch, code: &impl Listing, call: &Call, depth: u8) -> bool {
+    let target = call.target.filter(|_| depth > 0);
+    let inner = target.and_then(|target| calls_until_return(arch, code, target));
+    inner.is_some_and(|inner| {
+        inner.len() <= 4 && (inner.iter()).all(|call| is_local(arch, code, call, depth - 1))
+    })
+}
+
+/// Runs from `address`, which is a return address for a caller, until its function is left.
+pub fn to_return(
+    arch: Arch,
+    code: &impl Listing,
+    address: LinkAddress,
+    is_caller: bool,
 ) -> Option<Row> {
-    let registers = std::array::from_fn(|register| Value::At((register as Register, 0)));
-    let mut paths = VecDeque::from([(
-        start,
-        State {
-            registers,
-            stores: Vec::new(),
-        },
-    )]);
-    let mut seen = FxHashSet::default();
-    while let Some((address, mut state)) = paths.pop_front().filter(|_| seen.len() < BUDGET) {
-        let Some(bytes) = code.bytes_at(address).filter(|_| seen.insert(address)) else {
-            continue;
-        };
-        let Some(instruction) = instructions::decode(arch, bytes, address) else {
-            continue;
-        };
-        if let Some(row) = arrived(&instruction, &state) {
-            return Some(row);
-        }
-        instructions::moves(arch, bytes)
-            .into_iter()
-            .for_each(|change| state.apply(change));
-        let next = instruction.next();
-        match instruction.flow {
-            Flow::Next => paths.push_front((next, state)),
-            Flow::Jump(Some(target)) => paths.push_front((target, state)),
-            Flow::Branch(target) => {
-                paths.push_front((target, state.clone()));
-                paths.push_front((next, state));
-            }
-            Flow::Padding | Flow::Call(_) if code.is_entry(next) => {}
-            Flow::Padding => paths.push_front((next, state)),
-            Flow::Call(_) => {
-                let lost = (0..REGISTERS as Register)
-                    .filter(|r| *r != arch.sp() && !arch.callee_saved().contains(r));
-                lost.for_each(|register| state.apply(Move::Clobber(register)));
-                paths.push_back((next, state));
-            }
-            Flow::Jump(None) | Flow::Return | Flow::Trap => {}
-        }
-    }
-    None
-}
-
-/// The bytes that a call pushes.
-fn pushed(arch: Arch) -> i64 {
-    if arch.link().is_some() {
-        0
-    } else {
-        arch.word().into()
-    }
-}
-
-/// Runs from `address` until the function returns, or hands over to another through the GOT.
-pub fn to_return(arch: Arch, code: &impl Listing, address: LinkAddress) -> Option<Row> {
     search(arch, code, address, |instruction, state| {
-        let is_tail_call = instruction.flow == Flow::Jump(None)
-            && (instruction.reference.is_some() || arch == Arch::Aarch64);
-        if instruction.flow != Flow::Return && !is_tail_call {
+        if !leaves_function(arch, code, instruction) {
             return None;
         }
-        let extra = if code.is_lazy_binding(instruction.address) {
-            2 * i64::from(arch.word())
-        } else {
-            0
-        };
-        let (base, top) = state.place(arch.sp(), extra)?;
-        let cfa = top.wrapping_add(pushed(arch));
-        let source = |value| match value {
-            Value::At((register, 0)) => Source::Register(register),
-            Value::Loaded((from, offset)) if from == base => {
-                Source::Saved(offset.wrapping_sub(cfa))
-            }
-            _ => Source::Undefined,
-        };
-        let return_address = source(arch.link().map_or_else(
-            || state.load((base, top)),
-            |link| state.registers[usize::from(link)],
-        ));
-        let saved = arch
-            .callee_saved()
-            .iter()
-            .map(|&register| (register, source(state.registers[usize::from(register)])));
-        let saved = saved
-            .filter(|(register, source)| *source != Source::Register(*register))
-            .collect();
-        // Outside the PLT, a jump through a register on aarch64 may be a switch.
-        let is_plausible = return_address != Source::Undefined
-            && (base != arch.sp() || top >= 0)
-            && (instruction.flow == Flow::Return
-                || arch != Arch::Aarch64
-                || code.is_stub(instruction.address));
-        is_plausible.then(|| Row::new(arch, Cfa::Register(base, cfa), return_address, saved))
+        row_at_exit(arch, code, instruction, state)
+            .filter(|row| fits_calls(arch, code, row, is_caller.then_some(address), state))
     })
+}
+
+/// The row for the start of a run that has come to the instruction that leaves the function.
+pub fn row_at_exit(
+    arch: Arch,
+    code: &impl Listing,
+    exit: &Instruction,
+    state: &State,
+) -> Option<Row> {
+    let extra = if code.is_lazy_binding(exit.address) {
+        2 * i64::from(arch.word())
+    } else {
+        0
+    };
+    let top = state.place(arch.sp(), extra)?;
+    let cfa = top.offset.wrapping_add(pushed(arch));
+    let source = |value| match value {
+        Value::At(Place { base, offset: 0 }) => Source::Register(base),
+        Value::Loaded(slot) if slot.base == top.base => {
+            Source::Saved(slot.offset.wrapping_sub(cfa))
+        }
+        _ => Source::Undefined,
+    };
+    let return_address = source(
+        arch.link()
+            .map_or_else(|| state.load(top), |link| state.value(link)),
+    );
+    let saved = arch
+        .callee_saved()
+        .iter()
+        .map(|&register| (register, source(state.value(register))))
+        .filter(|(register, source)| *source != Source::Register(*register))
+        .collect();
+    let is_plausible =
+        return_address != Source::Undefined && (top.base != arch.sp() || top.offset >= 0);
+    is_plausible.then(|| Row::new(arch, Cfa::Register(top.base, cfa), return_address, saved))
+}
+
+/// Whether the frame is aligned at each call of the run, and at the one before `return_address`. A
+/// run that isn't has gone past a call that never returns, into the next function. Only for a
+/// callee that it knows does gcc spare the alignment.
+pub fn fits_calls(
+    arch: Arch,
+    code: &impl Listing,
+    row: &Row,
+    return_address: Option<LinkAddress>,
+    state: &State,
+) -> bool {
+    let Cfa::Register(base, cfa) = row.cfa else {
+        return true;
+    };
+    let first = return_address.map(|address| Call {
+        sp: Some(Place {
+            base: arch.sp(),
+            offset: 0,
+        }),
+        target: call_target(arch, code, address),
+    });
+    let fits = |call: &Call| {
+        let Some(sp) = call.sp.filter(|sp| sp.base == base) else {
+            return true;
+        };
+        let size = cfa.wrapping_sub(sp.offset);
+        size > 0 && (size % 16 == 0 || is_local(arch, code, call, 3))
+    };
+    arch == Arch::X86 || first.iter().chain(&state.calls).all(fits)
 }
 
 /// Runs from the `entry` of its function to `address`.
@@ -225,8 +159,7 @@ pub fn from_entry_by_sp(
     if is_reached { exact } else { at_first_call() }
 }
 
-/// `bases` are the registers that the row may start from, best first.
-fn run_until(
+pub fn run_until(
     arch: Arch,
     code: &impl Listing,
     entry: LinkAddress,
@@ -234,75 +167,49 @@ fn run_until(
     mut is_goal: impl FnMut(&Instruction) -> bool,
 ) -> Option<Row> {
     search(arch, code, entry, |instruction, state| {
-        if !is_goal(instruction) {
-            return None;
-        }
-        let (sp, cfa) = (arch.sp(), pushed(arch));
-        let (base, offset) = bases
-            .iter()
-            .find_map(|&base| Some((base, state.place(base, 0).filter(|at| at.0 == sp)?.1)))?;
-        let source = |register: Register| {
-            let original = Value::At((register, 0));
-            match state
-                .stores
-                .iter()
-                .find(|&&((from, _), value)| from == sp && value == original)
-            {
-                _ if state.registers[usize::from(register)] == original => {
-                    Source::Register(register)
-                }
-                Some(&((_, offset), _)) => Source::Saved(offset.wrapping_sub(cfa)),
-                None => Source::Undefined,
-            }
-        };
-        let return_address = Some(arch.link().map_or(Source::Saved(-cfa), source))
-            .filter(|found| *found != Source::Undefined)?;
-        let saved = arch
-            .callee_saved()
-            .iter()
-            .map(|&register| (register, source(register)));
-        let saved = saved
-            .filter(|(register, source)| *source != Source::Register(*register))
-            .collect();
-        Some(Row::new(
-            arch,
-            Cfa::Register(base, cfa.wrapping_sub(offset)),
-            return_address,
-            saved,
-        ))
+        is_goal(instruction).then(|| row_after_entry(arch, bases, state))?
     })
+}
+
+/// The row for the end of a run from a function's entry. `bases` are the registers that it may
+/// start from, best first.
+pub fn row_after_entry(arch: Arch, bases: &[Register], state: &State) -> Option<Row> {
+    let cfa = pushed(arch);
+    let (base, offset) = bases
+        .iter()
+        .find_map(|&base| Some((base, state.on_stack(arch, base)?)))?;
+    let source = |register: Register| match state.slot_of(arch, register) {
+        _ if state.value(register) == Value::original(register) => Source::Register(register),
+        Some(slot) => Source::Saved(slot.wrapping_sub(cfa)),
+        None => Source::Undefined,
+    };
+    let return_address = Some(arch.link().map_or(Source::Saved(-cfa), source))
+        .filter(|found| *found != Source::Undefined)?;
+    let saved = arch
+        .callee_saved()
+        .iter()
+        .map(|&register| (register, source(register)))
+        .filter(|(register, source)| *source != Source::Register(*register))
+        .collect();
+    Some(Row::new(
+        arch,
+        Cfa::Register(base, cfa.wrapping_sub(offset)),
+        return_address,
+        saved,
+    ))
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::symbolic::Bytes;
     use super::*;
-
-    struct Bytes(Vec<u8>);
-
-    impl Listing for Bytes {
-        fn bytes_at(&self, address: LinkAddress) -> Option<&[u8]> {
-            self.0.get(address.0 as usize..)
-        }
-
-        fn is_entry(&self, address: LinkAddress) -> bool {
-            address.0 == 0
-        }
-
-        fn is_stub(&self, _: LinkAddress) -> bool {
-            false
-        }
-
-        fn is_lazy_binding(&self, _: LinkAddress) -> bool {
-            false
-        }
-    }
 
     type Parts = (Cfa, Source, Vec<(Register, Source)>);
 
     fn both_ways(arch: Arch, code: &Bytes, address: u64) -> [Option<Parts>; 2] {
         let address = LinkAddress(address);
         [
-            to_return(arch, code, address),
+            to_return(arch, code, address, false),
             from_entry(arch, code, LinkAddress(0), address),
         ]
         .map(|row| row.map(|row| (row.cfa, row.return_address, row.registers)))
@@ -352,6 +259,25 @@ mod tests {
     }
 
     #[test]
+    fn a_run_past_a_call_that_never_returns_gives_no_row() {
+        let code = |callee: [u8; 2]| {
+            let caller = [
+                0x90, //                         0: nop
+                0xe8, 0x01, 0x00, 0x00, 0x00, // 1: call 7
+                0xc3, //                         6: ret
+            ];
+            Bytes([&caller[..], &callee].concat())
+        };
+        let (returning, spinning) = (code([0x90, 0xc3]), code([0xeb, 0xfe]));
+        for (address, is_caller) in [(0, false), (6, true)] {
+            let cfa =
+                |code| Some(to_return(Arch::X86_64, code, LinkAddress(address), is_caller)?.cfa);
+            assert_eq!(cfa(&returning), Some(Cfa::Register(7, 8)));
+            assert_eq!(cfa(&spinning), None);
+        }
+    }
+
+    #[test]
     fn an_aarch64_frame() {
         let words: [u32; 5] = [
             0xa9be_7bfd, //  0: stp x29, x30, [sp, #-32]!
@@ -360,7 +286,7 @@ mod tests {
             0xa8c2_7bfd, // 12: ldp x29, x30, [sp], #32
             0xd65f_03c0, // 16: ret
         ];
-        let code = Bytes(words.iter().flat_map(|word| word.to_le_bytes()).collect());
+        let code = Bytes::of_words(&words);
         let from = |base| {
             Some((
                 Cfa::Register(base, 32),

@@ -14,7 +14,7 @@ const LONGEST_SKID: u64 = 96;
 /// How many calls it may have made.
 const DEEPEST_SKID: usize = 4;
 
-fn calls(
+pub fn calls(
     return_address: RuntimeAddress,
     function: u32,
     code: &mut impl Code,

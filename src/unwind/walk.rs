@@ -1,17 +1,17 @@
 //! Walks one sample's user stack.
 //!
-//! The usual step reads two words and tracks only the stack and frame pointers. It leaves a note of
-//! its row, so that the other registers can be brought up to date in the rare case that a later
-//! step needs them.
+//! The first walk takes each frame's rule at its word. Only if that ends badly does a second one
+//! check every step, and look for a way round those that fail.
 
 use super::code::{Code, CodeAddress, Step};
-use super::evaluate::{Assumption, Frame, Missing};
+use super::detour::{self, Detours};
+use super::endings::{self, Finding, LastFrame};
+use super::evaluate::Missing;
 use super::machine::{Memory, Registers};
-use super::row::{RowId, Rule, Simple, Source};
-use super::rules::Rules;
+use super::row::Rule;
+use super::step::{Position, Stepper};
 use super::{chain, skid};
 use crate::address::RuntimeAddress;
-use crate::arch::Arch;
 use crate::profile::{Cut, Ending, StackMode};
 use crate::records::{Sample, Words};
 
@@ -41,37 +41,19 @@ pub struct LateStep {
 
 #[derive(Default)]
 pub struct Walker {
-    rules: Rules,
+    stepper: Stepper,
     steps: Vec<Step>,
-    /// The simple steps that the full registers don't reflect yet, each with its CFA.
-    unapplied: Vec<(RowId, u64)>,
+    /// A step of the last walk failed or was contradicted, where a detour may get further.
+    is_doubted: bool,
     /// The outermost frame of the last walk, if that ran out of stack bytes.
     truncated: Option<Position<'static>>,
     /// Where the last walk's first steps led: two of them, or all for a walk that was resumed.
     returns: Vec<Option<RuntimeAddress>>,
 }
 
-/// Where a walk stands.
-#[derive(Clone, Copy)]
-struct Position<'a> {
-    arch: Arch,
-    memory: Memory<'a>,
-    address: CodeAddress,
-    sp: u64,
-    /// 0 is unknown.
-    fp: u64,
-    registers: Registers,
-    /// A guessed step on aarch64 finds the caller's frame pointer, but not its stack pointer.
-    sp_is_rough: bool,
-}
-
 impl Walker {
     pub fn walk(&mut self, sample: &Sample<'_>, mode: StackMode, code: &mut impl Code) -> Walk<'_> {
-        self.steps.clear();
-        self.unapplied.clear();
-        self.truncated = None;
-        self.returns.clear();
-        self.returns.resize(2, None);
+        self.start(2);
         let arch = sample.arch;
         // Each step's read depends on the last. Touching the lines first lets their cache misses
         // overlap.
@@ -104,21 +86,27 @@ impl Walker {
                     registers,
                     sp_is_rough: false,
                 };
-                let ending = self.run(start, sample, mode, code);
+                let ending = self.run(start, sample, mode, None, code);
                 match (sample.is_precise && !sample.in_kernel, mode) {
-                    (false, _) => ending,
+                    (false, _) => self.reconsider(ending, &start, sample, mode, code),
                     (true, StackMode::Dwarf) => {
                         let returns = [self.returns[0], self.returns[1]];
-                        skid::judge(&mut self.steps, returns, ending, code, &mut self.rules)
+                        skid::judge(
+                            &mut self.steps,
+                            returns,
+                            ending,
+                            code,
+                            &mut self.stepper.rules,
+                        )
                     }
                     // The chain is all of one moment, which the registers aren't.
                     (true, _) => {
                         self.steps.clear();
-                        chain::walk(sample, &mut self.rules, code, &mut self.steps)
+                        chain::walk(sample, &mut self.stepper.rules, code, &mut self.steps)
                     }
                 }
             }
-            _ => chain::walk(sample, &mut self.rules, code, &mut self.steps),
+            _ => chain::walk(sample, &mut self.stepper.rules, code, &mut self.steps),
         };
         Walk {
             steps: &self.steps,
@@ -137,9 +125,7 @@ impl Walker {
         let Some(at) = self.truncated.take() else {
             return Vec::new();
         };
-        self.steps.clear();
-        self.returns.clear();
-        self.returns.resize(MOST_FRAMES.min(stack.len() / 8), None);
+        self.start(MOST_FRAMES.min(stack.len() / 8));
         let at = Position {
             memory: Memory {
                 start: at.sp,
@@ -148,12 +134,13 @@ impl Walker {
             },
             ..at
         };
-        if let Ending::Cut(_) = self.run(at, &Sample::default(), StackMode::Dwarf, code) {
+        if let Ending::Cut(_) = self.run(at, &Sample::default(), StackMode::Dwarf, None, code) {
             return Vec::new();
         }
         let late = |(index, &step): (usize, &Step)| {
-            let calls_another =
-                |address| skid::calls_another(address, step.function, code, &mut self.rules);
+            let calls_another = |address| {
+                skid::calls_another(address, step.function, code, &mut self.stepper.rules)
+            };
             LateStep {
                 step,
                 is_called_as_another: self
@@ -167,21 +154,59 @@ impl Walker {
         self.steps.iter().enumerate().map(late).collect()
     }
 
+    /// `returns` is how many return addresses to keep.
+    fn start(&mut self, returns: usize) {
+        self.steps.clear();
+        self.stepper.start();
+        (self.truncated, self.is_doubted) = (None, false);
+        self.returns.clear();
+        self.returns.resize(returns, None);
+    }
+
+    #[inline]
+    fn reconsider(
+        &mut self,
+        ending: Ending,
+        start: &Position<'_>,
+        sample: &Sample<'_>,
+        mode: StackMode,
+        code: &mut impl Code,
+    ) -> Ending {
+        if matches!(ending, Ending::Cut(_))
+            && (1..=2).contains(&self.steps.len())
+            && endings::is_new_thread(start, code, &mut self.stepper.rules)
+        {
+            self.steps.truncate(1);
+            (self.steps[0].cfa, self.truncated) = (0, None);
+            return Ending::Complete;
+        }
+        if !self.is_doubted || mode != StackMode::Dwarf {
+            return ending;
+        }
+        self.start(2);
+        self.run(*start, sample, mode, Some(Detours::default()), code)
+    }
+
     fn run(
         &mut self,
         mut at: Position<'_>,
         sample: &Sample<'_>,
         mode: StackMode,
+        mut detours: Option<Detours>,
         code: &mut impl Code,
     ) -> Ending {
         let (first_fp, mask) = (at.fp, code.address_mask());
         let mut ending = Ending::Complete;
+        let mut last = LastFrame {
+            address: at.address,
+            sp: at.sp,
+            is_guessed: false,
+        };
         while self.steps.len() < MOST_FRAMES {
-            let site = match code.site(at.address, &mut self.rules) {
+            let site = match code.site(at.address, &mut self.stepper.rules) {
                 Some(site) if site.rule != Rule::NotAReturnAddress => site,
                 _ if self.steps.is_empty() => return Ending::Cut(Cut::UnknownCode),
-                _ if ending == Ending::Inferred => return Ending::Cut(Cut::NoUnwindTable),
-                _ => return Ending::Cut(Cut::BadReturnAddress),
+                _ => return self.end_at_bad_address(last, &at, ending, code),
             };
             let mut step = Step {
                 frame: site.frame,
@@ -190,30 +215,52 @@ impl Walker {
             };
             let rule = match site.rule {
                 Rule::Simple(simple) if simple.from_fp && at.fp == 0 => code
-                    .rule_from_sp(at.address, &mut self.rules)
+                    .rule_from_sp(at.address, &mut self.stepper.rules)
                     .unwrap_or(site.rule),
                 rule => rule,
             };
-            let outcome = match rule {
-                Rule::Simple(simple) if mode == StackMode::FramePointers && simple.is_framed => {
+            let follows_guess = last.is_guessed;
+            last = LastFrame {
+                address: at.address,
+                sp: at.sp,
+                is_guessed: false,
+            };
+            let stepper = &mut self.stepper;
+            let detour = detours
+                .as_mut()
+                .and_then(|detours| detours.step(stepper, &mut at, rule, follows_guess, code));
+            let outcome = match (detour, rule) {
+                (Some(outcome), _) => {
+                    ending = Ending::Inferred;
+                    outcome.inspect(|()| step.cfa = at.sp)
+                }
+                (_, Rule::Simple(simple))
+                    if mode == StackMode::FramePointers && simple.is_framed =>
+                {
                     Err(Missing::Memory(at.fp))
                 }
-                Rule::Simple(simple) => self.simple_step(&mut at, simple, &mut step.cfa),
-                Rule::General(row) => match self.general_step(&mut at, row, None, &mut step.cfa) {
-                    Err(Missing::Memory(wanted))
-                        if (1..=RED_ZONE).contains(&at.memory.start.wrapping_sub(wanted)) =>
-                    {
-                        ending = Ending::Inferred;
-                        self.red_zone_step(&mut at, row, wanted, &mut step.cfa, code)
+                (_, Rule::Simple(simple)) => stepper.simple_step(&mut at, simple, &mut step.cfa),
+                (_, Rule::General(row)) => {
+                    match stepper.general_step(&mut at, row, None, &mut step.cfa) {
+                        Err(Missing::Memory(wanted))
+                            if (1..=RED_ZONE).contains(&at.memory.start.wrapping_sub(wanted)) =>
+                        {
+                            ending = Ending::Inferred;
+                            stepper.red_zone_step(&mut at, row, wanted, &mut step.cfa, code)
+                        }
+                        outcome => outcome,
                     }
-                    outcome => outcome,
-                },
-                Rule::Guess => {
-                    ending = Ending::Inferred;
-                    self.guessed_step(&mut at, &mut step.cfa)
                 }
-                Rule::Unknown => Err(Missing::Register),
-                Rule::Root | Rule::NotAReturnAddress => {
+                (_, Rule::Guess) => {
+                    (ending, last.is_guessed) = (Ending::Inferred, true);
+                    let outcome = stepper.guessed_step(&mut at, &mut step.cfa);
+                    self.is_doubted |= outcome.is_ok()
+                        && !follows_guess
+                        && detour::contradicts_guess(last, &at, code, &mut stepper.rules);
+                    outcome
+                }
+                (_, Rule::Unknown) => Err(Missing::Register),
+                (_, Rule::Root | Rule::NotAReturnAddress) => {
                     self.steps.push(Step { cfa: at.sp, ..step });
                     return ending;
                 }
@@ -221,8 +268,21 @@ impl Walker {
             self.steps.push(step);
             match outcome {
                 Ok(()) => {}
-                Err(Missing::Register) => return Ending::Cut(Cut::NoUnwindTable),
+                Err(Missing::Register) => {
+                    let finding = endings::at_lost_frame(last, &at, code, &mut self.stepper.rules);
+                    self.is_doubted = last.is_guessed;
+                    return self.end(finding, ending, Cut::NoUnwindTable);
+                }
                 Err(Missing::Memory(wanted)) => {
+                    // What a switch leaves in the frame pointer may be any frame of the other
+                    // stack.
+                    if last.is_guessed && wanted.wrapping_sub(at.memory.start) >= LARGEST_FRAME {
+                        let finding =
+                            endings::at_lost_frame(last, &at, code, &mut self.stepper.rules);
+                        if finding.is_some() {
+                            return self.end(finding, ending, Cut::OtherStack);
+                        }
+                    }
                     let length = self.steps.len();
                     let chain = chain_from(at.fp, first_fp, at.memory, sample.user_chain());
                     let by_chain = self.follow_chain(site.rule, chain, ending, code);
@@ -230,20 +290,7 @@ impl Walker {
                         return by_chain;
                     }
                     self.steps.truncate(length);
-                    self.catch_up(&mut at);
-                    self.truncated = Some(Position {
-                        memory: Memory {
-                            bytes: &[],
-                            ..at.memory
-                        },
-                        ..at
-                    });
-                    return Ending::Cut(match wanted.wrapping_sub(at.memory.start) {
-                        LARGEST_FRAME.. if site.rule == Rule::Guess => Cut::NoUnwindTable,
-                        LARGEST_FRAME.. => Cut::OtherStack,
-                        _ if sample.stack_is_full => Cut::TooDeep,
-                        _ => Cut::Unreadable,
-                    });
+                    return self.end_outside_copy(last, at, wanted, sample.stack_is_full, code);
                 }
             }
             if let CodeAddress::Return(address) = &mut at.address {
@@ -256,169 +303,66 @@ impl Walker {
         Ending::Cut(Cut::TooDeep)
     }
 
-    #[inline]
-    fn simple_step(
-        &mut self,
-        at: &mut Position<'_>,
-        rule: Simple,
-        found_cfa: &mut u64,
-    ) -> Result<(), Missing> {
-        let cfa = if at.sp_is_rough && rule.is_framed {
-            at.fp.wrapping_add_signed(-i64::from(rule.fp_slot))
-        } else {
-            if rule.from_fp { at.fp } else { at.sp }.wrapping_add_signed(rule.cfa_offset.into())
-        };
-        let return_slot = cfa.wrapping_add_signed(rule.return_slot.into());
-        if return_slot < at.sp {
-            // An epilogue, a frame pointer that is lost or wrong, or a switch of stacks.
-            return self.general_step(at, rule.row, None, found_cfa);
-        }
-        *found_cfa = cfa;
-        let return_address = at
-            .memory
-            .read(return_slot)
-            .ok_or(Missing::Memory(return_slot))?;
-        if rule.fp_slot != 0 {
-            // A slot below the copy has been popped already, so the register holds the caller's
-            // value.
-            at.fp = at
-                .memory
-                .read(cfa.wrapping_add_signed(rule.fp_slot.into()))
-                .unwrap_or(at.fp);
-        }
-        (at.address, at.sp, at.sp_is_rough) = (
-            CodeAddress::Return(RuntimeAddress(return_address)),
-            cfa,
-            false,
-        );
-        self.unapplied.push((rule.row, cfa));
-        Ok(())
-    }
-
+    /// The step from `last` has led to `at`, which is no return address.
     #[cold]
-    fn general_step(
+    fn end_at_bad_address(
         &mut self,
-        at: &mut Position<'_>,
-        row: RowId,
-        assumed: Option<Assumption>,
-        found_cfa: &mut u64,
-    ) -> Result<(), Missing> {
-        self.catch_up(at);
-        let (arch, row) = (at.arch, self.rules.row(row));
-        let frame = Frame {
-            arch,
-            registers: &at.registers,
-            memory: at.memory,
-            assumed,
-        };
-        let cfa = frame.cfa(row)?;
-        *found_cfa = cfa;
-        let caller = frame.caller(row, cfa)?;
-        let (pc, sp) = caller
-            .get(arch.pc())
-            .zip(caller.get(arch.sp()))
-            .ok_or(Missing::Register)?;
-        // Only a leaf can share its caller's stack pointer, and only a signal leads to a lower one.
-        let is_leaf = matches!(at.address, CodeAddress::Interrupted(_));
-        if !row.is_signal_frame && (sp < at.sp || (sp == at.sp && !is_leaf)) {
-            return Err(Missing::Register);
-        }
-        at.address = if row.is_signal_frame {
-            CodeAddress::Interrupted
-        } else {
-            CodeAddress::Return
-        }(RuntimeAddress(pc));
-        (at.sp, at.fp, at.registers, at.sp_is_rough) =
-            (sp, caller.get(arch.fp()).unwrap_or(0), caller, false);
-        Ok(())
-    }
-
-    /// OpenSSL's SHA-2 code keeps its caller's stack pointer just below its own, where the kernel
-    /// doesn't copy. It has another copy in its frame, so try each word there that points up the
-    /// stack, until one leads to a return address.
-    #[cold]
-    fn red_zone_step(
-        &mut self,
-        at: &mut Position<'_>,
-        row: RowId,
-        wanted: u64,
-        found_cfa: &mut u64,
+        last: LastFrame,
+        at: &Position<'_>,
+        so_far: Ending,
         code: &mut impl Code,
-    ) -> Result<(), Missing> {
-        let memory = at.memory;
-        for address in (0..4096)
-            .step_by(memory.word.into())
-            .map(|offset| memory.start.wrapping_add(offset))
-        {
-            let Some(value) = memory
-                .read(address)
-                .filter(|&value| value > address && memory.read(value).is_some())
-            else {
-                continue;
+    ) -> Ending {
+        let finding = endings::at_bad_address(last, at, code, &mut self.stepper.rules);
+        self.is_doubted = true;
+        let cut = match so_far {
+            Ending::Inferred => Cut::NoUnwindTable,
+            _ => Cut::BadReturnAddress,
+        };
+        self.end(finding, so_far, cut)
+    }
+
+    /// The step from `last`, which `at` is still at, needs the word at `wanted`.
+    #[cold]
+    fn end_outside_copy(
+        &mut self,
+        last: LastFrame,
+        mut at: Position<'_>,
+        wanted: u64,
+        is_full: bool,
+        code: &mut impl Code,
+    ) -> Ending {
+        let cut = match wanted.wrapping_sub(at.memory.start) {
+            LARGEST_FRAME.. if last.is_guessed => Cut::NoUnwindTable,
+            LARGEST_FRAME.. => Cut::OtherStack,
+            _ if is_full => Cut::TooDeep,
+            _ => Cut::Unreadable,
+        };
+        self.is_doubted |= last.is_guessed && cut != Cut::TooDeep;
+        let rules = &mut self.stepper.rules;
+        let finding = endings::outside_copy(last, &at, wanted, is_full, code, rules);
+        if finding.is_none() {
+            self.stepper.catch_up(&mut at);
+            let memory = Memory {
+                bytes: &[],
+                ..at.memory
             };
-            let mut trial = *at;
-            if self
-                .general_step(
-                    &mut trial,
-                    row,
-                    Some(Assumption {
-                        address: wanted,
-                        value,
-                    }),
-                    found_cfa,
-                )
-                .is_ok()
-                && code
-                    .site(trial.address, &mut self.rules)
-                    .is_some_and(|site| site.rule != Rule::NotAReturnAddress)
-            {
-                *at = trial;
-                return Ok(());
-            }
+            self.truncated = Some(Position { memory, ..at });
         }
-        *found_cfa = 0;
-        Err(Missing::Register)
+        self.end(finding, Ending::Cut(cut), cut)
     }
 
-    /// Brings the full registers up to the current frame.
-    fn catch_up(&mut self, at: &mut Position<'_>) {
-        for (row, cfa) in self.unapplied.drain(..) {
-            for (register, source) in &self.rules.row(row).registers {
-                match *source {
-                    Source::Saved(offset) if cfa.wrapping_add_signed(offset) < at.memory.start => {}
-                    Source::Saved(offset) => at
-                        .registers
-                        .set(*register, at.memory.read(cfa.wrapping_add_signed(offset))),
-                    _ => at.registers.set(*register, None),
-                }
+    fn end(&mut self, finding: Option<Finding>, so_far: Ending, otherwise: Cut) -> Ending {
+        self.is_doubted &= finding.is_none();
+        match (finding, self.steps.last_mut()) {
+            (Some(Finding::Root), _) => so_far,
+            (Some(Finding::Switch), Some(outermost)) => {
+                // No look checks who is on the other side, so the few samples from before the
+                // switch mustn't speak for all those after it.
+                outermost.cfa = 0;
+                Ending::Cut(Cut::OtherStack)
             }
+            _ => Ending::Cut(otherwise),
         }
-        let (CodeAddress::Interrupted(pc) | CodeAddress::Return(pc)) = at.address;
-        at.registers.set(at.arch.pc(), Some(pc.0));
-        at.registers.set(at.arch.sp(), Some(at.sp));
-        at.registers
-            .set(at.arch.fp(), Some(at.fp).filter(|&fp| fp != 0));
-    }
-
-    /// Trusts the frame pointer if it is aligned and above the stack pointer. The next site checks
-    /// the return address.
-    fn guessed_step(&mut self, at: &mut Position<'_>, found_cfa: &mut u64) -> Result<(), Missing> {
-        let word = u64::from(at.arch.word());
-        if at.fp < at.sp || !at.fp.is_multiple_of(word) {
-            return Err(Missing::Register);
-        }
-        *found_cfa = at.fp.wrapping_add(2 * word);
-        let read = |address| at.memory.read(address).ok_or(Missing::Memory(address));
-        let (fp, return_address) = (read(at.fp)?, read(at.fp.wrapping_add(word))?);
-        (at.address, at.sp, at.fp) = (
-            CodeAddress::Return(RuntimeAddress(return_address)),
-            *found_cfa,
-            fp,
-        );
-        at.sp_is_rough = at.arch.link().is_some();
-        at.registers.forget();
-        self.unapplied.clear();
-        Ok(())
     }
 
     /// Goes on beyond the copy with the return addresses that the kernel found by following frame
@@ -436,7 +380,7 @@ impl Walker {
             match rule {
                 Rule::Root => return ending,
                 Rule::Guess => ending = Ending::Inferred,
-                _ if self.rules.is_framed(rule) == Some(true) => {}
+                _ if self.stepper.rules.is_framed(rule) == Some(true) => {}
                 _ => return Ending::Cut(Cut::NoFramePointer),
             }
             let Some(next) = return_addresses.next() else {
@@ -449,7 +393,7 @@ impl Walker {
             };
             let site = code.site(
                 CodeAddress::Return(RuntimeAddress(next & code.address_mask())),
-                &mut self.rules,
+                &mut self.stepper.rules,
             );
             let Some(site) = site.filter(|site| site.rule != Rule::NotAReturnAddress) else {
                 return Ending::Cut(Cut::NoFramePointer);

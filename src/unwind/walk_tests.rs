@@ -3,10 +3,11 @@
 
 use proptest::prelude::*;
 
-use super::super::row::{Cfa, Row};
+use super::super::row::{Cfa, Row, Source};
 use super::*;
+use crate::arch::Arch;
 use crate::profile::FrameId;
-use crate::unwind::Site;
+use crate::unwind::{Rules, Site};
 
 const ARCH: Arch = Arch::HOST;
 const SP: u64 = 0x7000;

@@ -202,3 +202,116 @@ fn openssl_assembly() {
         scratch.stacks("").expect(&[";__libc_start_main;"]);
     }
 }
+
+#[test]
+#[ignore = "needs musl-gcc"]
+fn musl_has_no_tables_and_yet_its_stacks_are_complete() {
+    for flags in ["", "-static", "-s", "-static -s", "-O0 -static -s"] {
+        let scratch = Scratch::after(&format!(
+            "CC=musl-gcc build roots.c {flags}; sampler record -- ./roots"
+        ));
+        // `printf` has a frame with pages that it never touches, where the copy ends.
+        let is_cut = |stack: &str| stack.contains(";[cut") && !stack.contains("not readable]");
+        let (cut, stacks) = (
+            scratch.stacks("--no-recover").share(is_cut),
+            scratch.stacks(""),
+        );
+        assert!(cut < 1.0, "{flags}: {cut}% are cut");
+        if !flags.ends_with("-s") {
+            for caller in ["before", "main", "thread", "after"] {
+                let share = stacks.share(|stack| stack.contains(&format!(";{caller};work;")));
+                assert!((15.0..35.0).contains(&share), "{flags}: {caller} {share}");
+            }
+        }
+    }
+}
+
+/// The share of the stacks in `leaf` that start so.
+#[cfg(target_arch = "x86_64")]
+fn coroutine_share(scratch: &Scratch, mode: &str, start: &str) -> f64 {
+    scratch.ok(&format!("sampler record -- ./coroutines {mode}"));
+    let stacks = scratch.stacks("--focus leaf");
+    stacks.share(|stack| stack.starts_with(&format!(";coroutines;{start};")))
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_switch_of_stacks_is_told_from_a_damaged_one() {
+    let scratch = Scratch::after("build coroutines.c");
+    let switches = "null planted magic trampoline call inline edge";
+    for (modes, reason) in [
+        (switches, "continues on another stack"),
+        ("smashed", "bad return address"),
+    ] {
+        for mode in modes.split(' ') {
+            let share = coroutine_share(&scratch, mode, &format!("[cut: {reason}]"));
+            assert!(share > 95.0, "{mode}: {share}");
+        }
+    }
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn the_instructions_get_past_a_wrong_table_as_recovered() {
+    let scratch = Scratch::after("build coroutines.c; sampler record -- ./coroutines lying");
+    scratch.stacks("").expect(&[";main;lying;body;leaf;"]);
+    let unaided = scratch.stacks("--no-recover --focus leaf");
+    assert_eq!(unaided.share(|stack| stack.contains(";[cut")), 100.0);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn generated_code_without_a_frame_pointer_is_followed_or_cut() {
+    for flags in ["", "-fno-omit-frame-pointer"] {
+        let scratch = Scratch::after(&format!("build frameless.c {flags}"));
+        for mode in ["spins", "calls", "hides"] {
+            scratch.ok(&format!("sampler record -- ./frameless {mode}"));
+            let is_generated = |stack: &str| stack.contains("generated code]");
+            let stacks = scratch.stacks("");
+            let is_right = |stack: &str| stack.contains(";main;run;[unnamed generated code];");
+            let is_wrong = |stack: &str| !is_right(stack) && !stack.contains(";[cut");
+            // At its first instructions, `hides` still has its caller's frame pointer.
+            let wrong = stacks.share(|stack| is_generated(stack) && is_wrong(stack));
+            assert!(wrong < 0.6, "{mode} {flags}: {wrong}");
+            if mode == "hides" {
+                assert!(stacks.share(|stack| stack.contains(";[cut")) > 90.0);
+            } else {
+                assert!(stacks.share(is_right) > 90.0, "{mode} {flags}");
+            }
+            let unaided = scratch.stacks("--no-recover");
+            assert!(unaided.share(|stack| stack.contains(";[cut")) > 90.0);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs LuaJIT"]
+fn luajit_has_its_native_callers() {
+    for flag in ["-joff", "-jon"] {
+        for mode in ["loop", "spill", "coroutine", "foreign", "callback"] {
+            let script = format!("sampler record -- luajit {flag} $F/traces.lua {mode}");
+            let stacks = Scratch::after(&script).stacks("");
+            if (flag, mode) == ("-jon", "callback") {
+                // No call shows which return address is the callback's. The next is `lua_pcall`'s.
+                let is_fair = |stack: &str| stack.contains(";qsort") || stack.contains(";[cut");
+                assert!(stacks.share(is_fair) > 90.0);
+            } else {
+                stacks.expect(&[";__libc_start_main;", ";lua_cpcall;", ";lua_pcall;"]);
+            }
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs LuaJIT's library"]
+fn a_trace_is_never_put_under_an_earlier_caller() {
+    let script = "build embeds_lua.c -rdynamic -lluajit-5.1; sampler record -- ./embeds_lua";
+    let scratch = Scratch::after(script);
+    for way in ["pcall", "call", "resume"] {
+        let stacks = scratch.stacks(&format!("--focus in_{way}"));
+        let is_right = |stack: &str| stack.contains(&format!(";main;by_{way};"));
+        assert!(stacks.share(is_right) > 80.0, "{way}");
+        let is_wrong = |stack: &str| !is_right(stack) && !stack.contains(";[cut");
+        assert_eq!(stacks.share(is_wrong), 0.0, "{way}");
+    }
+}

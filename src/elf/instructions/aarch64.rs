@@ -120,7 +120,10 @@ pub fn moves(bytes: &[u8]) -> Moves {
         // The forms that can write sp: add and sub of an extended register, and `and` with an
         // immediate.
         _ if word & 0x3fe0_0000 == 0x0b20_0000 || word & 0x7f80_0000 == 0x1200_0000 => {
-            smallvec![Move::Clobber(first)]
+            smallvec![Move::Shift {
+                to: first,
+                from: base
+            }]
         }
         // Other loads into a general register, and other data processing.
         _ if word & 0x0e40_0000 == 0x0840_0000 => clobber(),

@@ -65,6 +65,11 @@ pub enum Move {
         base: Register,
         offset: i64,
     },
+    /// `to = from`, rounded or moved by an amount that is only known at run time
+    Shift {
+        to: Register,
+        from: Register,
+    },
     Clobber(Register),
 }
 

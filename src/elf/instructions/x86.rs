@@ -160,6 +160,9 @@ pub fn moves(arch: Arch, bytes: &[u8]) -> Moves {
         }
         (Mnemonic::Add, Some(to), _, _, Some(amount)) => smallvec![step(to, amount)],
         (Mnemonic::Sub, Some(to), _, _, Some(amount)) => smallvec![step(to, -amount)],
+        (Mnemonic::Add | Mnemonic::Sub | Mnemonic::And, Some(to), ..) => {
+            smallvec![Move::Shift { to, from: to }]
+        }
         (_, None, ..) if increment != 0 => smallvec![step(sp, increment)],
         _ => {
             let mut factory = InstructionInfoFactory::new();
