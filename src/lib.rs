@@ -18,6 +18,7 @@ pub mod format;
 pub mod fuzz;
 pub mod instrument;
 pub mod machine;
+pub mod merge_mark;
 pub mod pattern;
 pub mod perf_data;
 pub mod profile;

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::fmt;
 use std::str::FromStr;
 
+use crate::merge_mark::unmarked;
 use crate::text::{Text, printable};
 
 /// The kernel cuts a task's name to this many bytes.
@@ -32,8 +33,16 @@ impl Pattern {
         name == self.literal || self.glob.as_ref().is_some_and(|glob| glob.matches(name))
     }
 
-    /// A function also matches by its last path segments, with or without generic arguments.
+    /// A function also matches by its last path segments, with or without generic arguments
+    /// and the mark of merged code.
     pub fn matches_function(&self, name: &Text) -> bool {
+        match unmarked(name) {
+            Some(own) => self.matches(name) || self.matches_own_name(&own),
+            None => self.matches_own_name(name),
+        }
+    }
+
+    fn matches_own_name(&self, name: &Text) -> bool {
         let by_segments = |name: &str| {
             self.matches_str(name)
                 || ["::", "."].iter().any(|separator| {

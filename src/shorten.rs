@@ -2,12 +2,21 @@
 
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
+use crate::merge_mark::{BARE, unmarked};
+
 /// Generic arguments go first, innermost first; then leading namespaces or folders; and only then
 /// the end.
 pub fn shorten(name: &str, width: usize) -> String {
     let fits = |text: &String| text.width() <= width;
     if name.width() <= width {
         return name.to_owned();
+    }
+    // The others' names are the least telling part, and the mark is kept for as long as it can be.
+    if let Some(own) = unmarked(&name.into()) {
+        return match width.checked_sub(2 * BARE.len()) {
+            Some(_) => shorten(&own.decoded(), width - BARE.len()) + BARE,
+            None => cut(&(shorten(&own.decoded(), width) + BARE), width),
+        };
     }
     if let Some(fitting) = (0..4)
         .rev()
@@ -82,6 +91,13 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn merged_code_keeps_its_own_name_and_a_mark() {
+        let name = "shop::audit [merged with shop::render]";
+        assert_eq!(shorten(name, 30), "shop::audit [merged]");
+        assert_eq!(shorten(name, 18), "…::audit [merged]");
+    }
 
     #[test]
     fn the_least_telling_parts_go_first() {

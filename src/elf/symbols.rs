@@ -36,6 +36,8 @@ pub struct CodeSymbol<'a> {
     /// Its code is a resolver, which picks the real function when the program is loaded.
     pub is_indirect: bool,
     pub is_exported: bool,
+    /// It is weak or has an explicit version, as most aliases do.
+    pub is_secondary: bool,
 }
 
 struct Entry {
@@ -53,6 +55,7 @@ struct Entry {
     is_sized: bool,
     is_exported: bool,
     is_local: bool,
+    is_weak: bool,
     is_label: bool,
 }
 
@@ -111,15 +114,39 @@ impl Image {
     }
 
     pub fn code_symbols(&self) -> impl Iterator<Item = CodeSymbol<'_>> {
-        self.table().entries.iter().map(|entry| CodeSymbol {
-            name: self.name_at(entry.name),
+        let entries = self.table().entries.iter();
+        entries.map(|entry| self.code_symbol(entry))
+    }
+
+    /// Those that start at `address`.
+    pub fn symbols_at(&self, address: LinkAddress) -> impl Iterator<Item = CodeSymbol<'_>> {
+        let entries = &self.table().entries;
+        entries[entries.partition_point(|entry| entry.start < address.0)..]
+            .iter()
+            .take_while(move |entry| entry.start == address.0)
+            .map(|entry| self.code_symbol(entry))
+    }
+
+    /// The functions of at most `size` bytes.
+    pub fn small_functions(&self, size: u64) -> impl Iterator<Item = CodeSymbol<'_>> {
+        let entries = self.table().entries.iter();
+        entries
+            .filter(move |entry| entry.is_sized && entry.end - entry.start <= size)
+            .map(|entry| self.code_symbol(entry))
+    }
+
+    fn code_symbol(&self, entry: &Entry) -> CodeSymbol<'_> {
+        let name = self.versioned_name_at(entry.name);
+        CodeSymbol {
+            name: name.split(|&byte| byte == b'@').next().unwrap_or_default(),
             start: LinkAddress(entry.start),
             end: entry.is_sized.then_some(LinkAddress(entry.end)),
             unit: entry.unit,
             is_function: entry.kind != elf::STT_NOTYPE,
             is_indirect: entry.kind == elf::STT_GNU_IFUNC,
             is_exported: entry.is_exported,
-        })
+            is_secondary: entry.is_weak || name.contains(&b'@'),
+        }
     }
 
     /// Of several names for the same code, gives the one that a programmer would have written.
@@ -330,6 +357,7 @@ impl Image {
                     is_sized: size > 0,
                     is_exported: table.kind == elf::SHT_DYNSYM,
                     is_local: symbol.is_local(),
+                    is_weak: symbol.is_weak(),
                     is_label: is_label
                         && size == 0
                         && symbol.is_local()

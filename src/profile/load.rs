@@ -116,6 +116,7 @@ impl Loader {
             ids.delay = recording.run.started - started;
         }
         profile.sample_streams = sample_streams;
+        profile.follow_callees();
         profile
     }
 

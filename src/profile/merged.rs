@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::ids::SegmentIds;
 use super::model::*;
-use super::names::{Function, Location, NameSource, Names, SourceFile};
+use super::names::{Callee, Function, Location, NameSource, Names, SourceFile};
 use super::{Cause, Node, Sample, SampleBuffer, SegmentHeader, StoredSegment};
 use crate::format::Blocks;
 use crate::text::Text;
@@ -47,6 +47,10 @@ pub struct Profile {
     pub(super) joins: FxHashMap<StackId, StackId>,
     /// By event, once that has been asked.
     pub(super) usual_periods: OnceLock<Vec<u64>>,
+    /// By the caller's frame.
+    pub(super) callees: FxHashMap<FrameId, Callee>,
+    /// The frames that stand for another as one function's.
+    pub(super) copies: FxHashMap<(FrameId, Callee), FrameId>,
     /// What each analysis has loaded.
     data: Vec<Box<dyn Any + Send + Sync>>,
     /// By frame: its part of `locations`.
@@ -131,6 +135,7 @@ impl Profile {
                     ..SegmentIds::default()
                 },
             );
+            self.follow_callees();
         }
     }
 
@@ -149,15 +154,7 @@ impl Profile {
                 file: ids.file(function.file)?,
                 ..function
             };
-            ids.functions.push(
-                *self
-                    .function_ids
-                    .entry(function)
-                    .or_insert_with_key(|function| {
-                        self.functions.push(function.clone());
-                        FunctionId::new(self.functions.len() - 1)
-                    }),
-            );
+            ids.functions.push(self.function_id(function));
         }
         for (module, source) in names.sources {
             let module = ids.module(module)?.index();
@@ -184,6 +181,18 @@ impl Profile {
                     line,
                 });
             }
+            let function = |id: FunctionId| ids.functions.get(id.index()).copied();
+            match chain.callee {
+                Some(callee) => self.callees.insert(
+                    frame,
+                    Callee {
+                        code: function(callee.code)?,
+                        called: function(callee.called)?,
+                        ..callee
+                    },
+                ),
+                None => self.callees.remove(&frame),
+            };
             // Each segment names its frames again.
             if self.locations(frame) == &self.locations[start..] {
                 self.locations.truncate(start);
@@ -192,6 +201,22 @@ impl Profile {
             }
         }
         Some(())
+    }
+
+    pub(super) fn function_id(&mut self, function: Function) -> FunctionId {
+        *self
+            .function_ids
+            .entry(function)
+            .or_insert_with_key(|function| {
+                self.functions.push(function.clone());
+                FunctionId::new(self.functions.len() - 1)
+            })
+    }
+
+    pub(super) fn set_chain(&mut self, frame: FrameId, chain: &[Location]) {
+        let start = self.locations.len() as u32;
+        self.locations.extend(chain);
+        self.chains[frame.index()] = start..self.locations.len() as u32;
     }
 
     /// A frame's inline chain, innermost first. Empty until the frame has been named.

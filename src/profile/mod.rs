@@ -1,5 +1,6 @@
 //! The model of a recording, the streams that store it, and the merging of segments into a profile.
 
+mod callees;
 mod climb;
 mod header;
 mod ids;
@@ -22,7 +23,7 @@ pub use ids::SegmentIds;
 pub use load::Loader;
 pub use merged::{Profile, Recording, SampleStream};
 pub use model::*;
-pub use names::{Chain, Fingerprint, Function, Location, NameSource, Names, SourceFile};
+pub use names::{Callee, Chain, Fingerprint, Function, Location, NameSource, Names, SourceFile};
 pub use placeholders::{Overhead, Placeholder};
 pub use samples::{Sample, SampleBuffer};
 pub use segment::{ChunkSource, StoredFile, StoredSegment};

@@ -76,6 +76,17 @@ pub struct Names {
 pub struct Chain {
     pub frame: FrameId,
     pub depth: u32,
+    pub callee: Option<Callee>,
+}
+
+/// The function that a frame calls, where the address of its code doesn't tell.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Callee {
+    /// What that code goes by.
+    pub code: FunctionId,
+    pub called: FunctionId,
+    /// The code's lines and inlined functions are those of the function that was called.
+    pub has_its_lines: bool,
 }
 
 impl Names {
@@ -84,6 +95,7 @@ impl Names {
         self.chains.push(Chain {
             frame,
             depth: chain.len() as u32,
+            callee: None,
         });
         self.locations.extend(chain);
     }

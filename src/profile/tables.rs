@@ -3,8 +3,9 @@
 //! An entry's id is its position among the segment's rows of its stream.
 
 use super::{
-    Cause, Chain, Fingerprint, Frame, Function, Join, Location, Module, ModuleId, ModuleKind,
-    NameSource, Names, Node, Process, ProcessId, SourceFile, Thread, ThreadId, WaitKind,
+    Callee, Cause, Chain, Fingerprint, Frame, FrameId, Function, FunctionId, Join, Location,
+    Module, ModuleId, ModuleKind, NameSource, Names, Node, Process, ProcessId, SourceFile, Thread,
+    ThreadId, WaitKind,
 };
 use crate::format::{Blocks, Columns, Content, Encoding, Row};
 use crate::text::Text;
@@ -23,7 +24,7 @@ pub const TABLE_STREAMS: [&str; 15] = [
     FileRow::STREAM,
     Function::STREAM,
     SourceRow::STREAM,
-    Chain::STREAM,
+    ChainRow::STREAM,
     Location::STREAM,
 ];
 
@@ -228,12 +229,52 @@ impl Row for SourceRow {
     }
 }
 
-impl Row for Chain {
+#[derive(Clone, Default)]
+struct ChainRow {
+    frame: FrameId,
+    depth: u32,
+    /// The parts of a [`Callee`].
+    code: Option<FunctionId>,
+    called: FunctionId,
+    has_its_lines: bool,
+}
+
+impl From<Chain> for ChainRow {
+    fn from(chain: Chain) -> Self {
+        let callee = chain.callee.unwrap_or_default();
+        Self {
+            frame: chain.frame,
+            depth: chain.depth,
+            code: chain.callee.map(|callee| callee.code),
+            called: callee.called,
+            has_its_lines: callee.has_its_lines,
+        }
+    }
+}
+
+impl From<ChainRow> for Chain {
+    fn from(row: ChainRow) -> Self {
+        Self {
+            frame: row.frame,
+            depth: row.depth,
+            callee: row.code.map(|code| Callee {
+                code,
+                called: row.called,
+                has_its_lines: row.has_its_lines,
+            }),
+        }
+    }
+}
+
+impl Row for ChainRow {
     const STREAM: &'static str = "chains";
 
     fn columns(columns: &mut impl Columns<Self>) {
         columns.delta("frame", |row| &mut row.frame);
         columns.plain("size", |row| &mut row.depth);
+        columns.plain("code", |row| &mut row.code);
+        columns.plain("callee", |row| &mut row.called);
+        columns.plain("lines", |row| &mut row.has_its_lines);
     }
 }
 
@@ -275,7 +316,7 @@ impl Names {
             has_lines: source.has_lines,
             problems: source.problems.join("\0"),
         }));
-        content.extend(self.chains);
+        content.extend(self.chains.into_iter().map(ChainRow::from));
         content.extend(self.locations);
     }
 
@@ -309,7 +350,11 @@ impl Names {
             files: blocks.take()?.into_iter().map(file).collect(),
             functions: blocks.take()?,
             sources: blocks.take()?.into_iter().map(source).collect(),
-            chains: blocks.take()?,
+            chains: blocks
+                .take::<ChainRow>()?
+                .into_iter()
+                .map(Chain::from)
+                .collect(),
             locations: blocks.take()?,
         })
     }

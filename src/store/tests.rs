@@ -261,10 +261,11 @@ proptest! {
                     anchor: StackId(large),
                     callers: StackId(31 + small),
                 }),
-                3 => more.push(Chain {
-                    frame: FrameId(small),
-                    depth: 0,
-                }),
+                3 => {
+                    let mut names = Names::default();
+                    names.push(FrameId(small), &[]);
+                    names.write(&mut more);
+                }
                 4 => more.push(ThreadRow {
                     serial: 1,
                     thread: Thread {

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
@@ -10,10 +10,13 @@ use super::demangle::demangle;
 use crate::address::LinkAddress;
 use crate::cursor::Cursor;
 use crate::elf::Image;
+use crate::machine;
 use crate::text::{Text, hex, os_text};
-use crate::untrusted::under;
+use crate::untrusted::{self, under};
 
 const SYSTEM_DEBUG_FOLDER: &str = "/usr/lib/debug";
+/// Larger source files are not read.
+const LARGEST_SOURCE: u64 = 16 << 20;
 
 pub struct Binary {
     pub image: Arc<Image>,
@@ -132,6 +135,19 @@ impl Binary {
             format!("+{offset:#x}")
         };
         Some([demangle(name).bytes(), suffix.as_bytes()].concat().into())
+    }
+
+    /// The content of a source file that it names, unless that has changed since it was built.
+    pub(super) fn source_file(&self, path: &Text) -> Option<Vec<u8>> {
+        let path = Some(path.as_path()).filter(|path| path.is_absolute())?;
+        let file = untrusted::open_regular(&under(&self.root(), path)).ok()?;
+        let (source, built) = (file.metadata().ok()?, self.image.metadata()?);
+        // A binary can name any path as its source. Tell nothing about a file that its owner
+        // couldn't read.
+        let is_open_to_owner = source.mode() & 0o004 != 0 || source.uid() == built.uid();
+        let is_as_built = machine::modified(&source) <= machine::modified(built);
+        (is_open_to_owner && is_as_built)
+            .then(|| untrusted::read_bounded(&file, LARGEST_SOURCE).ok())?
     }
 
     pub fn debug_file(&self) -> Option<&Image> {

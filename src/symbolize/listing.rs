@@ -7,14 +7,17 @@ use rustc_hash::FxHashMap;
 
 use super::demangle::demangle;
 use super::module::Resolver;
+use super::sharing::Sharing;
 use super::{Binary, Search};
 use crate::address::LinkAddress;
 use crate::elf::Image;
+use crate::merge_mark::unmarked;
 use crate::profile::{Module, ModuleKind};
 use crate::text::Text;
 
 pub struct Listing<'a> {
     resolver: Resolver,
+    sharing: Sharing,
     search: &'a Search,
     slots: FxHashMap<LinkAddress, Text>,
 }
@@ -50,6 +53,7 @@ impl<'a> Listing<'a> {
             .collect();
         Ok(Self {
             resolver: Resolver::new(Arc::new(binary), module.name(), search),
+            sharing: Sharing::default(),
             search,
             slots,
         })
@@ -68,8 +72,8 @@ impl<'a> Listing<'a> {
         if !self.image().is_code(address) {
             return self.slots.get(&address).cloned();
         }
-        self.resolver
-            .resolve(address, self.search)
+        self.sharing
+            .chain(&mut self.resolver, address, self.search)
             .pop()
             .map(|level| level.function.name.clone())
     }
@@ -78,10 +82,13 @@ impl<'a> Listing<'a> {
     /// there.
     pub fn line(&mut self, address: LinkAddress, name: &Text) -> Option<(Text, u32)> {
         let level = self
-            .resolver
-            .resolve(address, self.search)
+            .sharing
+            .chain(&mut self.resolver, address, self.search)
             .into_iter()
-            .rfind(|level| level.function.name == *name)?;
+            .rfind(|level| {
+                level.function.name == *name
+                    || unmarked(&level.function.name).as_ref() == Some(name)
+            })?;
         Some((Text::clone(&*level.file?), level.line)).filter(|_| level.line != 0)
     }
 }

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod agreement;
 mod binary;
+mod call_text;
 mod debuginfod;
 mod demangle;
 mod download;
@@ -22,9 +23,12 @@ mod perf_map;
 mod recorded_kernel;
 mod schemes;
 mod search;
+mod sharing;
+mod signature;
 mod stabs;
 mod symbolizer;
 mod tail;
+mod twins;
 
 pub use binary::Binary;
 pub use jit::{GeneratedCode, JitHome, MapOwner};
@@ -48,6 +52,21 @@ struct Level {
     file: Option<Rc<Text>>,
     /// 0 is unknown.
     line: u32,
+}
+
+/// What is known of one address.
+#[derive(Default)]
+struct Named {
+    /// Innermost first.
+    chain: Vec<Level>,
+    called: Option<Called>,
+}
+
+/// A [`crate::profile::Callee`], before its parts are given ids.
+struct Called {
+    code: Rc<Identity>,
+    function: Rc<Identity>,
+    has_its_lines: bool,
 }
 
 /// What tells a function from the others of its module. See [`crate::profile::Function`].

@@ -11,6 +11,7 @@ use super::demangle::{demangle, namesake, overload};
 use super::dwarf::Dwarf;
 use super::labels::Routines;
 use super::stabs::Stabs;
+use super::twins::Sources;
 use super::{Binary, Identity, Level, Search};
 use crate::address::LinkAddress;
 use crate::elf::instructions::{self, Flow};
@@ -93,6 +94,24 @@ impl Resolver {
         by_symbol()
             .or_else(|| Some(image.go_function(address)?.range))
             .or_else(by_table)
+    }
+
+    pub fn dwarf(&mut self) -> Option<&mut Dwarf> {
+        self.dwarf.as_mut()
+    }
+
+    /// The symbol that states that it holds `address`, and where to look for its twins.
+    pub fn sources(&mut self, address: LinkAddress) -> Option<(Sources<'_>, Symbol<'_>)> {
+        let (table, symbol) = self
+            .tables
+            .iter()
+            .find_map(|table| Some((&**table, table.symbol(address).filter(|it| it.is_sized)?)))?;
+        let sources = Sources {
+            table,
+            image: &self.binary.image,
+            dwarf: self.dwarf.as_mut(),
+        };
+        Some((sources, symbol))
     }
 
     pub fn is_intact(&self) -> bool {

@@ -1,22 +1,19 @@
 //! Names the addresses of one module, whatever kind of code that is.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use super::kernel::{RunningKernel, kernel_module};
 use super::module::Resolver;
-use super::{Binary, Level, RecordedKernel, Search, jit};
+use super::sharing::Sharing;
+use super::{Binary, Level, Named, RecordedKernel, Search, jit};
 use crate::address::{LinkAddress, RuntimeAddress};
 use crate::profile::{Fingerprint, FrameId, Module, ModuleKind, NameSource, Overhead, Placeholder};
 use crate::text::Text;
-use crate::{machine, untrusted};
-
-/// Larger source files are not fingerprinted.
-const LARGEST_SOURCE: u64 = 16 << 20;
 
 pub struct ModuleNamer {
     module: Module,
     source: Source,
+    sharing: Sharing,
 }
 
 enum Source {
@@ -37,13 +34,18 @@ impl ModuleNamer {
             }
             Err(reason) => Source::Nothing(reason),
         };
-        Self { module, source }
+        Self {
+            module,
+            source,
+            sharing: Sharing::default(),
+        }
     }
 
     pub fn of_recorded_kernel(module: Module, kernel: RecordedKernel) -> Self {
         Self {
             module,
             source: Source::RecordedKernel(Box::new(kernel.open())),
+            sharing: Sharing::default(),
         }
     }
 
@@ -51,8 +53,8 @@ impl ModuleNamer {
         matches!(self.source, Source::Nothing(_))
     }
 
-    /// An inline chain for each frame.
-    pub(super) fn name(&mut self, frames: &[(FrameId, u64)], search: &Search) -> Vec<Vec<Level>> {
+    /// In the order of `frames`.
+    pub(super) fn name(&mut self, frames: &[(FrameId, u64)], search: &Search) -> Vec<Named> {
         let chains = self.resolve_all(frames, search);
         if matches!(&self.source, Source::Binary(resolver) if !resolver.is_intact()) {
             self.source =
@@ -63,23 +65,34 @@ impl ModuleNamer {
     }
 
     /// Neighbours share their tables, so going by address finds those in the cache.
-    fn resolve_all(&mut self, frames: &[(FrameId, u64)], search: &Search) -> Vec<Vec<Level>> {
+    fn resolve_all(&mut self, frames: &[(FrameId, u64)], search: &Search) -> Vec<Named> {
         let mut order: Vec<_> = frames
             .iter()
             .map(|&(_, address)| address)
             .zip(0..)
             .collect();
         order.sort_unstable();
-        let mut chains: Vec<_> = frames.iter().map(|_| Vec::new()).collect();
+        let mut chains: Vec<_> = frames.iter().map(|_| Named::default()).collect();
         for (address, index) in order {
-            chains[index] = self.resolve(address, search);
+            let chain = self.resolve(address, search);
+            let called = match (&mut self.source, chain.first()) {
+                (Source::Binary(resolver), Some(level)) => {
+                    self.sharing
+                        .called(resolver, LinkAddress(address), level, search)
+                }
+                _ => None,
+            };
+            chains[index] = Named { chain, called };
         }
+        self.sharing.forget_sources();
         chains
     }
 
     fn resolve(&mut self, address: u64, search: &Search) -> Vec<Level> {
         match (&mut self.source, self.module.kind) {
-            (Source::Binary(resolver), _) => resolver.resolve(LinkAddress(address), search),
+            (Source::Binary(resolver), _) => {
+                self.sharing.chain(resolver, LinkAddress(address), search)
+            }
             (Source::Kernel(symbols), _) => vec![symbols.resolve(RuntimeAddress(address))],
             (Source::RecordedKernel(names), _) => vec![names.resolve(RuntimeAddress(address))],
             (_, ModuleKind::NoStack) => {
@@ -129,18 +142,6 @@ impl ModuleNamer {
         let Source::Binary(resolver) = &self.source else {
             return None;
         };
-        let (binary, path) = (
-            resolver.binary(),
-            Some(path.as_path()).filter(|path| path.is_absolute())?,
-        );
-        let file = untrusted::open_regular(&untrusted::under(&binary.root(), path)).ok()?;
-        let (source, built) = (file.metadata().ok()?, binary.image.metadata()?);
-        // A binary can name any path as its source. Tell nothing about a file that its owner
-        // couldn't read.
-        let is_open_to_owner = source.mode() & 0o004 != 0 || source.uid() == built.uid();
-        let is_as_built = machine::modified(&source) <= machine::modified(built);
-        let content = (is_open_to_owner && is_as_built)
-            .then(|| untrusted::read_bounded(&file, LARGEST_SOURCE))?;
-        Some(Fingerprint::of(&content.ok()?))
+        Some(Fingerprint::of(&resolver.binary().source_file(path)?))
     }
 }

@@ -5,10 +5,10 @@ use std::rc::Rc;
 use rustc_hash::FxHashMap;
 
 use super::namer::ModuleNamer;
-use super::{Identity, Level, Search, jit};
+use super::{Identity, Level, Named, Search, jit};
 use crate::profile::{
-    FileId, Fingerprint, FrameId, Function, FunctionId, Location, ModuleId, NameSource, Names,
-    SourceFile,
+    Callee, Chain, FileId, Fingerprint, FrameId, Function, FunctionId, Location, ModuleId,
+    NameSource, Names, SourceFile,
 };
 use crate::text::Text;
 
@@ -48,10 +48,17 @@ impl Symbolizer {
         frames: &[(FrameId, u64)],
         has_name: impl Fn(FrameId) -> bool,
     ) {
-        for (&(frame, _), chain) in frames.iter().zip(&namer.name(frames, &self.search)) {
+        for (&(frame, _), Named { chain, called }) in
+            frames.iter().zip(&namer.name(frames, &self.search))
+        {
             if chain.iter().any(|level| level.function.named) || !has_name(frame) {
-                self.output
-                    .push(frame, id, chain, |path| namer.fingerprint(path));
+                let (output, fingerprint) = (&mut self.output, |path: &_| namer.fingerprint(path));
+                let callee = called.as_ref().map(|called| Callee {
+                    code: output.function_id(id, &called.code, &fingerprint),
+                    called: output.function_id(id, &called.function, &fingerprint),
+                    has_its_lines: called.has_its_lines,
+                });
+                output.push(frame, id, chain, callee, &fingerprint);
             }
         }
         self.report(id, namer.describe());
@@ -69,7 +76,7 @@ impl Symbolizer {
     pub fn name_generated(&mut self, id: ModuleId, frames: &[(FrameId, Option<Text>)]) {
         for (frame, name) in frames {
             let level = name.as_ref().map_or_else(jit::unnamed, jit::describe);
-            self.output.push(*frame, id, &[level], |_| None);
+            self.output.push(*frame, id, &[level], None, &|_| None);
         }
         let description = match frames.iter().any(|(_, name)| name.is_some()) {
             true => "the runtime's perf map or jitdump",
@@ -121,59 +128,78 @@ impl Symbolizer {
     }
 }
 
+type Fingerprinter<'a> = &'a dyn Fn(&Text) -> Option<Fingerprint>;
+
 impl Output {
     fn push(
         &mut self,
         frame: FrameId,
         module: ModuleId,
         chain: &[Level],
-        fingerprint: impl Fn(&Text) -> Option<Fingerprint>,
+        callee: Option<Callee>,
+        fingerprint: Fingerprinter<'_>,
     ) {
-        let Self {
-            names,
-            files,
-            functions,
-        } = self;
-        let mut file_id = |path: &Option<Rc<Text>>, names: &mut Names| {
-            let (path, next) = (path.clone()?, FileId::new(files.len()));
-            Some(*files.entry(path).or_insert_with_key(|path| {
-                names.files.push(SourceFile {
-                    path: Text::clone(path),
-                    fingerprint: fingerprint(path),
-                });
-                next
-            }))
-        };
-        let mut locations = Vec::with_capacity(chain.len());
         for level in chain {
-            let next = FunctionId::new(functions.len());
-            let function = *functions
-                .entry((module, level.function.clone()))
-                .or_insert_with(|| {
-                    let Identity {
-                        name,
-                        file,
-                        line,
-                        variant,
-                        named,
-                    } = Identity::clone(&level.function);
-                    let file = file_id(&file, names);
-                    names.functions.push(Function {
-                        module,
-                        name,
-                        file,
-                        line,
-                        variant,
-                        named,
-                    });
-                    next
-                });
-            locations.push(Location {
-                function,
-                file: file_id(&level.file, names),
+            let location = Location {
+                function: self.function_id(module, &level.function, fingerprint),
+                file: self.file_id(&level.file, fingerprint),
                 line: level.line,
-            });
+            };
+            self.names.locations.push(location);
         }
-        names.push(frame, &locations);
+        let depth = chain.len() as u32;
+        self.names.chains.push(Chain {
+            frame,
+            depth,
+            callee,
+        });
+    }
+
+    fn file_id(
+        &mut self,
+        path: &Option<Rc<Text>>,
+        fingerprint: Fingerprinter<'_>,
+    ) -> Option<FileId> {
+        let next = FileId::new(self.files.len());
+        Some(*self.files.entry(path.clone()?).or_insert_with_key(|path| {
+            self.names.files.push(SourceFile {
+                path: Text::clone(path),
+                fingerprint: fingerprint(path),
+            });
+            next
+        }))
+    }
+
+    fn function_id(
+        &mut self,
+        module: ModuleId,
+        identity: &Rc<Identity>,
+        fingerprint: Fingerprinter<'_>,
+    ) -> FunctionId {
+        let (key, next) = (
+            (module, identity.clone()),
+            FunctionId::new(self.functions.len()),
+        );
+        if let Some(&known) = self.functions.get(&key) {
+            return known;
+        }
+        let Identity {
+            name,
+            file,
+            line,
+            variant,
+            named,
+        } = Identity::clone(identity);
+        let file = self.file_id(&file, fingerprint);
+        self.names.functions.push(Function {
+            module,
+            name,
+            file,
+            line,
+            variant,
+            named,
+        });
+        self.functions.insert(key, next);
+        next
     }
 }

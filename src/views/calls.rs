@@ -152,7 +152,12 @@ fn uncalled(selection: &Selection<'_>, shape: &Shape) -> Table {
                 .map(|location| location.function),
         );
     });
+    // A call of merged code may have been counted under another of its names.
+    let entered = selection
+        .calls
+        .by(|edge| Some(profile.frames[edge.callee.index()]));
     let mut rows: Vec<_> = frames
+        .filter(|frame| !entered.contains_key(&profile.frames[frame.index()]))
         .filter_map(|frame| profile.physical_function(frame))
         .filter(|id| !called.contains_key(id) && !seen.contains(id))
         .map(|id| (id, ()))

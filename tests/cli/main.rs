@@ -17,6 +17,7 @@ mod marker_layout;
 mod markers;
 mod memory;
 mod missing_time;
+mod merged;
 mod names;
 mod pathless;
 mod perf_data;

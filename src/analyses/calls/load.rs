@@ -139,6 +139,9 @@ impl Calls {
 pub fn load(profile: &mut Profile) -> Result<()> {
     let mut calls = Calls::default();
     profile.for_each_chunk(&streams::ALL, |blocks, ids, _| calls.add(blocks, ids))?;
+    for edge in &mut calls.edges {
+        edge.callee = profile.as_called_from(edge.caller, edge.callee);
+    }
     profile.insert(calls);
     profile.insert(Entries::default());
     Ok(())

@@ -283,6 +283,7 @@ pub fn names(names: disk::Names, content: &mut Content) {
     let chain = |(frame, depth)| Chain {
         frame: FrameId(frame),
         depth,
+        callee: None,
     };
     let location = |((function, file), line): ((u64, u32), u64)| Location {
         function: FunctionId(function as u32),

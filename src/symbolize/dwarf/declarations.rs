@@ -132,6 +132,7 @@ impl<'a> Declarations<'a> {
         let text =
             |value: Option<_>| Some(Text::from(unit.attr_string(value?).ok()?.to_slice().ok()?));
         let origin = match either(gimli::DW_AT_abstract_origin, gimli::DW_AT_specification)
+            .or_else(|| entry.attr_value(gimli::DW_AT_call_origin))
             .filter(|_| patience > 0)
         {
             Some(AttributeValue::UnitRef(origin)) => {

@@ -4,9 +4,12 @@
     reason = "gimli and addr2line ask for an `Arc`"
 )]
 
+mod call_sites;
 mod declarations;
+mod definitions;
 mod files;
 mod languages;
+mod merging;
 mod units;
 
 use std::rc::Rc;
@@ -17,8 +20,10 @@ use gimli::Reader as _;
 use rustc_hash::FxHashMap;
 
 use self::declarations::{Declaration, Declarations};
+pub use self::definitions::Definitions;
 use self::files::{Reader, Split, Store};
-use self::languages::Language;
+pub use self::languages::Language;
+pub use self::merging::Described;
 use self::units::Units;
 use super::demangle::{demangle, is_mangled};
 use super::{Binary, Identity, Level, Search};
