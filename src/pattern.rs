@@ -17,6 +17,21 @@ pub struct Pattern {
 }
 
 impl Pattern {
+    pub fn new(text: &str) -> Self {
+        // A name in brackets, like `[kernel]`, is never a character class.
+        let bracketed = text.starts_with('[') && text.ends_with(']');
+        let is_glob = !bracketed && text.contains(['*', '?', '[']);
+        Self {
+            literal: text.to_owned(),
+            glob: is_glob.then(|| glob::Pattern::new(text).ok()).flatten(),
+        }
+    }
+
+    /// As it was typed.
+    pub fn literal(&self) -> &str {
+        &self.literal
+    }
+
     pub fn matches(&self, name: &Text) -> bool {
         self.matches_str(&name.decoded()) || self.literal == name.to_string()
     }
@@ -100,13 +115,7 @@ impl FromStr for Pattern {
     type Err = Infallible;
 
     fn from_str(text: &str) -> Result<Self, Infallible> {
-        // A name in brackets, like `[kernel]`, is never a character class.
-        let bracketed = text.starts_with('[') && text.ends_with(']');
-        let is_glob = !bracketed && text.contains(['*', '?', '[']);
-        Ok(Self {
-            literal: text.to_owned(),
-            glob: is_glob.then(|| glob::Pattern::new(text).ok()).flatten(),
-        })
+        Ok(Self::new(text))
     }
 }
 

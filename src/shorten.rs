@@ -4,6 +4,8 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 use crate::merge_mark::{BARE, unmarked};
 
+const NARROWEST_WITH_DETAIL: usize = 16;
+
 /// Generic arguments go first, innermost first; then leading namespaces or folders; and only then
 /// the end.
 pub fn shorten(name: &str, width: usize) -> String {
@@ -17,6 +19,15 @@ pub fn shorten(name: &str, width: usize) -> String {
             Some(_) => shorten(&own.decoded(), width - BARE.len()) + BARE,
             None => cut(&(shorten(&own.decoded(), width) + BARE), width),
         };
+    }
+    // What tells it from its namesakes may take half of the room.
+    let (own, detail) = name.split_at(without_detail(name).len());
+    if !own.is_empty() && !detail.is_empty() && width >= NARROWEST_WITH_DETAIL {
+        let room = width.saturating_sub(own.width()).max(width / 2);
+        let mut folded = (0..4).rev().map(|depth| fold_generics(detail, depth));
+        let detail = folded.find(|it| it.width() <= room);
+        let detail = detail.unwrap_or_else(|| cut(&fold_generics(&name[own.len()..], 0), room));
+        return shorten(own, width - detail.width()) + &detail;
     }
     if let Some(fitting) = (0..4)
         .rev()
@@ -34,6 +45,29 @@ pub fn shorten(name: &str, width: usize) -> String {
         .clone()
         .find(fits)
         .unwrap_or_else(|| cut(&shortest, width))
+}
+
+/// The `(int) const` of `Box::get(int) const`.
+pub fn parameters_of(name: &str) -> Option<&str> {
+    let end = name.rfind(')')?;
+    let is_qualifier = |word| matches!(word, "const" | "volatile" | "&" | "&&");
+    name[end + 1..]
+        .split_whitespace()
+        .all(is_qualifier)
+        .then_some(())?;
+    let mut depth = 0;
+    let start = name[..=end].rfind(|character| {
+        depth += i32::from(character == ')') - i32::from(character == '(');
+        depth == 0
+    })?;
+    Some(&name[start..]).filter(|_| !name[..start].ends_with("operator"))
+}
+
+/// `put` for `put(int) [a.cc]`.
+fn without_detail(name: &str) -> &str {
+    let bracket = name.strip_suffix(']').and_then(|it| it.rsplit_once(" ["));
+    let name = bracket.map_or(name, |(before, _)| before);
+    &name[..name.len() - parameters_of(name).map_or(0, str::len)]
 }
 
 pub fn cut(text: &str, width: usize) -> String {
@@ -100,6 +134,21 @@ mod tests {
     }
 
     #[test]
+    fn what_tells_namesakes_apart_is_kept() {
+        let lambda = "app::server::serve::{lambda}::operator() [serve.cc:12]";
+        assert_eq!(
+            shorten(lambda, 46),
+            "…::serve::{lambda}::operator() [serve.cc:12]"
+        );
+        let overload = "app::Table::put(std::vector<std::pair<int, long> >, int) const";
+        assert_eq!(
+            shorten(overload, 45),
+            "app::Table::put(std::vector<…>, int) const"
+        );
+        assert_eq!(parameters_of("A::operator()"), None);
+    }
+
+    #[test]
     fn the_least_telling_parts_go_first() {
         let name =
             "std::vector<std::pair<int, long>, std::allocator<std::pair<int, long>>>::push_back";
@@ -125,7 +174,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
         #[test]
         fn the_result_always_fits(
-            name in "(a|::|<|>|/|operator|世|->|\\{){0,30}",
+            name in "(a|::|<|>|/|operator|世|->|\\{|\\(|\\)| \\[|\\]){0,30}",
             width in 1..40_usize,
         ) {
             prop_assert!(shorten(&name, width).width() <= width);

@@ -92,7 +92,8 @@ pub fn run(flags: Flags) -> Result<u8> {
             .map(|path| flags.reading.open_these(path))
             .collect::<Result<Vec<_>>>()
     };
-    let (old, new, filters) = (open(&paths[0])?, open(&paths[1])?, flags.reading.filters());
+    let (mut old, mut new, filters) = (open(&paths[0])?, open(&paths[1])?, flags.reading.filters());
+    diff::label_alike(&mut old, &mut new);
     let select = |filters| anyhow::Ok((runs(&old, filters)?, runs(&new, filters)?));
     let (old, new) = select(&filters)?;
     let shared = Filters {

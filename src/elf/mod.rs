@@ -12,13 +12,15 @@ mod layout;
 mod linker;
 mod mapping;
 mod plt;
+mod references;
 mod symbols;
+mod units;
 mod unused;
 
 pub use cfi::{Entry, Slice};
 pub use copied::Copied;
 pub use go::GoFunction;
-pub use linker::Linker;
 pub use image::{HEAD, Image, Member, head_checksum};
+pub use linker::Linker;
 pub use symbols::{CodeSymbol, Symbol, without_clone_suffix};
 pub use unused::Unused;

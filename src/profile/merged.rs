@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use super::ids::SegmentIds;
 use super::model::*;
-use super::names::{Callee, Function, Location, NameSource, Names, SourceFile};
+use super::names::{Callee, Function, Labels, Location, NameSource, Names, SourceFile};
 use super::{Cause, Node, Sample, SampleBuffer, SegmentHeader, StoredSegment};
 use crate::format::Blocks;
 use crate::text::Text;
@@ -47,6 +47,7 @@ pub struct Profile {
     pub(super) joins: FxHashMap<StackId, StackId>,
     /// By event, once that has been asked.
     pub(super) usual_periods: OnceLock<Vec<u64>>,
+    pub(super) labels: OnceLock<Labels>,
     /// By the caller's frame.
     pub(super) callees: FxHashMap<FrameId, Callee>,
     /// The frames that stand for another as one function's.
@@ -136,6 +137,7 @@ impl Profile {
                 },
             );
             self.follow_callees();
+            self.labels.take();
         }
     }
 
@@ -203,14 +205,19 @@ impl Profile {
         Some(())
     }
 
-    pub(super) fn function_id(&mut self, function: Function) -> FunctionId {
-        *self
+    pub(super) fn function_id(&mut self, mut function: Function) -> FunctionId {
+        let signature = std::mem::take(&mut function.particulars.signature);
+        let id = *self
             .function_ids
             .entry(function)
             .or_insert_with_key(|function| {
                 self.functions.push(function.clone());
                 FunctionId::new(self.functions.len() - 1)
-            })
+            });
+        if !signature.bytes().is_empty() {
+            self.functions[id.index()].particulars.signature = signature;
+        }
+        id
     }
 
     pub(super) fn set_chain(&mut self, frame: FrameId, chain: &[Location]) {

@@ -8,6 +8,7 @@ mod load;
 mod merged;
 mod model;
 mod names;
+mod namesakes;
 mod periods;
 mod placeholders;
 mod read;
@@ -23,7 +24,11 @@ pub use ids::SegmentIds;
 pub use load::Loader;
 pub use merged::{Profile, Recording, SampleStream};
 pub use model::*;
-pub use names::{Callee, Chain, Fingerprint, Function, Location, NameSource, Names, SourceFile};
+pub use names::{
+    Callee, Chain, Fingerprint, Function, FunctionKind, Label, Location, NameSource, Names,
+    Particulars, SourceFile,
+};
+pub use namesakes::{Namesake, details, grouped, path_tail, without_region_number};
 pub use placeholders::{Overhead, Placeholder};
 pub use samples::{Sample, SampleBuffer};
 pub use segment::{ChunkSource, StoredFile, StoredSegment};

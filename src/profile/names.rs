@@ -1,9 +1,11 @@
 //! The names of frames: functions, files, lines and inline chains.
 
+use rustc_hash::FxHashMap;
+
 use super::{FileId, FrameId, FunctionId, ModuleId};
 use crate::text::Text;
 
-/// Two functions are the same when all of this is.
+/// Two functions are the same when all of this is, but for the signature.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Function {
     pub module: ModuleId,
@@ -16,6 +18,55 @@ pub struct Function {
     pub variant: u32,
     /// False when the name is only a module and an offset.
     pub named: bool,
+    pub particulars: Particulars,
+}
+
+/// What is only shown of a function to tell it from its namesakes. Empty and 0 are unknown.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Particulars {
+    pub kind: FunctionKind,
+    /// Like `(int) const`. An inlined copy can lack what the function's symbol says.
+    pub signature: Text,
+    /// Only where namesakes can share a line.
+    pub column: u32,
+    /// The source file of a static function, as a symbol table names it.
+    pub unit: Text,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum FunctionKind {
+    #[default]
+    Plain,
+    /// Its file and line are only those of its first code.
+    Undeclared,
+    /// The body of an OpenMP construct.
+    Region,
+    /// It was recorded in format 1, whose namesakes have nothing to be told apart by.
+    Unexamined,
+}
+
+/// A function's name as people see it, where that isn't just the stored one.
+#[derive(Clone)]
+pub struct Label {
+    pub(super) name: Text,
+    /// With its detail.
+    pub(super) whole: Text,
+}
+
+impl Label {
+    pub fn new(name: &Text, detail: &[u8]) -> Self {
+        Self {
+            name: name.clone(),
+            whole: [name.bytes(), detail].concat().into(),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Labels {
+    pub by_function: FxHashMap<FunctionId, Label>,
+    /// They were decided together with those of other profiles.
+    pub are_shared: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]

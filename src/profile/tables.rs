@@ -3,9 +3,9 @@
 //! An entry's id is its position among the segment's rows of its stream.
 
 use super::{
-    Callee, Cause, Chain, Fingerprint, Frame, FrameId, Function, FunctionId, Join, Location,
-    Module, ModuleId, ModuleKind, NameSource, Names, Node, Process, ProcessId, SourceFile, Thread,
-    ThreadId, WaitKind,
+    Callee, Cause, Chain, Fingerprint, Frame, FrameId, Function, FunctionId, FunctionKind, Join,
+    Location, Module, ModuleId, ModuleKind, NameSource, Names, Node, Process, ProcessId,
+    SourceFile, Thread, ThreadId, WaitKind,
 };
 use crate::format::{Blocks, Columns, Content, Encoding, Row};
 use crate::text::Text;
@@ -206,6 +206,16 @@ impl Row for Function {
         columns.plain("line", |row| &mut row.line);
         columns.plain("variant", |row| &mut row.variant);
         columns.plain("named", |row| &mut row.named);
+        let kinds = &[
+            (FunctionKind::Plain, "plain"),
+            (FunctionKind::Undeclared, "undeclared"),
+            (FunctionKind::Region, "region"),
+            (FunctionKind::Unexamined, "unexamined"),
+        ];
+        columns.word("kind", kinds, |row| &mut row.particulars.kind);
+        columns.text("signature", |row| &mut row.particulars.signature);
+        columns.plain("column", |row| &mut row.particulars.column);
+        columns.text("unit", |row| &mut row.particulars.unit);
     }
 }
 

@@ -7,6 +7,7 @@ use std::ops::Range;
 use jiff::tz::TimeZone;
 
 use super::filters::{Filters, allows, matches_module};
+use super::functions::{function_labels, matching};
 use crate::pattern::Pattern;
 use crate::profile::{Module, Profile};
 use crate::shorten::shorten;
@@ -127,14 +128,13 @@ pub fn unmatched(
     patterns: &[Pattern],
     profile: &Profile,
 ) -> impl Iterator<Item = String> {
-    let names = || profile.functions.iter().map(|function| &function.name);
     let lonely = patterns
         .iter()
-        .filter(move |pattern| !names().any(|name| pattern.matches_function(name)));
+        .filter(|&pattern| !matching(profile, std::slice::from_ref(pattern)).contains(&true));
     lonely.map(move |pattern| {
         format!(
             "--{flag} {pattern} matches nothing; there is: {}",
-            nearest(pattern, names().cloned().collect())
+            nearest(pattern, function_labels(profile))
         )
     })
 }

@@ -3,6 +3,7 @@
 
 mod counts;
 mod filters;
+mod functions;
 mod idle;
 mod marked;
 mod mismatches;
@@ -16,6 +17,7 @@ mod time_range;
 mod unsampled;
 
 pub use filters::{Filters, Inline};
+pub use functions::{function_labels, matching};
 pub use idle::idle_threads;
 pub use marked::Marked;
 pub use mismatches::{nearest, unmatched};

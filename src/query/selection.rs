@@ -124,11 +124,21 @@ impl<'a> Selection<'a> {
         self.profile.functions.get(id.index())
     }
 
+    /// With what tells it from its namesakes.
     pub fn name(&self, id: FunctionId) -> &Text {
-        self.stacks
-            .steps
-            .label(id)
-            .unwrap_or_else(|| &self.profile.function(id).name)
+        let label = self.stacks.steps.label(id);
+        label.unwrap_or_else(|| self.profile.label(id))
+    }
+
+    /// The first part of the name.
+    pub fn bare_name(&self, id: FunctionId) -> &Text {
+        let label = self.stacks.steps.label(id);
+        label.unwrap_or_else(|| self.profile.bare_name(id))
+    }
+
+    /// The rest of it.
+    pub fn detail(&self, id: FunctionId) -> Option<Text> {
+        self.profile.detail(id)
     }
 
     pub fn module(&self, id: ModuleId) -> &'a Module {

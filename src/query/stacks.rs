@@ -1,10 +1,11 @@
 //! The sums by stack that the filters keep, and the ways to go through them.
 
 use super::filters::Filters;
+use super::functions::matching;
 use super::quality::Quality;
 use super::steps::{Item, Steps};
 use super::tally::{Cost, Key};
-use crate::profile::{CauseId, FrameId, Function, Location, Profile, StackId};
+use crate::profile::{CauseId, FrameId, Location, Profile, StackId};
 
 /// One distinct stack of one thread, and what was sampled there.
 pub struct Stack<'a> {
@@ -35,13 +36,7 @@ impl<'a> Stacks<'a> {
         chosen_event: u16,
         mut entries: Vec<(Key, Cost)>,
     ) -> (Self, Quality) {
-        let is_focus = |function: &Function| {
-            filters
-                .focus
-                .iter()
-                .any(|pattern| pattern.matches_function(&function.name))
-        };
-        let is_focus: Vec<_> = profile.functions.iter().map(is_focus).collect();
+        let is_focus = matching(profile, &filters.focus);
         let in_focus = |frame| {
             profile
                 .locations(frame)

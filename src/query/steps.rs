@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::filters::{Filters, Inline};
+use super::functions::matching;
 use crate::profile::{
     CauseId, Cut, FrameId, FunctionId, Location, Module, ModuleKind, ProcessId, Profile, Verdict,
 };
@@ -93,16 +94,7 @@ impl Steps {
             .map(|file| is_system_source(&file.path))
             .collect();
         let is_system_module: Vec<_> = profile.modules.iter().map(is_system_library).collect();
-        let is_hidden: Vec<_> = profile
-            .functions
-            .iter()
-            .map(|it| {
-                filters
-                    .hide
-                    .iter()
-                    .any(|pattern| pattern.matches_function(&it.name))
-            })
-            .collect();
+        let is_hidden = matching(profile, &filters.hide);
         let mut steps = Vec::new();
         let expand = |frame| {
             let start = steps.len() as u32;

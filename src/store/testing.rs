@@ -133,8 +133,8 @@ impl Draft {
                 name: name.into(),
                 file,
                 line: line.min(1),
-                variant: 0,
                 named: !name.contains("+0x"),
+                ..Function::default()
             };
             Location {
                 function: FunctionId::new(position_or_push(&mut self.names.functions, function)),

@@ -63,8 +63,13 @@ pub fn overload(symbol: &[u8]) -> u32 {
     }
 }
 
-/// Tells apart the static functions of one name, which GCC numbers when it links them together.
+/// Tells apart the static functions of one name, which GCC numbers when it links them together, and
+/// the closures of a Rust function, whose symbols differ only in their hash.
 pub fn namesake(symbol: &[u8]) -> u32 {
+    const CLOSURE: &[u8] = b"$u7b$$u7b$closure$u7d$$u7d$17h";
+    if symbol.windows(CLOSURE.len()).any(|it| it == CLOSURE) {
+        return crc32fast::hash(without_clone_suffix(symbol));
+    }
     let number = || {
         str::from_utf8(symbol)
             .ok()?
@@ -88,16 +93,17 @@ fn rust(name: &str) -> Option<String> {
 }
 
 fn cpp(name: &str) -> Option<String> {
+    cpp_with(name, cpp_demangle::DemangleOptions::new().no_params())
+}
+
+pub fn cpp_with(name: &str, options: cpp_demangle::DemangleOptions) -> Option<String> {
     name.starts_with("_Z").then_some(())?;
     let symbol = cpp_demangle::Symbol::new_with_options(
         name,
         &cpp_demangle::ParseOptions::default().recursion_limit(256),
     )
     .ok()?;
-    let options = cpp_demangle::DemangleOptions::new()
-        .no_params()
-        .no_return_type()
-        .recursion_limit(320);
+    let options = options.no_return_type().recursion_limit(320);
     let mut text = Bounded(String::new());
     symbol.structured_demangle(&mut text, &options).ok()?;
     Some(text.0.replace("[abi:cxx11]", ""))

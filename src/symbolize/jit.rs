@@ -243,6 +243,7 @@ pub(super) fn describe(raw: &Text) -> Level {
             line,
             variant,
             named: true,
+            ..Identity::default()
         }),
         file,
         line: 0,

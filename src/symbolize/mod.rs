@@ -21,6 +21,7 @@ mod namer;
 mod notice;
 mod perf_map;
 mod recorded_kernel;
+mod regions;
 mod schemes;
 mod search;
 mod sharing;
@@ -43,6 +44,7 @@ pub use symbolizer::Symbolizer;
 
 use std::rc::Rc;
 
+use crate::profile::Particulars;
 use crate::text::Text;
 
 /// One level of an inline chain, before its parts are given ids.
@@ -77,6 +79,7 @@ struct Identity {
     line: u32,
     variant: u32,
     named: bool,
+    particulars: Particulars,
 }
 
 impl Level {

@@ -1,5 +1,6 @@
 //! Names the addresses of one binary, from the best of its sources that covers each.
 
+use std::cell::OnceCell;
 use std::io::Read;
 use std::ops::Range;
 use std::rc::Rc;
@@ -10,13 +11,14 @@ use rustc_hash::FxHashMap;
 use super::demangle::{demangle, namesake, overload};
 use super::dwarf::Dwarf;
 use super::labels::Routines;
+use super::signature::signature;
 use super::stabs::Stabs;
 use super::twins::Sources;
 use super::{Binary, Identity, Level, Search};
 use crate::address::LinkAddress;
 use crate::elf::instructions::{self, Flow};
 use crate::elf::{CodeSymbol, Image, Symbol, without_clone_suffix};
-use crate::profile::NameSource;
+use crate::profile::{NameSource, Particulars};
 use crate::text::{Text, os_text};
 
 /// The most that MiniDebugInfo may unpack to.
@@ -34,6 +36,7 @@ pub struct Resolver {
     problems: Vec<String>,
     /// By the start of a symbol.
     identities: FxHashMap<LinkAddress, Rc<Identity>>,
+    unit_names: OnceCell<Vec<Text>>,
     versions: Option<FxHashMap<LinkAddress, Text>>,
 }
 
@@ -71,6 +74,7 @@ impl Resolver {
             stabs: Stabs::read(&detailed),
             routines: Routines::default(),
             identities: FxHashMap::default(),
+            unit_names: OnceCell::new(),
             versions: None,
             binary,
             name,
@@ -114,6 +118,12 @@ impl Resolver {
         Some((sources, symbol))
     }
 
+    /// The best of the images whose symbols cover `address`.
+    pub fn table_at(&self, address: LinkAddress) -> Option<(&Arc<Image>, Symbol<'_>)> {
+        let mut tables = self.tables.iter();
+        tables.find_map(|table| Some((table, table.symbol(address)?)))
+    }
+
     pub fn is_intact(&self) -> bool {
         self.tables.iter().all(|image| image.is_intact())
     }
@@ -139,6 +149,7 @@ impl Resolver {
             Some(Err(place)) => place,
             None => None,
         };
+        let has_dwarf_line = place.is_some();
         let go_place = || {
             go.as_ref()?
                 .file_and_line(address)
@@ -156,32 +167,18 @@ impl Resolver {
             })
         };
         let function = if let Some((table, symbol)) = symbol() {
-            let identity = self
-                .identities
-                .entry(symbol.range.start)
-                .or_insert_with(|| {
-                    let unit = if table.is_shared_name(without_clone_suffix(symbol.name)) {
-                        symbol.unit
-                    } else {
-                        0
-                    };
-                    let (file, line) = self
-                        .stabs
-                        .as_ref()
-                        .and_then(|stabs| stabs.line(symbol.range.start))
-                        .unzip();
-                    let (name, variant) = (
-                        demangle(symbol.name),
-                        overload(symbol.name) ^ namesake(symbol.name) ^ unit,
-                    );
-                    Rc::new(Identity {
-                        name,
-                        file,
-                        line: line.unwrap_or(0),
-                        variant,
-                        named: true,
-                    })
-                });
+            let identity = self.identities.entry(symbol.range.start);
+            let identity = identity.or_insert_with(|| {
+                let mut bare = symbol_identity(table, &symbol, &self.unit_names);
+                let stabs = self.stabs.as_ref();
+                if let Some((file, line)) = stabs.and_then(|it| it.line(symbol.range.start)) {
+                    (bare.file, bare.line) = (Some(file), line);
+                }
+                match self.dwarf.as_mut().filter(|_| has_dwarf_line) {
+                    Some(dwarf) => dwarf.place_symbol(symbol.range, bare),
+                    None => Rc::new(bare),
+                }
+            });
             identity.clone()
         } else if let Some(go) = &go {
             let (file, line) = go
@@ -192,8 +189,8 @@ impl Resolver {
                 name: go.name.into(),
                 file,
                 line: line.unwrap_or(0),
-                variant: 0,
                 named: true,
+                ..Identity::default()
             })
         } else {
             let start = image
@@ -293,6 +290,30 @@ impl Resolver {
             has_lines,
             problems,
         }
+    }
+}
+
+/// `unit_names` are those of the only table that has local symbols.
+fn symbol_identity(
+    table: &Image,
+    symbol: &Symbol<'_>,
+    unit_names: &OnceCell<Vec<Text>>,
+) -> Identity {
+    let is_shared = table.is_shared_name(without_clone_suffix(symbol.name));
+    let unit = if is_shared { symbol.unit } else { 0 };
+    let unit_name = (unit as usize)
+        .checked_sub(1)
+        .and_then(|at| unit_names.get_or_init(|| table.unit_names()).get(at));
+    Identity {
+        name: demangle(symbol.name),
+        variant: overload(symbol.name) ^ namesake(symbol.name) ^ unit,
+        named: true,
+        particulars: Particulars {
+            signature: signature(symbol.name),
+            unit: unit_name.cloned().unwrap_or_default(),
+            ..Particulars::default()
+        },
+        ..Identity::default()
     }
 }
 

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::call_text::{SourceText, spelling};
 use super::demangle::demangle;
 use super::module::Resolver;
+use super::regions::Regions;
 use super::twins::{Finder, Twins};
 use super::{Called, Identity, Level, Search};
 use crate::address::LinkAddress;
@@ -18,6 +19,7 @@ use crate::text::Text;
 
 #[derive(Default)]
 pub struct Sharing {
+    regions: Regions,
     finder: Finder,
     /// By the start of the code and a name. Each calling unit has a declaration of its own, and the
     /// first stands for all.
@@ -33,7 +35,7 @@ impl Sharing {
         address: LinkAddress,
         search: &Search,
     ) -> Vec<Level> {
-        let mut chain = resolver.resolve(address, search);
+        let mut chain = self.regions.chain(resolver, address, search);
         if let Some(twins) = self.twins(resolver, address) {
             for (depth, level) in chain.iter_mut().rev().enumerate() {
                 let name = match depth {

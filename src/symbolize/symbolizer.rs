@@ -189,6 +189,7 @@ impl Output {
             line,
             variant,
             named,
+            particulars,
         } = Identity::clone(identity);
         let file = self.file_id(&file, fingerprint);
         self.names.functions.push(Function {
@@ -198,6 +199,7 @@ impl Output {
             line,
             variant,
             named,
+            particulars,
         });
         self.functions.insert(key, next);
         next

@@ -1,4 +1,4 @@
-//! The views of who calls whom: one function's neighbours, every call site, and the costliest path.
+//! The views of every call site, and of the costliest path.
 //!
 //! An edge counts a sample once, however often recursion puts that edge on the stack.
 
@@ -11,97 +11,8 @@ use super::shape::{Shape, Sort};
 use super::table::{Builder, Style, Table};
 use crate::analyses::calls::Edge;
 use crate::profile::{FileId, FunctionId, Location};
-use crate::query::{Item, Selection};
+use crate::query::{Item, Selection, matching};
 use crate::units::percent;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Role {
-    Caller,
-    Subject,
-    Callee,
-}
-
-pub fn callers(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let functions = selection.profile.functions.iter();
-    let matches: Vec<_> = functions
-        .map(|function| {
-            shape
-                .function
-                .iter()
-                .any(|pattern| pattern.matches_function(&function.name))
-        })
-        .collect();
-    let is_subject = |step: &Location| matches.get(step.function.index()) == Some(&true);
-    let mut costs = Costs::new(selection);
-    selection.stacks.for_each(|stack| {
-        let edges = stack.path.windows(2).flat_map(|pair| {
-            [
-                is_subject(&pair[1]).then_some((Role::Caller, pair[0].function)),
-                is_subject(&pair[0]).then_some((Role::Callee, pair[1].function)),
-            ]
-        });
-        let subject = |step: &Location| is_subject(step).then_some((Role::Subject, step.function));
-        costs.add(
-            stack.key.event,
-            stack.cost,
-            stack.path.last().and_then(subject),
-            edges.chain(stack.path.iter().map(subject)).flatten(),
-        );
-    });
-    let is_matched = |id: FunctionId| matches.get(id.index()) == Some(&true);
-    let mut calls = rustc_hash::FxHashMap::default();
-    for role in [Role::Caller, Role::Subject, Role::Callee] {
-        calls.extend(selection.calls.by(|edge| {
-            let (site, callee) = ends_of(selection, edge)?;
-            let is_wanted = is_matched(if role == Role::Callee {
-                site.function
-            } else {
-                callee
-            });
-            is_wanted.then_some((
-                role,
-                if role == Role::Caller {
-                    site.function
-                } else {
-                    callee
-                },
-            ))
-        }));
-    }
-    calls.keys().for_each(|&key| costs.include(key));
-    let mut rows = costs.sorted(Sort::Total);
-    rows.sort_by_key(|row| (row.key.0, Reverse((row.total.weight, calls.get(&row.key)))));
-    let through = |row: &Row<(Role, FunctionId)>| {
-        if row.key.0 == Role::Subject {
-            row.own(selection)
-        } else {
-            row.total
-        }
-    };
-    let whole = selection.total().weight;
-    let builder = gauge(
-        Builder::new("Callers and callees", &rows, shape),
-        "Total",
-        selection,
-        |row| row.total,
-    )
-    .column("Self", Style::Percent, |row| {
-        (row.key.0 == Role::Subject).then(|| percent(through(row).weight, whole))
-    })
-    .both("calls", "Calls", Style::Exact, |row| {
-        calls.get(&row.key).copied()
-    })
-    .both("role", "Role", Style::Plain, |row| {
-        ["caller", "self", "callee"][row.key.0 as usize]
-    })
-    .both("function", "Function", Style::Name, |row| {
-        selection.name(row.key.1)
-    })
-    .both("module", "Module", Style::Aside, |row| {
-        selection.module_name(row.key.1)
-    });
-    cost_fields(builder, selection, |row| (through(row), row.total)).finish()
-}
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 struct CallSite {
@@ -132,12 +43,11 @@ impl CallSite {
 }
 
 pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
-    let is_wanted = |id| {
-        shape.function.is_empty()
-            || shape
-                .function
-                .iter()
-                .any(|pattern| pattern.matches_function(selection.name(id)))
+    let matches = matching(selection.profile, &shape.function);
+    let is_wanted = |id: FunctionId| match matches.get(id.index()) {
+        _ if shape.function.is_empty() => true,
+        Some(&is_match) => is_match,
+        None => (shape.function.iter()).any(|pattern| pattern.matches(selection.name(id))),
     };
     let mut costs = Costs::new(selection);
     selection.stacks.for_each(|stack| {
@@ -187,12 +97,8 @@ pub fn call_sites(selection: &Selection<'_>, shape: &Shape) -> Table {
     .column("Kind", Style::Plain, |row| {
         (is_tail(row.key) == Some(true)).then_some("tail")
     })
-    .both("caller", "Caller", Style::Name, |row| {
-        selection.name(row.key.caller)
-    })
-    .both("callee", "Callee", Style::Name, |row| {
-        selection.name(row.key.callee)
-    })
+    .function("caller", "Caller", selection, |row| row.key.caller)
+    .function("callee", "Callee", selection, |row| row.key.callee)
     .column("At", Style::Aside, |row| {
         short_place(file(row), row.key.line)
     })
@@ -236,9 +142,7 @@ pub fn critical_path(selection: &Selection<'_>, shape: &Shape) -> Table {
     .both("calls", "Calls", Style::Exact, |row| {
         calls.get(&row.function).copied()
     })
-    .both("function", "Function", Style::Name, |row| {
-        selection.name(row.function)
-    })
+    .function("function", "Function", selection, |row| row.function)
     .both("module", "Module", Style::Aside, |row| {
         selection.module_name(row.function)
     })

@@ -90,7 +90,7 @@ fn called(selection: &Selection<'_>, shape: &Shape) -> Table {
             .map(|each| show_each(each, unit))
     };
     let mut builder = Builder::new("Calls", &rows, shape)
-        .field("function", |row| selection.name(row.function))
+        .function_field("function", selection, |row| row.function)
         .field("module", |row| selection.module_name(row.function))
         .both("calls", "Calls", Style::Exact, |row| row.calls)
         .field("self_per_call", |row| each(row.own, row))
@@ -211,9 +211,7 @@ fn listing<'a, T>(
     rows.sort_by_cached_key(|&(id, _)| (selection.module_name(id), selection.name(id), id));
     rows.dedup_by_key(|&mut (id, _)| id);
     Builder::new(title, rows, shape)
-        .both("function", "Function", Style::Name, |&(id, _)| {
-            selection.name(id)
-        })
+        .function("function", "Function", selection, |&(id, _)| id)
         .both("module", "Module", Style::Aside, |&(id, _)| {
             selection.module_name(id)
         })

@@ -6,7 +6,9 @@ use super::advice::Advice;
 use super::report::Report;
 use super::shape::{By, Shape};
 use super::table::Table;
-use super::{call_graph, calls, groups, hotspot, marks, shortcomings, summary, tree, waits};
+use super::{
+    call_graph, callers, calls, groups, hotspot, marks, shortcomings, summary, tree, waits,
+};
 use crate::analyses::calls::Calls;
 use crate::choice::{Choice, Choices};
 use crate::profile::{Event, Profile};
@@ -83,7 +85,7 @@ static VIEWS: [View; 15] = [
         Build::Table(tree::tree)) },
     View { is_ranking: false, ..view("callers", &[],
         "Each caller and callee of --function",
-        Build::Table(call_graph::callers)) },
+        Build::Table(callers::callers)) },
     view("call-site", &["call-sites"],
         "Each place where one function calls another",
         Build::Table(call_graph::call_sites)),
@@ -168,6 +170,10 @@ impl Query {
         selection
             .warnings
             .extend(unmatched("function", &shape.function, profile));
+        if view.name == "callers" {
+            let warning = callers::namesakes_warning(&selection, shape);
+            selection.warnings.extend(warning);
+        }
         Ok(selection)
     }
 

@@ -99,7 +99,7 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
         !shape.self_only,
         |table| {
             let table = table
-                .field("function", function)
+                .function_field("function", selection, |row| row.key.function())
                 .field("module", module)
                 .field("file", file)
                 .field("line", |row| Some(line(row)).filter(|&line| line != 0));

@@ -4,6 +4,7 @@ mod advice;
 pub mod annotate;
 mod call_graph;
 mod call_tree;
+mod callers;
 mod calls;
 mod catalog;
 mod costs;

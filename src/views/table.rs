@@ -3,7 +3,8 @@
 use rustc_hash::FxHashSet;
 
 use super::shape::Shape;
-use crate::profile::Unit;
+use crate::profile::{FunctionId, Unit};
+use crate::query::Selection;
 use crate::text::{Text, printable};
 use crate::units::{counted, show_magnitude, show_nanoseconds};
 
@@ -106,6 +107,8 @@ pub struct Builder<'a, R> {
     table: Table,
     /// The positions of the fields that are named after an event.
     events: Vec<usize>,
+    /// Fields that follow all the others, so that those keep their positions in CSV.
+    last: Vec<Column>,
 }
 
 impl<'a, R> Builder<'a, R> {
@@ -126,6 +129,7 @@ impl<'a, R> Builder<'a, R> {
                 footer,
             },
             events: Vec::new(),
+            last: Vec::new(),
         }
     }
 
@@ -172,6 +176,40 @@ impl<'a, R> Builder<'a, R> {
         self.add(true, name, style, cell)
     }
 
+    pub fn last_field<C: Into<Cell>>(mut self, name: &str, cell: impl Fn(&'a R) -> C) -> Self {
+        let before = self.table.columns.len();
+        self = self.field(name, cell);
+        self.last.extend(self.table.columns.drain(before..));
+        self
+    }
+
+    /// A function's bare name, and in `detail` or `NAME_detail` what tells it from its namesakes.
+    pub fn function_field<F: Into<Option<FunctionId>>>(
+        self,
+        name: &str,
+        selection: &Selection<'_>,
+        id: impl Fn(&'a R) -> F,
+    ) -> Self {
+        let detail = match name {
+            "function" => "detail".to_owned(),
+            _ => format!("{name}_detail"),
+        };
+        self.field(name, |row| Some(selection.bare_name(id(row).into()?)))
+            .last_field(&detail, |row| selection.detail(id(row).into()?))
+    }
+
+    /// Like [`Self::both`] for a function.
+    pub fn function(
+        self,
+        name: &str,
+        heading: &str,
+        selection: &Selection<'_>,
+        id: impl Fn(&'a R) -> FunctionId,
+    ) -> Self {
+        self.column(heading, Style::Name, |row| selection.name(id(row)))
+            .function_field(name, selection, id)
+    }
+
     /// Like [`Self::both`] for an event, which the user may have given any name.
     pub fn event<C: Into<Cell>>(
         mut self,
@@ -185,6 +223,7 @@ impl<'a, R> Builder<'a, R> {
 
     pub fn finish(mut self) -> Table {
         if !self.for_people {
+            self.table.columns.append(&mut self.last);
             self.tell_fields_apart();
         }
         self.table

@@ -75,7 +75,7 @@ pub fn tree(selection: &Selection<'_>, shape: &Shape) -> Table {
     .column("Function", Style::Name, |row| {
         Cell::Indented(row.guide.clone(), selection.name(row.function).clone())
     })
-    .field("function", |row| selection.name(row.function))
+    .function_field("function", selection, |row| row.function)
     .both("module", "Module", Style::Aside, |row| {
         selection.module_name(row.function)
     })

@@ -103,11 +103,8 @@ pub fn waits(selection: &Selection<'_>, shape: &Shape) -> Table {
         .both("object", "Object", Style::Name, |((_, object, _), _)| {
             *object
         })
-        .both(
-            "function",
-            "Function",
-            Style::Name,
-            |((.., function), _)| selection.name(*function),
-        );
+        .function("function", "Function", selection, |((.., function), _)| {
+            *function
+        });
     cost_fields(builder, selection, |(_, cost)| (*cost, *cost)).finish()
 }

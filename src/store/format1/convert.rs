@@ -264,6 +264,10 @@ pub fn names(names: disk::Names, content: &mut Content) {
         line,
         variant,
         named,
+        particulars: Particulars {
+            kind: FunctionKind::Unexamined,
+            ..Particulars::default()
+        },
     };
     let source = |disk::NameSource {
                       module,

@@ -15,6 +15,7 @@ use super::tidy_path;
 use crate::address::LinkAddress;
 use crate::symbolize::Identity;
 use crate::symbolize::demangle::{demangle, is_mangled, overload};
+use crate::symbolize::signature::signature;
 use crate::text::{Text, os_text};
 
 type Sections<'a> = gimli::Dwarf<Reader<'a>>;
@@ -180,6 +181,7 @@ impl<'a> Declarations<'a> {
                 if let Some(linker_name) = &linker_name {
                     (identity.name, identity.variant) =
                         (demangle(linker_name.bytes()), overload(linker_name.bytes()));
+                    identity.particulars.signature = signature(linker_name.bytes());
                 } else if let Some(name) = text(entry.attr_value(gimli::DW_AT_name))
                     .filter(|_| identity.name.bytes().is_empty())
                 {
@@ -193,7 +195,7 @@ impl<'a> Declarations<'a> {
                 // GCC says where a lambda is only of its type.
                 let is_lambda = line.is_none()
                     && identity.line == 0
-                    && identity.name.bytes().ends_with(b"::operator()");
+                    && identity.name.decoded().contains("operator()");
                 let closure = if is_lambda {
                     self.scopes_around(unit, offset)?.first().copied()
                 } else {
@@ -213,12 +215,20 @@ impl<'a> Declarations<'a> {
                     identity.file = self.file(unit, index);
                 }
                 identity.line = number(gimli::DW_AT_decl_line).unwrap_or(identity.line);
-                identity.variant ^= number(gimli::DW_AT_decl_column)
-                    .filter(|_| is_lambda)
-                    .unwrap_or(0);
+                let is_mangled = origin.is_mangled || linker_name.is_some();
+                // GCC gives lambdas and static functions no linker name.
+                if let Some(column) = number(gimli::DW_AT_decl_column)
+                    && (is_lambda || !is_mangled && Language::of(unit) == Language::Cpp)
+                {
+                    identity.particulars.column = column;
+                }
+                let own_name = text(entry.attr_value(gimli::DW_AT_name));
+                if let Some(number) = own_name.and_then(|it| closure_number(&it.decoded())) {
+                    identity.variant = number;
+                }
                 Rc::new(Declaration {
                     identity: Rc::new(identity),
-                    is_mangled: origin.is_mangled || linker_name.is_some(),
+                    is_mangled,
                 })
             }
         };
@@ -307,7 +317,7 @@ impl<'a> Declarations<'a> {
         Ok(qualifier)
     }
 
-    fn file(&mut self, unit: UnitRef<'_, 'a>, index: u64) -> Option<Rc<Text>> {
+    pub fn file(&mut self, unit: UnitRef<'_, 'a>, index: u64) -> Option<Rc<Text>> {
         let key = (address_of(unit, UnitOffset(0)), index);
         if let Some(known) = self.files.get(&key) {
             return known.clone();
@@ -334,6 +344,12 @@ impl<'a> Declarations<'a> {
         };
         self.files.entry(key).or_insert(path.map(Rc::new)).clone()
     }
+}
+
+/// One more than the number in rustc's `{closure#0}`, which its symbol doesn't have.
+fn closure_number(name: &str) -> Option<u32> {
+    let (_, rest) = name.strip_prefix('{')?.split_once('#')?;
+    rest.split_once('}')?.0.parse::<u32>().ok()?.checked_add(1)
 }
 
 /// addr2line replaces the bytes of a path that aren't UTF-8. The unit's own table still has them.
@@ -374,23 +390,7 @@ fn file_path(unit: UnitRef<'_, '_>, index: u64) -> Option<Text> {
 
 /// In order of their start. Languages without scopes are spared the pass over their entries.
 fn read_scopes(unit: UnitRef<'_, '_>) -> gimli::Result<Vec<Scope>> {
-    use gimli::{
-        DW_LANG_C, DW_LANG_C11, DW_LANG_C17, DW_LANG_C89, DW_LANG_C99, DW_LANG_Go,
-        DW_LANG_Mips_Assembler,
-    };
-    let language = unit
-        .entry(unit.header.root_offset())?
-        .attr_value(gimli::DW_AT_language);
-    let flat = [
-        DW_LANG_C,
-        DW_LANG_C89,
-        DW_LANG_C99,
-        DW_LANG_C11,
-        DW_LANG_C17,
-        DW_LANG_Go,
-        DW_LANG_Mips_Assembler,
-    ];
-    if matches!(language, Some(AttributeValue::Language(language)) if flat.contains(&language)) {
+    if !Language::of(unit).has_scopes() {
         return Ok(Vec::new());
     }
     let tags = [

@@ -10,9 +10,12 @@ use crate::text::Text;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Language {
-    /// C and the others whose symbols are as good as the names in DWARF, or better.
+    /// Any other, whose symbols are taken to be as good as the names in DWARF.
     #[default]
     Plain,
+    /// C and Go, where a name in DWARF is that of one function in a source file.
+    Flat,
+    Cpp,
     Assembly,
     Rust,
     Ada,
@@ -35,6 +38,8 @@ impl Language {
         let name = name.trim_start_matches("DW_LANG_");
         match name.trim_end_matches(|it: char| it.is_ascii_digit()) {
             "Mips_Assembler" | "Assembly" => Self::Assembly,
+            "C" | "Go" => Self::Flat,
+            "C_plus_plus" | "C_plus_plus_" => Self::Cpp,
             "Rust" => Self::Rust,
             "Ada" => Self::Ada,
             "Fortran" => Self::Fortran,
@@ -42,6 +47,10 @@ impl Language {
             | "Modula" | "OCaml" | "Pascal" | "Swift" | "Zig" => Self::Encoded,
             _ => Self::Plain,
         }
+    }
+
+    pub fn has_scopes(self) -> bool {
+        !matches!(self, Self::Flat | Self::Assembly)
     }
 
     /// GNAT writes a linker name, with all its scopes, where DWARF wants the source's.
@@ -57,7 +66,7 @@ impl Language {
             Self::Ada | Self::Encoded => true,
             // The other names were chosen with `bind(C)`.
             Self::Fortran => symbol.starts_with(b"_") || symbol.ends_with(b"_"),
-            Self::Plain | Self::Assembly | Self::Rust => false,
+            Self::Plain | Self::Flat | Self::Cpp | Self::Assembly | Self::Rust => false,
         };
         let is_readable = || {
             let name = name.decoded();

@@ -2,13 +2,14 @@
 
 use std::rc::Rc;
 
-use addr2line::{Context, LookupContinuation, LookupResult};
+use addr2line::Context;
 use gimli::{Reader as _, UnitOffset};
 
 use super::declarations::{Declarations, address_of};
 use super::definitions::{self, Definitions};
 use super::files::Reader;
 use super::languages::Language;
+use super::units::loaded;
 use super::{Dwarf, call_sites};
 use crate::address::LinkAddress;
 use crate::symbolize::Identity;
@@ -107,13 +108,5 @@ impl Dwarf {
                 declarations: &mut parsed.declarations,
             })
         })
-    }
-}
-
-/// Skipping a load would make addr2line take that unit for missing from then on.
-fn loaded<L: LookupContinuation>(lookup: LookupResult<L>) -> Option<L::Output> {
-    match lookup {
-        LookupResult::Output(output) => Some(output),
-        LookupResult::Load { .. } => None,
     }
 }

@@ -10,8 +10,11 @@ mod definitions;
 mod files;
 mod languages;
 mod merging;
+mod undeclared;
 mod units;
 
+use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -24,8 +27,10 @@ pub use self::definitions::Definitions;
 use self::files::{Reader, Split, Store};
 pub use self::languages::Language;
 pub use self::merging::Described;
+use self::undeclared::{Source, Undeclared};
 use self::units::Units;
-use super::demangle::{demangle, is_mangled};
+use super::demangle::{demangle, is_mangled, overload};
+use super::signature::signature;
 use super::{Binary, Identity, Level, Search};
 use crate::address::LinkAddress;
 use crate::elf::Image;
@@ -43,9 +48,22 @@ struct Parsed<'a> {
     declarations: Declarations<'a>,
     /// The functions that were not inlined, by the address of their entry in memory.
     outermost: FxHashMap<usize, Rc<Identity>>,
-    /// By the address of the text that `context` holds.
-    paths: FxHashMap<usize, Rc<Text>>,
+    undeclared: Undeclared,
+    paths: Paths,
     problems: Vec<String>,
+}
+
+/// By the address of the text that a context holds.
+#[derive(Default)]
+struct Paths(RefCell<FxHashMap<usize, Rc<Text>>>);
+
+impl Paths {
+    fn get(&self, unit: Option<gimli::UnitRef<'_, Reader<'_>>>, file: &str) -> Rc<Text> {
+        let mut known = self.0.borrow_mut();
+        let path = known.entry(file.as_ptr() as usize);
+        path.or_insert_with(|| Rc::new(declarations::exact_path(unit, file)))
+            .clone()
+    }
 }
 
 self_cell::self_cell!(
@@ -81,6 +99,7 @@ impl Dwarf {
                 split,
                 declarations,
                 outermost: Default::default(),
+                undeclared: Default::default(),
                 paths: Default::default(),
                 problems,
             })
@@ -102,6 +121,42 @@ impl Dwarf {
                     note(&mut parsed.problems, format!("damaged DWARF: {error}"));
                     Err(None)
                 })
+        })
+    }
+
+    /// Gives `bare`, a symbol that has lines but no entry, the place of its code.
+    pub fn place_symbol(&mut self, range: Range<LinkAddress>, bare: Identity) -> Rc<Identity> {
+        self.0.with_dependent_mut(|_, parsed| {
+            let placed = parsed.units.with_unit(range.start, |context, unit| {
+                let mut source = Source {
+                    context,
+                    unit,
+                    declarations: &mut parsed.declarations,
+                    path: &|file| parsed.paths.get(Some(unit), file),
+                };
+                let range = range.start.0..range.end.0;
+                Some(
+                    parsed
+                        .undeclared
+                        .place_symbol(&mut source, range, bare.clone()),
+                )
+            });
+            placed.unwrap_or_else(|| Rc::new(bare))
+        })
+    }
+
+    /// The first of the lines that are given for `address`. Everything else goes by the last.
+    pub fn first_line(&mut self, address: LinkAddress) -> Option<u32> {
+        self.0.with_dependent_mut(|_, parsed| {
+            parsed.units.with_unit(address, |_, unit| {
+                let mut rows = unit.line_program.clone()?.rows();
+                loop {
+                    let (_, row) = rows.next_row().ok()??;
+                    if row.address() == address.0 && !row.end_sequence() {
+                        return u32::try_from(row.line()?.get()).ok();
+                    }
+                }
+            })
         })
     }
 
@@ -164,6 +219,7 @@ impl<'a> Parsed<'a> {
             split,
             declarations,
             outermost,
+            undeclared,
             paths,
             problems,
             ..
@@ -189,12 +245,10 @@ impl<'a> Parsed<'a> {
         let entry_in = |unit| declarations::entry_point(unit, outer?, address);
         let likely = unit.or_else(|| context.find_dwarf_and_unit(address.0).skip_all_loads());
         let unit = unit.or_else(|| likely.filter(|&unit| entry_in(unit).is_some()));
-        let mut place = |location: Option<&addr2line::Location<'_>>| {
+        let path = |file: &str| paths.get(likely, file);
+        let place = |location: Option<&addr2line::Location<'_>>| {
             let file = location?.file.filter(|file| !file.is_empty())?;
-            let path = paths
-                .entry(file.as_ptr() as usize)
-                .or_insert_with(|| Rc::new(declarations::exact_path(likely, file)));
-            Some((path.clone(), location?.line.unwrap_or(0)))
+            Some((path(file), location?.line.unwrap_or(0)))
         };
         let Some(outer) = outer else {
             return Ok(Err(frames
@@ -215,38 +269,35 @@ impl<'a> Parsed<'a> {
                 }
             };
             let (file, line) = place(frame.location.as_ref()).unzip();
-            let function = if chain.len() + 1 < frames.len() {
-                // With line tables only, nothing says where an inlined function is from but the
-                // code itself.
-                match declared.identity.file {
-                    Some(_) => declared.identity.clone(),
-                    None => Rc::new(Identity {
-                        file: file.clone(),
-                        ..Identity::clone(&declared.identity)
-                    }),
+            // With line tables only, nothing says where a function is from but its code.
+            let mut placed = |identity: &Rc<Identity>| {
+                let bare = || Identity {
+                    file: file.clone(),
+                    ..Identity::clone(identity)
+                };
+                match (&identity.file, unit.zip(frame.dw_die_offset)) {
+                    (Some(_), _) => identity.clone(),
+                    (None, None) => Rc::new(bare()),
+                    (None, Some((unit, offset))) => {
+                        let mut source = Source {
+                            context,
+                            unit,
+                            declarations,
+                            path: &path,
+                        };
+                        undeclared.place(&mut source, offset, bare)
+                    }
                 }
+            };
+            let function = if chain.len() + 1 < frames.len() {
+                placed(&declared.identity)
             } else {
                 let key = unit.map_or(address.0 as usize, |unit| {
                     declarations::address_of(unit, outer)
                 });
                 let identity = outermost.entry(key).or_insert_with(|| {
-                    let mut identity = Identity {
-                        name: outer_name(&declared, symbol(), unit.map(Language::of)),
-                        named: true,
-                        ..Identity::clone(&declared.identity)
-                    };
-                    if identity.file.is_none() {
-                        let at_entry = unit.and_then(|unit| {
-                            context.find_frames(entry_in(unit)?.0).skip_all_loads().ok()
-                        });
-                        let last = at_entry.and_then(|mut frames| {
-                            std::iter::from_fn(|| frames.next().ok()?).last()
-                        });
-                        identity.file = last
-                            .and_then(|frame| place(frame.location.as_ref()))
-                            .map(|(file, _)| file);
-                    }
-                    Rc::new(identity)
+                    let language = unit.map(Language::of);
+                    placed(&Rc::new(outer_identity(&declared, symbol(), language)))
                 });
                 identity.clone()
             };
@@ -268,6 +319,26 @@ impl<'a> Parsed<'a> {
         chain.retain(|level| !level.function.name.bytes().is_empty());
         Ok(Ok(chain))
     }
+}
+
+/// A function that wasn't inlined also has what its symbol says.
+fn outer_identity(
+    declared: &Declaration,
+    symbol: Option<&[u8]>,
+    language: Option<Language>,
+) -> Identity {
+    let mut identity = Identity {
+        name: outer_name(declared, symbol, language),
+        named: true,
+        ..Identity::clone(&declared.identity)
+    };
+    if let Some(symbol) = symbol.filter(|_| !declared.is_mangled) {
+        identity.particulars.signature = signature(symbol);
+        if identity.file.is_none() {
+            identity.variant ^= overload(symbol);
+        }
+    }
+    identity
 }
 
 /// The symbol table knows which of a C function's aliases is the public one. DWARF knows which of

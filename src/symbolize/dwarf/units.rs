@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use addr2line::Context;
+use addr2line::{Context, LookupContinuation, LookupResult};
 use gimli::{DebugInfoOffset, Reader as _, Section};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -80,6 +80,20 @@ impl<'a> Units<'a> {
             units.whole()?;
         }
         Ok(units)
+    }
+
+    /// Gives `read` the unit that covers `address`, unless that is split and not yet loaded.
+    pub fn with_unit<T>(
+        &mut self,
+        address: LinkAddress,
+        read: impl FnOnce(&Context<Reader<'a>>, gimli::UnitRef<'_, Reader<'a>>) -> Option<T>,
+    ) -> Option<T> {
+        if let Ok(single) = self.single(address) {
+            let single = single?;
+            return read(&single.context, single.unit.unit_ref(&self.sections));
+        }
+        let whole = self.whole().ok()?;
+        read(&whole, loaded(whole.find_dwarf_and_unit(address.0))??)
     }
 
     /// `Ok(None)` if no unit covers the address, and `Err` if only the whole file can tell.
@@ -190,5 +204,13 @@ fn strings_and_lines<'a>(sections: &Sections<'a>) -> Sections<'a> {
         file_type: sections.file_type,
         sup: None,
         abbreviations_cache: gimli::AbbreviationsCache::new(),
+    }
+}
+
+/// Skipping a load would make addr2line take that unit for missing from then on.
+pub fn loaded<L: LookupContinuation>(lookup: LookupResult<L>) -> Option<L::Output> {
+    match lookup {
+        LookupResult::Output(output) => Some(output),
+        LookupResult::Load { .. } => None,
     }
 }

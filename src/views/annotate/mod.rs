@@ -19,7 +19,7 @@ use super::hotspot::short_place;
 use crate::address::LinkAddress;
 use crate::pattern::Pattern;
 use crate::profile::{FileId, FrameId, FunctionId};
-use crate::query::{Cost, Item, Selection, nearest};
+use crate::query::{Cost, Item, Selection, function_labels, matching, nearest};
 use crate::symbolize::{Listing, Search};
 use crate::units::counted;
 
@@ -93,23 +93,20 @@ pub fn annotate(
 fn choose(selection: &Selection<'_>, request: &Request<'_>) -> Result<(FunctionId, Usage)> {
     let (profile, pattern) = (selection.profile, request.function);
     let mut candidates: Vec<_> = usages(selection, pattern).into_iter().collect();
-    if candidates
-        .iter()
-        .any(|(id, _)| selection.name(*id).to_string() == pattern.to_string())
-    {
-        candidates.retain(|(id, _)| selection.name(*id).to_string() == pattern.to_string());
+    let is_exact = |id| {
+        [selection.name(id), selection.bare_name(id)]
+            .iter()
+            .any(|name| name.to_string() == pattern.to_string())
+    };
+    if candidates.iter().any(|&(id, _)| is_exact(id)) {
+        candidates.retain(|&(id, _)| is_exact(id));
     }
     candidates.sort_by_key(|(_, usage)| std::cmp::Reverse((usage.own.weight, usage.total.weight)));
     match (candidates.len(), request.nth) {
         (0, _) => {
-            let names = profile
-                .functions
-                .iter()
-                .map(|function| function.name.clone())
-                .collect();
             bail!(
                 "no function with samples matches `{pattern}`\nhint: there is: {}",
-                nearest(pattern, names)
+                nearest(pattern, function_labels(profile))
             )
         }
         (1, None) => Ok(candidates.remove(0)),
@@ -126,7 +123,7 @@ fn choose(selection: &Selection<'_>, request: &Request<'_>) -> Result<(FunctionI
                 format!(
                     "\n  {}. {} ({module}{place}), {}",
                     index + 1,
-                    function.name,
+                    selection.name(*id),
                     counted(usage.own.samples, "sample")
                 )
             };
@@ -178,11 +175,7 @@ pub fn usages_in_any_event(
 /// Whatever `--inline` says, a function is found wherever it was inlined.
 fn usages(selection: &Selection<'_>, pattern: &Pattern) -> BTreeMap<FunctionId, Usage> {
     let profile = selection.profile;
-    let matches: Vec<_> = profile
-        .functions
-        .iter()
-        .map(|function| pattern.matches_function(&function.name))
-        .collect();
+    let matches = matching(profile, std::slice::from_ref(pattern));
     let (mut usages, mut seen) = (BTreeMap::<_, Usage>::new(), Vec::new());
     selection.stacks.for_each(|stack| {
         seen.clear();

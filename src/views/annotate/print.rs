@@ -74,7 +74,8 @@ pub fn write_json(
         object
     });
     let mut object = Value::Object(Report::of("annotate", selection, Table::default()).header);
-    object["function"] = json!(selection.name(function).decoded());
+    object["function"] = json!(selection.bare_name(function).decoded());
+    object["detail"] = json!(selection.detail(function).as_ref().map(|it| it.decoded()));
     object["module"] = json!(
         selection
             .module_name(function)

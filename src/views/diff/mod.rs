@@ -1,6 +1,10 @@
 //! Compares two sets of runs: the whole program, then each function's self cost.
 
 mod estimate;
+mod generated;
+mod labels;
+mod modules;
+mod pairing;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,18 +12,25 @@ use anyhow::{Result, bail};
 use serde_json::json;
 
 use self::estimate::{Estimate, Observation, Order, Verdict, estimate, risks};
+pub use self::labels::label_alike;
+use self::modules::ModuleNames;
 use super::advice::Advice;
 use super::report::Report;
 use super::shape::Shape;
 use super::table::{Builder, Style, show_weight, unit_name};
 use crate::pattern::Pattern;
-use crate::profile::{Event, FunctionId, ModuleKind, Placeholder, Rate, StackMode, Unit};
-use crate::query::{Cost, Selection, nearest};
+use crate::profile::{Event, FunctionId, Placeholder, Rate, StackMode, Unit};
+use crate::query::{Cost, Selection, function_labels, matching, nearest};
 use crate::text::{Text, printable};
 use crate::units::counted;
 
-/// A function as it is known across rebuilds: its module and its name.
-type Key = (Text, Text);
+/// A function as it is known across rebuilds.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    module: Text,
+    name: Text,
+    detail: Option<Text>,
+}
 
 /// A function with fewer samples on both sides together can't be shown to have changed, so it uses
 /// up none of the risk.
@@ -106,50 +117,7 @@ fn whole_cost(run: &Selection<'_>) -> Observation {
     observation(run, cost)
 }
 
-/// `app` for Cargo's `app-0123456789abcdef`, and `libapp.so` for `libapp-0123456789abcdef.so`.
-fn without_hash(name: &Text) -> Text {
-    let name = name.decoded();
-    let (stem, extension) = name.split_at(name.find(".so").unwrap_or(name.len()));
-    let bare = stem
-        .rsplit_once('-')
-        .filter(|(_, hash)| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit()));
-    [bare.map_or(stem, |(bare, _)| bare), extension]
-        .concat()
-        .into()
-}
-
-/// From old names of modules to new ones.
-type Renames = BTreeMap<Text, Text>;
-
-/// If each side has just one executable that the other lacks, they are two builds of one program.
-/// The same goes for two versions of a library, like `libz.so.1.2` and `libz.so.1.3`.
-fn renames(sides: [&[Selection<'_>]; 2]) -> Renames {
-    let [old, new] = sides.map(|runs| {
-        let files = runs
-            .iter()
-            .flat_map(|run| &run.profile.modules)
-            .filter(|module| module.kind == ModuleKind::File);
-        files
-            .map(|module| without_hash(&module.name()))
-            .collect::<BTreeSet<_>>()
-    });
-    let mut families = BTreeMap::<_, [Vec<&Text>; 2]>::new();
-    for name in old.symmetric_difference(&new) {
-        let stem = name
-            .decoded()
-            .split_once(".so")
-            .map(|(stem, _)| stem.to_owned());
-        families.entry(stem).or_default()[usize::from(new.contains(name))].push(name);
-    }
-    let pairs = families
-        .into_values()
-        .filter(|sides| sides.iter().all(|names| names.len() == 1));
-    pairs
-        .map(|[old, new]| (old[0].clone(), new[0].clone()))
-        .collect()
-}
-
-fn self_costs(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, Observation> {
+fn self_costs(run: &Selection<'_>, renamed: &ModuleNames) -> BTreeMap<Key, Observation> {
     let mut by_id = BTreeMap::<FunctionId, Cost>::new();
     run.stacks.for_each(|stack| {
         stack
@@ -168,7 +136,7 @@ fn self_costs(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, Observati
         .collect()
 }
 
-fn call_counts(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, f64> {
+fn call_counts(run: &Selection<'_>, renamed: &ModuleNames) -> BTreeMap<Key, f64> {
     let mut counts = BTreeMap::new();
     run.calls.by_function().into_iter().for_each(|(id, calls)| {
         *counts.entry(key_of(run, id, renamed)).or_default() += calls as f64
@@ -176,25 +144,22 @@ fn call_counts(run: &Selection<'_>, renamed: &Renames) -> BTreeMap<Key, f64> {
     counts
 }
 
-fn key_of(run: &Selection<'_>, id: FunctionId, renamed: &Renames) -> Key {
-    let module = without_hash(&run.module_name(id).unwrap_or_default());
-    let module = renamed.get(&module).cloned().unwrap_or(module);
+fn key_of(run: &Selection<'_>, id: FunctionId, renamed: &ModuleNames) -> Key {
     // Offsets mean nothing across builds.
-    let name = if run.function(id).is_none_or(|function| function.named) {
-        run.name(id).clone()
-    } else {
-        "[unnamed code]".into()
-    };
-    (module, name)
+    let is_named = run.function(id).is_none_or(|function| function.named);
+    Key {
+        module: renamed.of(&run.module_name(id).unwrap_or_default()),
+        name: if is_named {
+            run.bare_name(id).clone()
+        } else {
+            "[unnamed code]".into()
+        },
+        detail: run.detail(id),
+    }
 }
 
 fn total_cost(run: &Selection<'_>, pattern: &Pattern) -> Observation {
-    let matches: Vec<_> = run
-        .profile
-        .functions
-        .iter()
-        .map(|function| pattern.matches_function(&function.name))
-        .collect();
+    let matches = matching(run.profile, std::slice::from_ref(pattern));
     let mut cost = Cost::default();
     run.stacks.for_each(|stack| {
         if stack
@@ -247,7 +212,7 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
              `--stacks none`"
         );
     }
-    let renamed = renames(sides);
+    let renamed = ModuleNames::new(sides.map(|runs| runs.iter().map(|run| run.profile).collect()));
     let costs = sides.map(|runs| {
         runs.iter()
             .map(|run| self_costs(run, &renamed))
@@ -333,10 +298,7 @@ pub fn compare(sides: [&[Selection<'_>]; 2], function: Option<&Pattern>) -> Resu
             .as_ref()
             .is_some_and(|(_, it)| it.old + it.new == 0.0)
     }) {
-        let names = all()
-            .flat_map(|run| &run.profile.functions)
-            .map(|function| function.name.clone())
-            .collect();
+        let names = all().flat_map(|run| function_labels(run.profile)).collect();
         bail!(
             "no function with samples matches `{pattern}`\nhint: there is: {}",
             nearest(pattern, names)
@@ -435,8 +397,9 @@ impl Comparison {
             .column("95% interval", Style::Id, |(_, estimate)| {
                 interval(estimate)
             })
-            .field("function", |((_, name), _)| name)
-            .field("module", |((module, _), _)| module)
+            .field("function", |(key, _)| &key.name)
+            .last_field("detail", |(key, _)| key.detail.as_ref())
+            .field("module", |(key, _)| &key.module)
             .both(
                 "old_weight",
                 "Old",
@@ -466,8 +429,11 @@ impl Comparison {
             .both("cause", "Cause", Style::Plain, |(key, estimate)| {
                 self.calls.get(key)?.cause(estimate.verdict)
             })
-            .column("Function", Style::Name, |((_, name), _)| name)
-            .column("Module", Style::Aside, |((module, _), _)| module);
+            .column("Function", Style::Name, |(key, _)| {
+                let detail = key.detail.as_ref().map_or(&[][..], Text::bytes);
+                Text::from([key.name.bytes(), detail].concat())
+            })
+            .column("Module", Style::Aside, |(key, _)| &key.module);
         let mut report = Report::plain("diff", table.finish());
         let as_json = |estimate: &Estimate| {
             let [change, low, high] = [0, 1, 2].map(|at| estimate.change.map(|change| change[at]));
@@ -519,26 +485,5 @@ impl Comparison {
             format!("{} of {old} before and {new} after", printable(&event.name)),
         ));
         report
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn only_cargos_hash_is_removed() {
-        let bare = |name: &str| without_hash(&name.into()).to_string();
-        assert_eq!(
-            [
-                bare("my-app-0123456789abcdef"),
-                bare("libstd-0123456789abcdef.so")
-            ],
-            ["my-app", "libstd.so"]
-        );
-        assert_eq!(
-            [bare("ld-linux-x86-64.so.2"), bare("my-app")],
-            ["ld-linux-x86-64.so.2", "my-app"]
-        );
     }
 }

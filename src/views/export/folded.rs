@@ -11,7 +11,7 @@ pub fn folded(
     as_samples: bool,
     output: &mut dyn Write,
 ) -> io::Result<()> {
-    // Functions that only share a name become one line here.
+    // Namesakes of different modules become one line here.
     let mut lines = BTreeMap::<String, u64>::new();
     let (mut line, mut lengths) = (String::new(), vec![0]);
     CallTree::new(
