@@ -1,6 +1,6 @@
 //! The timer engine, under a seccomp filter that refuses perf events as Docker's does.
 
-use crate::scratch::{CHAIN, SPLIT, Scratch};
+use crate::scratch::{CHAIN, Fields, SPLIT, Scratch};
 
 /// `timed` is `sampler record` with the default events, where perf events are refused.
 const TIMED: &str =
@@ -346,4 +346,14 @@ fn go_has_whole_stacks() {
         stacks.share(|stack| stack.contains(";runtime.goexit;main.main.func1;main.churn;")) > 30.0
     );
     assert!(stacks.share(|stack| stack.contains("[cut")) < 3.0);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_sandbox_that_kills_on_restart_syscall_is_not_made_to_call_it() {
+    let scratch = after(&format!(
+        "build naps.c; build sandboxed.c; timed -F 2000 -- ./sandboxed prctl {} ./naps",
+        nix::libc::SYS_restart_syscall
+    ));
+    assert!(scratch.report("").number("samples") > 10.0);
 }

@@ -18,6 +18,7 @@ use crate::address::RuntimeAddress;
 use crate::arch::Arch;
 use crate::cursor::Cursor;
 use crate::sampler::proc::{self, SystemCall};
+use crate::sampler::seccomp::filters_of;
 use crate::text::Text;
 use crate::untrusted::under;
 
@@ -56,7 +57,12 @@ pub fn release(
                 false => Outcome::Untouched,
             }
         }
-        Position::Restarting => Outcome::Restarted,
+        Position::Restarting => {
+            // The kernel resumes a timed wait with `restart_syscall`, which a sandbox may kill on.
+            // The wait has only just begun, so it can as well be made again.
+            registers.avoid_restart_call(tracee, || filters_of(tracee.0) > filters_of("self"));
+            Outcome::Restarted
+        }
         Position::Returning(call) if call.result == -i64::from(libc::EINTR) => {
             restart(tracee, stop, registers, call, last_wait)
         }

@@ -200,6 +200,9 @@ impl Registers {
         write(tracee, registers);
     }
 
+    /// The kernel has decided how to restart before a tracer sees the thread.
+    pub fn avoid_restart_call(&self, _: Tracee, _is_needed: impl FnOnce() -> bool) {}
+
     /// Of the call that the thread is returning from.
     pub fn call_address(&self) -> u64 {
         self.0.pc.wrapping_sub(4)

@@ -15,6 +15,8 @@ const COMPAT_CODE: u64 = 0x23;
 /// The kernel restarts a call with this result, unless a signal's handler runs: then it makes it
 /// EINTR.
 const RESTART_UNLESS_HANDLED: i64 = -514;
+/// Likewise, but by `restart_syscall`, which knows what is left of a timeout.
+const RESTART_BY_CALL: i64 = -516;
 
 #[derive(Clone, Copy)]
 pub struct Registers(user_regs_struct);
@@ -125,6 +127,13 @@ impl Registers {
                 ..self.0
             },
         );
+    }
+
+    /// If `is_needed`, has the kernel repeat the call itself where it would make `restart_syscall`.
+    pub fn avoid_restart_call(&self, tracee: Tracee, is_needed: impl FnOnce() -> bool) {
+        if self.result() == RESTART_BY_CALL && is_needed() {
+            self.restart(tracee, self.0.rdi);
+        }
     }
 
     /// Of the call that the thread is returning from.
