@@ -83,19 +83,19 @@ fn after_clone(arch: Arch, code: &impl Listing, start: LinkAddress) -> Option<Af
         return None;
     }
     let bytes = code.bytes_at(start)?;
-    let (branch, _) = instructions::decode_all(arch, &bytes, start)
-        .take(2)
-        .find(|(instruction, _)| instruction.flow != Flow::Next)?;
-    let Flow::Branch(target) = branch.flow else {
-        return None;
-    };
-    let child = [branch.next(), target]
-        .into_iter()
-        .find_map(|side| child_at(arch, code, side))?;
-    Some(AfterClone {
-        shared: start..branch.next(),
-        child,
-    })
+    // glibc first branches on an error.
+    for (instruction, _) in instructions::decode_all(arch, &bytes, start).take(3) {
+        let sides = match instruction.flow {
+            Flow::Next => continue,
+            Flow::Branch(target) => [instruction.next(), target],
+            _ => break,
+        };
+        if let Some(child) = sides.into_iter().find_map(|it| child_at(arch, code, it)) {
+            let shared = start..instruction.next();
+            return Some(AfterClone { shared, child });
+        }
+    }
+    None
 }
 
 /// A child with a stack of its own clears the frame pointer or pops its arguments, calls through a
@@ -155,6 +155,26 @@ mod tests {
         assert_eq!(found(code(56, fresh)), Some(AfterClone { shared, child }));
         assert_eq!(found(code(56, same)), None);
         assert_eq!(found(code(57, fresh)), None, "fork");
+    }
+
+    #[test]
+    fn the_child_may_be_behind_a_second_branch() {
+        let code = Bytes(vec![
+            0xb0, 56, //    0: mov al, SYS_clone
+            0x0f, 0x05, //  2: syscall
+            0x85, 0xc0, //  4: test eax, eax
+            0x7c, 0x02, //  6: jl 10
+            0x74, 0x01, //  8: je 11
+            0xc3, //       10: ret
+            0x31, 0xed, // 11: xor ebp, ebp
+            0xff, 0xd2, // 13: call rdx
+            0x0f, 0x05, // 15: syscall
+        ]);
+        let (shared, child) = (range(4, 10), range(11, 17));
+        assert_eq!(
+            clone_before(Arch::X86_64, &code, LinkAddress(4)),
+            Some(AfterClone { shared, child })
+        );
     }
 
     #[test]
