@@ -12,6 +12,16 @@ export function weightColumn(name, value, unit) {
   return { name, style: "number", value, show: (row) => (value(row) > 0 ? showWeight(value(row), unit) : "") };
 }
 
+/**
+ * A pid or a tid. That of a row which stands for no task is below 0, and isn't shown.
+ * @param {string} name
+ * @param {(key: number) => number} id
+ * @returns {Column<{ key: number }>}
+ */
+export function idColumn(name, id) {
+  return { name, style: "number", value: ({ key }) => id(key), show: ({ key }) => (id(key) < 0 ? "" : `${id(key)}`) };
+}
+
 /** @param {string} name @param {"own" | "total"} cost @param {number} whole @returns {Column<Row>} */
 export function percentColumn(name, cost, whole) {
   return {

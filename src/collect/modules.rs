@@ -111,6 +111,7 @@ pub struct Modules {
     kernel: Option<LoadedModule>,
     unknown: LoadedModule,
     no_stack: LoadedModule,
+    not_sampled: LoadedModule,
     instrumentation: LoadedModule,
 }
 
@@ -127,6 +128,10 @@ impl Modules {
             kernel: None,
             unknown: special(ModuleKind::Unknown),
             no_stack: special(ModuleKind::NoStack),
+            not_sampled: LoadedModule::special(Module {
+                path: Placeholder::NotSampled.name().into(),
+                ..Module::special(ModuleKind::NoStack)
+            }),
             instrumentation: special(ModuleKind::Instrumentation),
         }
     }
@@ -340,7 +345,11 @@ impl Modules {
         placeholder: Placeholder,
         segment: &mut Segment,
     ) -> FrameId {
-        self.no_stack.frame(placeholder as u64, segment)
+        let module = match placeholder {
+            Placeholder::NotSampled => &mut self.not_sampled,
+            _ => &mut self.no_stack,
+        };
+        module.frame(placeholder as u64, segment)
     }
 
     pub(super) fn overhead_site(

@@ -191,8 +191,8 @@ impl Consumer for Pipeline {
                 switches,
             } = std::mem::take(&mut self.dropped);
             log::debug!(
-                "the queue is full: dropped {samples} samples, {markers} markers, {switches} switches and \
-                 {task_records} others"
+                "the queue is full: dropped {samples} samples, {markers} markers, {switches} \
+                 switches and {task_records} others"
             );
             for record in [
                 Record::LostTaskRecords(task_records),

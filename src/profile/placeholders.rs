@@ -1,7 +1,7 @@
 //! The frames that stand for something other than the program's code.
 
-/// Stands in for a stack that couldn't be had. Its position here is its address in the module `[no
-/// stack]`.
+/// Stands in for a stack that couldn't be had. Its position here is its address, in the module `[no
+/// stack]` or, for the last, in one of its own name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Placeholder {
     TooShort,

@@ -124,6 +124,9 @@ impl ModuleNamer {
             Source::Binary(resolver) => return resolver.describe(),
             Source::Kernel(symbols) => symbols.describe(),
             Source::RecordedKernel(names) => names.describe(),
+            Source::Nothing(_) if self.module.path == Placeholder::NotSampled.name().into() => {
+                "stands for what was counted without a sample".to_owned()
+            }
             Source::Nothing(_) if self.module.kind == ModuleKind::NoStack => {
                 "stands for frames that couldn't be had".to_owned()
             }

@@ -240,9 +240,8 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         _ if used_frame_pointers => {
             "use --stacks dwarf, or build everything with -fno-omit-frame-pointer"
         }
-        Cut::TooDeep | Cut::Unreadable | Cut::OtherStack => {
-            "a longer run or a higher -F recovers more of them"
-        }
+        Cut::TooDeep | Cut::Unreadable => "a longer run or a higher -F recovers more of them",
+        Cut::OtherStack => "as for a coroutine, only the callers on the current stack are known",
         Cut::UnknownCode => "their mappings were not reported",
         _ => "build that code with unwind tables, or run generated code with frame pointers",
     };

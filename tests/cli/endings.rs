@@ -91,8 +91,7 @@ fn a_second_ctrl_c_ends_it() {
         interrupt();
         scratch.ok("until_true 'grep \"goes on\" stderr'");
         interrupt();
-        scratch
-            .ok("until_true 'sampler report --format json | grep \"finished.: true\"'; touch go");
+        scratch.ok("until_true 'sampler report --format json | grep \"finished.:true\"'; touch go");
     });
     let folded = scratch.ok("sampler export --format folded").stdout;
     let working = folded.lines().filter(|line| line.contains(";afterwards "));

@@ -86,13 +86,8 @@ fn ten_thousand_short_processes_all_have_their_names() {
 #[test]
 fn two_thousand_threads_each_have_their_time() {
     let scratch = Scratch::after("build churn.c; sampler record --wall -- ./churn threads");
-    assert_eq!(
-        scratch.report("--view thread --event wall")["rows"]
-            .as_array()
-            .unwrap()
-            .len(),
-        2001
-    );
+    let threads = scratch.rows("--view thread --event wall --process churn");
+    assert_eq!(threads.len(), 2001);
     assert!(scratch.shares("").of("in_thread") > 70.0);
 }
 

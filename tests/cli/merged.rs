@@ -49,7 +49,7 @@ fn each_twin_gets_its_own_samples_and_only_one_has_the_lines() {
         Scratch::after("CC=gcc build twins.c -DLINKAGE=static; sampler record -- ./twins both");
     let shares = scratch.shares("");
     shares.expect(&[("audit", 25.0), ("render", 25.0), (MARKED, 25.0)], 8.0);
-    let lines = scratch.ok("sampler report --view line").stdout;
+    let lines = scratch.ok("sampler report --view hotspot --by line").stdout;
     let audit = format!("twins.c:{}", line_of("twins.c", "void audit"));
     let owners: Vec<_> = lines.lines().filter(|it| it.contains(&audit)).collect();
     assert!(!owners.is_empty(), "{lines}");

@@ -34,6 +34,7 @@ fn what_has_no_samples_is_a_row_and_part_of_the_total() {
     for (view, key) in [
         ("hotspot", "function"),
         ("tree", "function"),
+        ("module", "module"),
         ("process", "process"),
         ("thread", "thread"),
     ] {

@@ -106,11 +106,8 @@ fn a_program_in_a_memfd_has_its_names() {
         let flags = format!("--engine {engine} --max-samples 200 --kill");
         launch(&scratch, &flags, "exec ./landlord plain ./a.so", 60_000);
         expect_names(&scratch, &["hidden"]);
-        assert!(
-            !scratch
-                .rows("--view module --module memfd:program")
-                .is_empty()
-        );
+        let modules = scratch.column("--view module", "module", "total_percent");
+        assert!(modules.of("memfd:program") > 80.0);
     }
 }
 

@@ -97,7 +97,7 @@ fn python_functions_appear_among_the_interpreters() {
         Scratch::after("sampler record -- python3.12 -X perf $F/interpreter.py 2").stacks("");
     assert!(
         stacks.share(|stack| stack.contains(";Py_BytesMain;")
-            && stack.contains(";py::<module>;")
+            && stack.contains(";py::<module> [interpreter.py];")
             && stack.contains(";py::dump;"))
             > 10.0
     );
@@ -110,7 +110,7 @@ fn a_fork_keeps_the_names_of_its_parents_generated_code() {
     let script = r"printf 'import os\ndef before():\n    os.wait() if os.fork() else sum(range(30_000_000))\nbefore()' > forks.py
         sampler record -- python3.12 -X perf forks.py";
     let stacks = Scratch::after(script).stacks("--focus builtin_sum");
-    stacks.expect(&[";Py_BytesMain;", ";py::<module>;", ";py::before;"]);
+    stacks.expect(&[";Py_BytesMain;", ";py::<module>", ";py::before;"]);
 }
 
 #[test]

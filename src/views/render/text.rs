@@ -58,7 +58,8 @@ struct ColumnText<'a> {
 impl<'a> ColumnText<'a> {
     fn new(column: &'a Column) -> Self {
         let text = |cell: &'a Cell| match (cell, column.style) {
-            (Cell::Null, _) => ("", String::new()),
+            // Rows that stand for no task have a pid below 0.
+            (Cell::Null, _) | (Cell::Integer(..0), Style::Id) => ("", String::new()),
             (Cell::Text(text), _) => ("", text.to_string()),
             (Cell::Indented(guide, text), _) => (guide.as_str(), text.to_string()),
             (&Cell::Integer(number), Style::Weight(unit)) => ("", show_weight(number as u64, unit)),
