@@ -69,8 +69,8 @@ pub(super) struct Table {
 /// `foo` for `foo.cold`, `foo.isra.0`, `foo.llvm.123` and the other copies and pieces that
 /// compilers make of it.
 pub fn without_clone_suffix(name: &[u8]) -> &[u8] {
-    const SUFFIXES: &str =
-        "__part __uniq abi0 clone cold constprop isra llvm localalias lto_priv part specialized";
+    const SUFFIXES: &str = "__part __uniq abi0 clone cold constprop isra llvm localalias lto_priv org part \
+         specialized warm";
     let is_suffix = |word: &[u8]| SUFFIXES.split(' ').any(|suffix| suffix.as_bytes() == word);
     let is_number = |word: &[u8]| !word.is_empty() && word.iter().all(u8::is_ascii_digit);
     let dots = (1..name.len()).filter(|&at| name[at] == b'.');

@@ -12,8 +12,19 @@ impl Profile {
         if self.callees.is_empty() {
             return;
         }
+        let mut is_shared = vec![false; self.functions.len()];
+        self.callees
+            .values()
+            .for_each(|callee| is_shared[callee.code.index()] = true);
+        let may_change: Vec<_> = (0..self.frames.len())
+            .map(|frame| self.physical_function(FrameId::new(frame)))
+            .map(|function| function.is_some_and(|it| is_shared[it.index()]))
+            .collect();
         for index in 0..self.nodes.len() {
             let node = self.nodes[index];
+            if !node.frame.is_some_and(|frame| may_change[frame.index()]) {
+                continue;
+            }
             let caller = self.climb(node.parent).next();
             if let Some(((_, caller), frame)) = caller.zip(node.frame) {
                 self.nodes[index].frame = Some(self.as_called_from(caller, frame));

@@ -3,7 +3,7 @@
 
 use std::hash::Hash;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::merged::Profile;
 use super::model::{FrameId, FunctionId};
@@ -88,15 +88,18 @@ impl Profile {
     fn labels(&self) -> &Labels {
         self.labels.get_or_init(|| {
             let kind = |id| self.function(id).particulars.kind;
-            let examined =
-                (self.functions_in_use()).filter(|&id| kind(id) != FunctionKind::Unexamined);
+            let key = |&id: &FunctionId| (self.function(id).module, &self.function(id).name);
+            let mut ids: Vec<_> = self.functions_in_use().collect();
+            let mut counts = FxHashMap::with_capacity_and_hasher(ids.len(), FxBuildHasher);
+            ids.iter()
+                .for_each(|id| *counts.entry(key(id)).or_insert(0_u32) += 1);
+            ids.retain(|id| match kind(*id) {
+                FunctionKind::Unexamined => false,
+                FunctionKind::Region => true,
+                FunctionKind::Plain | FunctionKind::Undeclared => counts[&key(id)] > 1,
+            });
             let mut labels = Labels::default();
-            for ids in grouped(examined, |&id| {
-                (self.function(id).module, &self.function(id).name)
-            }) {
-                if ids.len() == 1 && kind(ids[0]) != FunctionKind::Region {
-                    continue;
-                }
+            for ids in grouped(ids, key) {
                 let namesake = |&id| Namesake::of(self.function(id), &self.files);
                 let group: Vec<_> = ids.iter().map(namesake).collect();
                 for (id, detail) in ids.into_iter().zip(details(&group)) {

@@ -26,6 +26,10 @@ pub fn is_mangled(name: &[u8]) -> bool {
     name.starts_with(b"_Z") || name.starts_with(b"_R") || has_scheme(name)
 }
 
+pub fn is_rust(symbol: &[u8]) -> bool {
+    str::from_utf8(symbol).is_ok_and(|name| rustc_demangle::try_demangle(name).is_ok())
+}
+
 /// Whether it is a name of D or OCaml.
 fn has_scheme(symbol: &[u8]) -> bool {
     str::from_utf8(symbol).is_ok_and(|name| by_scheme(name).is_some())
@@ -54,9 +58,7 @@ pub fn demangle(symbol: &[u8]) -> Text {
 /// same. Rust's copies of a generic function stay together.
 pub fn overload(symbol: &[u8]) -> u32 {
     let symbol = without_clone_suffix(symbol);
-    let is_rust =
-        str::from_utf8(symbol).is_ok_and(|name| rustc_demangle::try_demangle(name).is_ok());
-    if (symbol.starts_with(b"_Z") && !is_rust) || has_scheme(symbol) {
+    if (symbol.starts_with(b"_Z") && !is_rust(symbol)) || has_scheme(symbol) {
         crc32fast::hash(symbol)
     } else {
         0
@@ -168,6 +170,7 @@ mod tests {
     fn overloads_differ_and_rust_instances_do_not() {
         assert_ne!(overload(b"_Z1fi"), overload(b"_Z1fd"));
         assert_eq!(overload(b"_Z1fi"), overload(b"_Z1fi.cold"));
+        assert_eq!(overload(b"_Z1fi"), overload(b"_Z1fi.warm"));
         assert_eq!(
             [&b"work"[..], b"work.lto_priv.1", b"work.lto_priv.1.cold"].map(namesake),
             [0, 1, 1]

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::demangle::{demangle, namesake, overload};
+use super::demangle::{demangle, is_rust, namesake, overload};
 use super::dwarf::Dwarf;
 use super::labels::Routines;
 use super::signature::signature;
@@ -299,7 +299,9 @@ fn symbol_identity(
     symbol: &Symbol<'_>,
     unit_names: &OnceCell<Vec<Text>>,
 ) -> Identity {
-    let is_shared = table.is_shared_name(without_clone_suffix(symbol.name));
+    // rustc copies a function into each unit that uses it, and its hash tells it from any other.
+    let name = without_clone_suffix(symbol.name);
+    let is_shared = !is_rust(name) && table.is_shared_name(name);
     let unit = if is_shared { symbol.unit } else { 0 };
     let unit_name = (unit as usize)
         .checked_sub(1)

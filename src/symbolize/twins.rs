@@ -91,7 +91,7 @@ impl Finder {
         })
     }
 
-    /// The names that stand for functions of the source.
+    /// The names that stand for functions of the source. Those of assembly code are all aliases.
     fn without_aliases<'a>(
         &mut self,
         sources: &mut Sources<'_>,
@@ -99,6 +99,9 @@ impl Finder {
         described: Option<&Described>,
     ) -> Vec<&'a [u8]> {
         let language = described.map(|it| it.language);
+        if language == Some(Language::Assembly) {
+            return Vec::new();
+        }
         // Rust has no way to make an alias, and the others have no need to mangle one.
         let is_in_doubt = symbols.len() > 1
             && language != Some(Language::Rust)
@@ -108,7 +111,6 @@ impl Finder {
             let may_fold = sources.table.linker() != Linker::Unknown;
             // A compiler only merges within a unit.
             let enough = if may_fold { names.len() } else { 1 };
-            let described = described.filter(|it| it.language != Language::Assembly);
             match described
                 .and_then(|it| self.definitions(sources, symbols[0].start, it, &names, enough))
             {
@@ -225,9 +227,17 @@ fn keep_likely_functions(symbols: &mut Vec<CodeSymbol<'_>>, linker_may_fold: boo
 }
 
 /// C++'s thunks, clones and initialisers of thread-locals are no functions of the source, and
-/// allocators make aliases of all the forms of `new` and `delete`.
+/// allocators make aliases of all the forms of `new` and `delete`, as libstdc++ does of its set-up.
 fn is_special(name: &[u8]) -> bool {
-    let starts = ["_ZT", "_ZG", "_Znw", "_Zna", "_Zdl", "_Zda"];
+    let starts = [
+        "_ZT",
+        "_ZG",
+        "_Znw",
+        "_Zna",
+        "_Zdl",
+        "_Zda",
+        "_ZSt21ios_base_library_init",
+    ];
     starts
         .iter()
         .any(|start| name.starts_with(start.as_bytes()))

@@ -183,8 +183,10 @@ pub fn row_after_entry(arch: Arch, bases: &[Register], state: &State) -> Option<
         Some(slot) => Source::Saved(slot.wrapping_sub(cfa)),
         None => Source::Undefined,
     };
-    let return_address = Some(arch.link().map_or(Source::Saved(-cfa), source))
-        .filter(|found| *found != Source::Undefined)?;
+    let return_address = match arch.link() {
+        Some(link) => Some(source(link)).filter(|found| *found != Source::Undefined)?,
+        None => Source::Saved(state.return_slot(arch)?.wrapping_sub(cfa)),
+    };
     let saved = arch
         .callee_saved()
         .iter()
@@ -203,6 +205,23 @@ pub fn row_after_entry(arch: Arch, bases: &[Register], state: &State) -> Option<
 mod tests {
     use super::super::symbolic::Bytes;
     use super::*;
+
+    #[test]
+    fn a_return_address_that_was_moved_is_found() {
+        let code = Bytes(vec![
+            0x58, //             0: pop rax
+            0x53, //             1: push rbx
+            0x50, //             2: push rax
+            0x55, //             3: push rbp
+            0x48, 0x89, 0xe5, // 4: mov rbp, rsp
+            0xff, 0xd2, //       7: call rdx
+        ]);
+        let row = from_entry(Arch::X86_64, &code, LinkAddress(0), LinkAddress(8)).unwrap();
+        assert_eq!(
+            (row.cfa, row.return_address),
+            (Cfa::Register(6, 24), Source::Saved(-16))
+        );
+    }
 
     type Parts = (Cfa, Source, Vec<(Register, Source)>);
 

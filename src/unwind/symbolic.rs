@@ -125,6 +125,19 @@ impl State {
             .map(|store| store.place.offset)
     }
 
+    /// Where the return address is that a call pushed just before the start. V8's builtins move
+    /// it, to put more arguments above it.
+    pub fn return_slot(&self, arch: Arch) -> Option<i64> {
+        let first = Place {
+            base: arch.sp(),
+            offset: 0,
+        };
+        let mut places = std::iter::once(first).chain(self.stores.iter().map(|it| it.place));
+        let slot =
+            places.find(|&it| it.base == first.base && self.load(it) == Value::Loaded(first));
+        Some(slot?.offset)
+    }
+
     fn near(&self, register: Register) -> Value {
         self.value(register)
             .origin()
