@@ -55,6 +55,11 @@ impl Routines {
 
     fn divide(&self, table: &Image, image: &Image, symbols: &[Symbol<'_>]) {
         let mut extents = self.extents.borrow_mut();
+        if !table.has_symbol_table() {
+            let reached = |it: &Symbol<'_>| reached_end(image, &it.range).unwrap_or(it.range.end);
+            let ranges = symbols.iter().map(|it| it.range.start..reached(it));
+            return extents.extend(ranges.map(|range| (range.start, range)));
+        }
         if !symbols.iter().skip(1).any(|symbol| symbol.is_label) {
             let whole = symbols.iter().map(|it| (it.range.start, it.range.clone()));
             return extents.extend(whole);
@@ -77,6 +82,28 @@ impl Routines {
             rest = after;
         }
     }
+}
+
+/// Where the code ends that the start of `range` leads to, unless a switch hides that. In a
+/// stripped file, what follows is functions that have lost their symbols, as after musl's `setjmp`.
+fn reached_end(image: &Image, range: &Range<LinkAddress>) -> Option<LinkAddress> {
+    let (code, mut farthest) = (image.bytes_at(range.start)?, range.start);
+    let code = &code[..code.len().min(LONGEST_PIECE as usize)];
+    let all = instructions::decode_all(image.arch()?, code, range.start);
+    for (instruction, _) in all.take_while(|(it, _)| it.next() <= range.end) {
+        match instruction.flow {
+            Flow::Jump(Some(target)) | Flow::Branch(target) if range.contains(&target) => {
+                farthest = farthest.max(target);
+            }
+            Flow::Jump(None) if instruction.reference.is_none() => break,
+            _ => {}
+        }
+        let stops = matches!(instruction.flow, Flow::Jump(_) | Flow::Return | Flow::Trap);
+        if stops && instruction.next() > farthest {
+            return Some(instruction.next());
+        }
+    }
+    None
 }
 
 /// The symbols without a size that adjoin `symbol`, in order and with it.

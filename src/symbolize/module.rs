@@ -370,7 +370,8 @@ fn covering_symbol<'a>(
             .is_some_and(|entry| entry.range().start > symbol.range.start);
         fallback = fallback.or((!starts_later).then_some((table, symbol)));
     }
-    fallback.map(|(table, symbol)| (table, routines.around(table, image, symbol)))
+    let routine = fallback.map(|(table, symbol)| (table, routines.around(table, image, symbol)));
+    routine.filter(|(_, symbol)| symbol.range.contains(&address))
 }
 
 fn mini_debug_info(image: &Image) -> Option<Image> {

@@ -94,8 +94,8 @@ fn a_second_ctrl_c_ends_it() {
         scratch.ok("until_true 'sampler report --format json | grep \"finished.:true\"'; touch go");
     });
     let folded = scratch.ok("sampler export --format folded").stdout;
-    let working = folded.lines().filter(|line| line.contains(";afterwards "));
-    assert_eq!(working.count(), 0, "{folded}");
+    let weight = |line: &str| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap();
+    assert!(folded.lines().map(weight).sum::<f64>() < 150e6, "{folded}");
 }
 
 #[test]

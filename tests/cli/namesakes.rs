@@ -178,6 +178,25 @@ fn rust_closures_on_one_line_stay_apart() {
 }
 
 #[test]
+fn rusts_methods_stay_apart_with_line_tables_and_its_copies_of_a_function_stay_together() {
+    let scratch = Scratch::after(
+        "rustc -O -Cdebuginfo=line-tables-only $F/methods.rs; sampler record -- ./methods",
+    );
+    let own = shares(&scratch, "");
+    for owner in ["impl Circle", "impl Square"] {
+        let line: u32 = line_of("methods.rs", owner).parse().unwrap();
+        let is_its =
+            |name: &&String| (line..line + 9).any(|it| **name == format!("area [methods.rs:{it}]"));
+        assert_eq!(own.0.keys().filter(is_its).count(), 1, "{:?}", own.0);
+    }
+    scratch.ok(
+        "rustc -Copt-level=s -Cincremental=units $F/methods.rs; sampler record -- ./methods
+         [ $(nm methods | grep -c 7methods6shared) = 2 ]",
+    );
+    assert!(shares(&scratch, "").of("methods::shared") > 10.0);
+}
+
+#[test]
 fn callers_keeps_the_namesakes_of_two_libraries_apart() {
     let scratch = Scratch::after(
         r#"for name in a b; do

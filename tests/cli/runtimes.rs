@@ -91,6 +91,13 @@ fn node_through_a_map_or_a_dump() {
 }
 
 #[test]
+#[ignore = "needs Node"]
+fn stacks_pass_from_nodes_own_functions_back_into_javascript() {
+    let stacks = Scratch::after(r#"sampler record -- node -e "$(cat $F/hot.js)""#).stacks("");
+    assert!(stacks.share(|stack| stack.contains("[cut")) < 10.0);
+}
+
+#[test]
 #[ignore = "needs python3.12"]
 fn python_functions_appear_among_the_interpreters() {
     let stacks =

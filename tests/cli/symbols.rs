@@ -54,6 +54,33 @@ fn expect_routines(objects: &str, flags: &str) {
 
 #[test]
 #[cfg(target_arch = "x86_64")]
+fn an_export_without_a_size_is_not_blamed_for_the_stripped_code_after_it() {
+    let scratch = Scratch::after(
+        r"printf '.globl before, entry
+.type before, @function
+.type entry, @function
+                  before: ret
+1: dec %%rdi
+jnz 1b
+ret
+                  entry: jmp 2f
+ret
+2: mov %%rdi, %%rax
+3: dec %%rax
+jnz 3b
+jmp 1b
+' > a.s
+          cc -shared -nostdlib -s -Wl,-z,noexecstack a.s -o liba.so
+          echo 'void entry(long); int main(void) { entry(300000000); return 0; }' > app.c
+          cc app.c ./liba.so -o app; sampler record -- ./app",
+    );
+    let shares = scratch.shares("");
+    shares.expect_no("before");
+    assert!((20.0..80.0).contains(&shares.of("entry")), "{:?}", shares.0);
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
 fn labels_belong_to_their_routine_whatever_its_author_states() {
     for stated in [
         "",

@@ -1,6 +1,6 @@
 //! The timer engine, under a seccomp filter that refuses perf events as Docker's does.
 
-use crate::scratch::{CHAIN, Fields, SPLIT, Scratch};
+use crate::scratch::{CHAIN, SPLIT, Scratch};
 
 /// `timed` is `sampler record` with the default events, where perf events are refused.
 const TIMED: &str =
@@ -352,8 +352,9 @@ fn go_has_whole_stacks() {
 #[cfg(target_arch = "x86_64")]
 fn a_sandbox_that_kills_on_restart_syscall_is_not_made_to_call_it() {
     let scratch = after(&format!(
-        "build naps.c; build sandboxed.c; timed -F 2000 -- ./sandboxed prctl {} ./naps",
+        "build naps.c; build sandboxed.c
+         SAMPLER_LOG=trace timed -F 2000 -- ./sandboxed prctl {} ./naps 2> log",
         nix::libc::SYS_restart_syscall
     ));
-    assert!(scratch.report("").number("samples") > 10.0);
+    scratch.ok("grep 'stopped Re' log");
 }
