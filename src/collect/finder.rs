@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
 use super::copy::{self, Failure, Resident};
@@ -10,7 +11,7 @@ use super::locate::{Miss, Wanted};
 use crate::elf::Image;
 use crate::machine;
 use crate::records::{FileIdentity, Map, Stamp};
-use crate::sampler::{all_mappings, descriptors, living_thread, parent_of};
+use crate::sampler::{all_mappings, descriptors, living_thread, parent_of, read_memory};
 use crate::symbolize::Binary;
 use crate::text::Text;
 
@@ -69,13 +70,16 @@ impl Finder {
     ) -> Result<Arc<Image>, Miss> {
         let (Stamp { pid, tid, .. }, map) = (wanted.stamp, wanted.map);
         let tid = living_thread(pid, tid);
-        match tid.map(|tid| open_held(wanted, tid)) {
+        // Listing the mappings can take milliseconds. A recorder that is behind would only fall
+        // further behind, for each library that has gone already.
+        let mapper = tid.filter(|&tid| is_mapped(tid, map));
+        match tid.map(|tid| open_held(wanted, tid, mapper.is_some())) {
             Some(Err(Miss::Unreachable(_))) | None => {}
             Some(found) => return found,
         }
         let copied = match (&map.identity, copies.first()) {
             (FileIdentity::BuildId(_), Some(copy)) => Ok(copy.clone()),
-            _ => tid
+            _ => mapper
                 .ok_or(Failure::Gone)
                 .and_then(|tid| self.copy(wanted.stamp, tid, map, copies)),
         };
@@ -127,9 +131,18 @@ impl Finder {
     }
 }
 
+/// Whether anything readable is there, or that can't be ruled out.
+fn is_mapped(tid: i32, map: &Map) -> bool {
+    read_memory(tid, map.start, 1, &mut Vec::new()) != Err(Errno::EFAULT)
+}
+
 /// Opens the file under the name that it has been given since, or through a descriptor.
-fn open_held(wanted: &Wanted<'_>, tid: i32) -> Result<Arc<Image>, Miss> {
-    let listed = all_mappings(tid);
+fn open_held(wanted: &Wanted<'_>, tid: i32, is_mapped: bool) -> Result<Arc<Image>, Miss> {
+    let listed = if is_mapped {
+        all_mappings(tid)
+    } else {
+        Vec::new()
+    };
     let now = copy::position_of(&listed, wanted.map).map(|index| &listed[index]);
     let renamed = now.filter(|now| !now.is_deleted());
     let paths = renamed.into_iter().map(|now| now.path.as_path().to_owned());
