@@ -45,7 +45,9 @@ const TABLES = [
 async function expectEveryTable(page, flags) {
   for (const [label, view, ...fields] of TABLES) {
     await page.getByRole("link", { name: label, exact: true }).click();
-    expectSame(await rowsOf(page, label), report(`--view ${view} ${flags}`).rows, fields, `${view} ${flags}`);
+    const { rows } = report(`--view ${view} ${flags}`);
+    for (const row of rows) if ("detail" in row) row.function += row.detail ?? "";
+    expectSame(await rowsOf(page, label), rows, fields, `${view} ${flags}`);
   }
 }
 
@@ -246,7 +248,7 @@ test("calls are counted as in the report, and vanish under a filter of time", as
 });
 
 test("what has no samples is a row, until a filter asks where or when", async (t) => {
-  sh(`build brief.c; sampler record -q -e cpu-clock -F 500 -o brief.data -- ./brief threads 1000 600
+  sh(`build brief.c; sampler record -q --wall -e cpu-clock -F 500 -o brief.data -- ./brief threads 1000 600
       sampler html -i brief.data -o brief.html`);
   const page = await open(browser, t, "brief.html");
   assert.equal(report("--view hotspot -i brief.data").rows[0].function, "[not sampled]");
