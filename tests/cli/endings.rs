@@ -104,7 +104,7 @@ fn a_pipe_that_nobody_reads_can_be_given_up() {
     for signal in ["INT", "TERM", "HUP"] {
         scratch.fails(
             &format!(
-                "sampler record -o pipe -- touch ran 2> stderr & recorder=$!
+                "rm -f stderr; sampler record -o pipe -- touch ran 2> stderr & recorder=$!
                  until_true 'grep reader stderr'; kill -{signal} $recorder
                  exits 125 wait $recorder; absent ran; cat stderr >&2; exit 125"
             ),
