@@ -67,8 +67,11 @@ fn files_lines_and_inline_chains_agree_with_llvm() {
                 .as_ref()
                 .is_some_and(|it| it.description == "DWARF")
         }) {
+            // A later copy of a frame stands for another of the functions that share its code.
+            let mut seen = std::collections::HashSet::new();
             let frames: Vec<_> = (0..profile.frames.len())
                 .filter(|&at| profile.frames[at].module.index() == index)
+                .filter(|&at| seen.insert(profile.frames[at]))
                 .map(FrameId::new)
                 .collect();
             let answers = theirs(&profile, ModuleId::new(index), &frames);
