@@ -69,9 +69,15 @@ fn check_timer(scratch: &Scratch) {
     scratch
         .column("-i marked.data --view spans", "span", "count")
         .expect(&[("parse", 10.0), ("query", 10.0)], 0.0);
-    scratch
-        .column("-i marked.data --view waits", "kind", "weight")
-        .expect(&[("sleep", 160e6)], 15e6);
+    // The first marker also sleeps, until the recorder has noticed it.
+    let sleeps = scratch.rows("-i marked.data --view waits");
+    let own = sleeps
+        .iter()
+        .find(|row| row["kind"] == "sleep" && row["function"] == "main");
+    assert!(
+        (145e6..175e6).contains(&own.unwrap().number("weight")),
+        "{sleeps:?}"
+    );
     assert!(
         text("yama.txt").contains("ptrace_scope=1")
             && text("yama.txt").contains("sampler record -- COMMAND"),

@@ -156,6 +156,16 @@ impl ThreadClock {
         }
     }
 
+    /// `is_rough` says that the switches are only placed to within a tick. The last sample before a
+    /// wait can then seem to come after its start.
+    pub fn sampled(&mut self, time: u64, known_since: u64, is_rough: bool) {
+        let activity = self.state.map(|state| state.activity);
+        if !(is_rough && matches!(activity, Some(Activity::Blocked(_)))) {
+            self.is_running(time, known_since);
+            self.catch_up(time);
+        }
+    }
+
     pub fn found(&mut self, place: Place) {
         if let Some(State {
             activity: Activity::Blocked(found),
@@ -332,6 +342,19 @@ mod tests {
                 (Activity::Blocked(None), 80)
             ]
         );
+    }
+
+    #[test]
+    fn a_sample_ends_a_wait_only_where_the_switches_are_exact() {
+        let blocked = |is_rough| {
+            let mut clock = ThreadClock::default();
+            clock.enter(Some(Activity::Blocked(None)), 100);
+            clock.sampled(110, 0, is_rough);
+            clock.enter(Some(Activity::Running), 900);
+            let parts = clock.take_blocked(u64::MAX);
+            parts.map(|part| part.duration).sum::<u64>()
+        };
+        assert_eq!([blocked(false), blocked(true)], [10, 800]);
     }
 
     #[test]

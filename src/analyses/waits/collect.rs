@@ -8,7 +8,7 @@ use super::parts::PartWriter;
 use crate::arch::Arch;
 use crate::collect::{Analysis, Context, Sampled, Segment, Settings};
 use crate::machine::UNKNOWN_CPU;
-use crate::profile::{Cause, Event, Placeholder, StackId, WaitKind};
+use crate::profile::{Cause, Engine, Event, Placeholder, StackId, WaitKind};
 use crate::records::{Awaited, Blocked, Input, MOST_LAG, MarkKind, Record, Sample, Stamp, Words};
 use crate::sampler::SwitchLoss;
 
@@ -221,9 +221,9 @@ impl Analysis for Waits {
         let Some(on_since) = self.on_since().filter(|_| event == 0) else {
             return;
         };
+        let is_rough = context.settings.run.engine == Engine::Timer;
         self.with_thread(stamp, context, |Thread { clock, .. }, writer| {
-            clock.is_running(stamp.time, on_since);
-            clock.catch_up(stamp.time);
+            clock.sampled(stamp.time, on_since, is_rough);
             clock.last_stack = Some(stack);
             writer.write_runnable(clock);
         });
