@@ -62,6 +62,7 @@ fn capture() -> Capture {
             arguments,
             environment: Vec::new(),
             user: None,
+            is_recorded: true,
         },
         &signals,
     )
@@ -217,7 +218,7 @@ fn recorder(capture: &Capture, folder: &Path, sizes: [u64; 2]) {
         fs::copy(folder.join("growing"), folder.join(size.to_string())).unwrap();
     }
     pipeline
-        .finish(machine::monotonic_now(), Vec::new())
+        .finish(machine::monotonic_now(), Default::default())
         .unwrap();
 }
 

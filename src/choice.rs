@@ -22,6 +22,11 @@ impl<T> Choice<T> {
 pub trait Choices: Sized {
     fn choices() -> Vec<Choice<Self>>;
 
+    /// As a list for people.
+    fn names() -> String {
+        Vec::from_iter(Self::choices().iter().map(|choice| choice.name)).join(", ")
+    }
+
     /// Case doesn't matter.
     fn named(name: &str) -> Option<Self> {
         let is_it = |choice: &Choice<Self>| {

@@ -149,7 +149,7 @@ fn show(profile: &Profile, choice: usize) -> bool {
         )
         .unwrap();
     }
-    let advice = views::advise(&selection, true);
+    let advice = views::advise(&selection, views::Shows::LINES);
     let wanted = views::page::Wanted {
         sources: None,
         has_assembly: false,
@@ -157,11 +157,15 @@ fn show(profile: &Profile, choice: usize) -> bool {
     };
     drop(views::page::Page::new(
         &selection,
-        &advice,
+        &views::page::Remarks {
+            findings: views::Findings::of(&selection, ""),
+            advice: &advice,
+        },
         &wanted,
         &Search::default(),
     ));
     drop(views::flamegraph(&selection, false, output));
+    drop(views::export::script(&selection, output));
     for export in [
         views::export::pprof,
         views::export::firefox,

@@ -47,6 +47,21 @@ pub fn shorten(name: &str, width: usize) -> String {
         .unwrap_or_else(|| cut(&shortest, width))
 }
 
+/// Breaks a text into lines at its spaces. A word that is wider than a line is cut.
+pub fn wrap(text: &str, width: usize) -> Vec<String> {
+    let mut lines = Vec::<String>::new();
+    for word in text.split(' ') {
+        match lines
+            .last_mut()
+            .filter(|line| line.width() + word.width() < width)
+        {
+            Some(line) => line.extend([" ", word]),
+            None => lines.push(cut(word, width)),
+        }
+    }
+    lines
+}
+
 /// The `(int) const` of `Box::get(int) const`.
 pub fn parameters_of(name: &str) -> Option<&str> {
     let end = name.rfind(')')?;

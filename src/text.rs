@@ -97,6 +97,23 @@ pub fn printable_except<'a>(text: &'a str, kept: &[char]) -> Cow<'a, str> {
     Cow::Owned(safe)
 }
 
+/// A word as a shell would need it.
+pub fn quoted(word: &Text) -> String {
+    let (raw, word) = (word.bytes(), word.to_string());
+    if word.as_bytes() != raw {
+        return format!("$'{}'", raw.escape_ascii());
+    }
+    let is_plain = !word.is_empty()
+        && word
+            .chars()
+            .all(|character| character.is_alphanumeric() || "-_./=:,+@%".contains(character));
+    if is_plain {
+        word
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
+
 /// Lower-case hexadecimal, as build ids are written.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()

@@ -168,8 +168,22 @@ pub fn counted(count: u64, noun: &str) -> String {
     format!(
         "{} {noun}{}",
         show_count(count),
-        if count == 1 { "" } else { "s" }
+        match count {
+            1 => "",
+            _ if noun.ends_with('s') => "es",
+            _ => "s",
+        }
     )
+}
+
+/// Never rounds a little to nothing, or nearly all to all.
+pub fn show_share(part: u64, whole: u64) -> String {
+    match percent(part, whole) {
+        _ if part == 0 => "0%".to_owned(),
+        _ if part == whole => "100%".to_owned(),
+        ..0.1 => "under 0.1%".to_owned(),
+        share => format!("{:.1}%", share.min(99.9)),
+    }
 }
 
 pub fn percent(part: u64, whole: u64) -> f64 {

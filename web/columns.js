@@ -51,7 +51,7 @@ export function gaugeColumns({ profile, tally }, name, cost, whole = tally.weigh
 /** The other events, and the ratios between them. @param {import("./tally.js").Scene} scene @returns {Column<EventRow>[]} */
 export function eventColumns({ profile, tally }) {
   const others = profile.events.flatMap(({ name, unit }, index) =>
-    tally.events[index] && index !== tally.event && index !== profile.wallEvent
+    tally.events[index] && ![tally.event, profile.waitEvent, profile.wallEvent].includes(index)
       ? [weightColumn(name, (/** @type {EventRow} */ row) => row.weights[index], unit)]
       : [],
   );

@@ -96,7 +96,7 @@ export function filterBar(everything) {
     choiceFilter(
       "Process",
       "process",
-      options(processRows(everything), (key) => `${processes[key].name} (${processes[key].pid})`),
+      options(processRows(everything), (key) => `${processes[key].label} (${processes[key].pid})`),
     ),
     choiceFilter(
       "Thread",

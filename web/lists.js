@@ -60,6 +60,12 @@ function taskGauges(scene) {
 /** @type {List} */
 export function processList(scene, limit) {
   const { processes } = scene.profile;
+  const hasTimes = processes.some(({ start }) => start);
+  /** @param {string} name @param {"start" | "elapsed"} field */
+  const time = (name, field) =>
+    weightColumn(name, (/** @type {{ key: number }} */ { key }) => processes[key][field] ?? 0, "nanoseconds");
+  /** @type {import("./table.js").Column<{ key: number }>} */
+  const commandColumn = { name: "Command line", style: "aside", value: ({ key }) => processes[key].command ?? "" };
   return listing(
     scene,
     limit,
@@ -69,8 +75,11 @@ export function processList(scene, limit) {
       ...taskGauges(scene),
       ...eventColumns(scene),
       ...callsColumn(scene, ([process]) => process),
+      ...(hasTimes ? [time("Start", "start"), time("Elapsed", "elapsed")] : []),
       idColumn("PID", (key) => processes[key].pid),
-      { name: "Process", style: "name", value: ({ key }) => processes[key].name },
+      ...(limit ? [] : [idColumn("Parent", (key) => processes[key].ppid ?? -1)]),
+      { name: "Process", style: "name", value: ({ key }) => processes[key].label },
+      ...(limit ? [] : [commandColumn]),
     ],
     { open: ({ key }) => go({ view: "module", process: key }) },
   );
@@ -99,7 +108,7 @@ export function threadList(scene, limit) {
       ...states.map(([name, value]) => weightColumn(name, value, "nanoseconds")),
       idColumn("TID", (key) => threads[key].tid),
       { name: "Thread", style: "name", value: ({ key }) => threads[key].name },
-      { name: "Process", style: "aside", value: ({ key }) => processes[threads[key].process].name },
+      { name: "Process", style: "aside", value: ({ key }) => processes[threads[key].process].label },
     ],
     { open: ({ key }) => go({ view: "hotspot", thread: key }) },
   );
@@ -130,7 +139,9 @@ export function moduleList(scene, limit) {
 export function hotspotList(scene, limit) {
   const { profile, tally } = scene;
   const waits =
-    profile.waitEvent === null || profile.waitEvent === tally.event ? null : functionTotals(scene, tally.waitTotals());
+    profile.waitEvent === null || profile.waitEvent === tally.event || limit
+      ? null
+      : functionTotals(scene, tally.waitTotals());
   const { open, ...selects } = selectsFunction(scene);
   return listing(
     scene,
@@ -140,10 +151,9 @@ export function hotspotList(scene, limit) {
     [
       ...gaugeColumns(scene, "Self", "own"),
       percentColumn("Total", "total", tally.weight),
-      ...(waits ? [weightColumn("total time", (/** @type {{ total: number }} */ { total }) => total, tally.unit)] : []),
       ...eventColumns(scene),
       ...(waits
-        ? [weightColumn("total wait", (/** @type {{ key: number }} */ { key }) => waits[key], "nanoseconds")]
+        ? [weightColumn("Waiting", (/** @type {{ key: number }} */ { key }) => waits[key], "nanoseconds")]
         : []),
       ...functionColumns(scene),
     ],

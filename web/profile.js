@@ -21,11 +21,22 @@ import { unpackSpans } from "./spans.js";
  * @property {{ kind: string, object: string | null } | null} wait
  * @property {Code | null} code
  *
+ * @typedef {object} ProcessInfo
+ * @property {number} pid
+ * @property {string} name
+ * @property {string} label its name, and what tells it from its namesakes
+ * @property {string | null} command
+ * @property {number | null} ppid
+ * @property {number | null} start
+ * @property {number | null} elapsed
+ *
  * @typedef {object} Tables
  * @property {string} target
  * @property {number} elapsed
  * @property {number | null} busyCpus
  * @property {[string, string][]} facts
+ * @property {{ text: string, next: string }[]} findings
+ * @property {boolean} leadsWithWaits
  * @property {{ lost: number }} quality
  * @property {{ text: string, isWarning: boolean }[]} advice
  * @property {number} event the one to start with
@@ -34,7 +45,7 @@ import { unpackSpans } from "./spans.js";
  * @property {number | null} waitEvent
  * @property {number | null} wallEvent
  * @property {{ name: string, dividend: number, divisor: number, isPercent: boolean, least: number }[]} ratios
- * @property {{ pid: number, name: string }[]} processes
+ * @property {ProcessInfo[]} processes
  * @property {{ process: number, tid: number, name: string, isIdle: boolean }[]} threads
  * @property {{ name: string, path: string, names: string }[]} modules
  * @property {string[]} files

@@ -58,6 +58,8 @@ export function summary(scene) {
     make("h3", "", title, make("a", { href: linkTo({ view }) }, "show all")),
     list(scene, limit).element,
   ];
+  const hotspots = top("Hotspots", "hotspot", hotspotList, 8);
+  const waits = tally.events[profile.waitEvent ?? -1] ? top("Waits", "waits", waitList) : [];
   const source =
     profile.withSource === null
       ? "Source text was left out of this page."
@@ -67,10 +69,10 @@ export function summary(scene) {
     "div",
     "sections",
     make("div", "cards", ...cards),
+    ...profile.findings.map(({ text, next }) => make("p", "finding", text, make("code", "", next))),
     profile.advice.length > 0 && make("h3", "", "Worth knowing"),
     ...remarks(profile),
-    ...top("Hotspots", "hotspot", hotspotList, 8),
-    ...(tally.events[profile.waitEvent ?? -1] ? top("Waits", "waits", waitList) : []),
+    ...(profile.leadsWithWaits ? [...waits, ...hotspots] : [...hotspots, ...waits]),
     ...top("Modules", "module", moduleList),
     ...top("Processes", "process", processList),
     make("h3", "", "Recording"),

@@ -148,9 +148,14 @@ class Timeline {
         }
         pen.fill();
       });
-      const { name, tid } = profile.threads[thread];
+      const { name, tid, process } = profile.threads[thread];
+      const { pid, label } = profile.processes[process];
       pen.fillStyle = colour(state.thread === thread ? "accent" : "ink");
-      writeFitting(pen, name, [16, bottom - tall / 2, LABEL_WIDTH - 80]);
+      writeFitting(pen, tid === pid && label.startsWith(name) ? label : name, [
+        16,
+        bottom - tall / 2,
+        LABEL_WIDTH - 80,
+      ]);
       pen.fillStyle = colour("faint");
       pen.fillText(String(tid), LABEL_WIDTH - 10 - pen.measureText(String(tid)).width, bottom - tall / 2);
       paintLanes(sheet, this.lanes.byThread.get(thread) ?? [], kept, bottom + 1, (time) => this.xOf(time));
@@ -235,7 +240,7 @@ class Timeline {
         span.failure === null ? "" : `failed: ${span.failure}`,
       ]);
     const { name, tid, process } = profile.threads[thread];
-    const lines = [`${name} (${tid})`, `in ${profile.processes[process].name} (${profile.processes[process].pid})`];
+    const lines = [`${name} (${tid})`, `in ${profile.processes[process].label} (${profile.processes[process].pid})`];
     const [track, at] = [this.tracks.get(thread), Math.floor(x - LABEL_WIDTH)];
     if (track && at >= 0 && at < this.columns) {
       const [{ name, unit }, whole] = [

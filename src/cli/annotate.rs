@@ -8,7 +8,7 @@ use super::{console, output, reading};
 use crate::pattern::Pattern;
 use crate::query::{Apart, Selection};
 use crate::views::annotate::{self, Request};
-use crate::views::{self};
+use crate::views::{self, Shows};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -26,8 +26,11 @@ Examples:
   sampler annotate Parser::next --asm
   sampler annotate libfoo.so+0x1a20")]
 pub struct Flags {
-    /// The function, by its name in the hotspot view or the last parts of that
-    function: Pattern,
+    /// The function, by its name in the hotspot view or the last parts of that [default: the top one]
+    function: Option<Pattern>,
+    /// perf's way to name it
+    #[arg(short, long, hide = true, conflicts_with = "function")]
+    symbol: Option<Pattern>,
     /// Also show the disassembly, in basic blocks
     #[arg(long)]
     asm: bool,
@@ -46,7 +49,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let selection = Selection::new(&profile, &flags.reading.filters(), Apart::Nothing)?;
     let wants_code = flags.asm || flags.format == Format::Json;
     let request = Request {
-        function: &flags.function,
+        function: flags.function.as_ref().or(flags.symbol.as_ref()),
         nth: flags.nth,
         sources: &flags.reading.source,
         wants_code,
@@ -62,6 +65,6 @@ pub fn run(flags: Flags) -> Result<()> {
         Format::Json => annotate::write_json(&annotation, &selection, output),
     })?;
     console::advise(&annotation.advice);
-    console::advise(&views::advise(&selection, true));
+    console::advise(&views::advise(&selection, Shows::LINES));
     Ok(())
 }

@@ -8,16 +8,16 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 
 use super::console;
-use super::reading::DEFAULT_RECORDING;
+use super::reading::input_flag;
 use crate::analyses::marks::MarkFacts;
-use crate::profile::{Engine, Profile};
+use crate::profile::Profile;
 use crate::query::{Apart, Filters, Selection};
 use crate::store;
 use crate::symbolize::{self, Search};
 use crate::text::{Text, os_text, printable};
 use crate::units::{counted, show_nanoseconds, show_size};
 use crate::views::render::{self, Screen};
-use crate::views::{self, Advice, Query, Shape, View};
+use crate::views::{self, Advice, Findings, Shape, Shows};
 
 /// Adds the names that only `search` has, now that waiting for them costs no samples. Gives the
 /// profile and its size, unless it went to a device or a pipe.
@@ -47,52 +47,54 @@ pub fn warn(profile: &Profile) -> Result<()> {
     Ok(())
 }
 
-pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) -> Result<()> {
-    let (selection, screen) = (
-        Selection::new(profile, &Filters::default(), Apart::Nothing)?,
-        console::screen_of(&io::stderr()),
-    );
-    let (samples, elapsed) = (
-        selection.total().samples,
-        show_nanoseconds(profile.elapsed()),
-    );
+pub struct Written<'a> {
+    pub verb: &'a str,
+    pub path: Option<&'a Path>,
+    pub size: u64,
+    /// Why this isn't the usual way to record.
+    pub fallback: Option<&'a str>,
+}
+
+pub fn summarize(profile: &Profile, written: &Written<'_>) -> Result<()> {
+    let selection = Selection::new(profile, &Filters::default(), Apart::Threads)?;
+    let (screen, input) = (console::screen_of(&io::stderr()), input_flag(written.path));
+    let samples = selection.total().samples;
     let title = format!(
-        "{verb} {} of {} in {elapsed} to {} ({})",
+        "{} {} of {} in {} to {} ({})",
+        written.verb,
         counted(samples, "sample"),
         printable(&selection.chosen().name),
+        show_nanoseconds(profile.elapsed()),
         os_text(&profile.recordings[0].path),
-        show_size(size)
+        show_size(written.size)
     );
     console::say(&format!("\n{}", screen.paint(Screen::BOLD, &title)));
-    // Of a program that hardly ran, the waits say more.
-    let hardly_ran = selection.wait_event().is_some() && selection.total().whole_samples() < 100;
-    let query = Query {
-        view: View::called(if hardly_ran { "waits" } else { "hotspot" }),
-        filters: Filters::default(),
-        shape: Shape {
-            for_people: true,
-            self_only: true,
-            limit: Some(5),
-            ..Shape::default()
-        },
+    let findings = Findings::of(&selection, &input);
+    let shape = Shape {
+        for_people: true,
+        self_only: true,
+        ..Shape::default()
     };
-    let selection = if hardly_ran {
-        query.select(profile)?
-    } else {
-        selection
-    };
-    if selection.total().samples > 0 {
-        let report = query.view.build(&selection, &query.shape)?;
-        let _ = render::write_table(
-            &report.tables[0],
-            screen,
-            &mut io::LineWriter::new(io::stderr()),
-        );
-        console::say(&views::verdict(&selection));
+    let mut output = io::LineWriter::new(io::stderr());
+    let _ = render::write_findings(&findings.list, screen, &mut output);
+    // A handful of samples beside a finding would only distract from it.
+    let has_answer = findings.leads_with_waits || findings.list.is_empty() || samples >= 20;
+    let tables = views::extracts(&selection, findings.leads_with_waits, 5, &shape);
+    let mut remarks = Vec::new();
+    if let Some(table) = tables.first().filter(|_| has_answer) {
+        let _ = render::write_table(table, screen, &mut output);
+        remarks.extend((!findings.leads_with_waits).then(|| views::verdict(&selection)));
     }
-    // That was said when the recording began.
-    let mut advice = views::advise(&selection, false);
-    advice.retain(|item| !item.text().contains(Engine::TIMER_LACKS));
+    remarks.extend(written.fallback.map(str::to_owned));
+    if !remarks.is_empty() {
+        console::say(&screen.paint(Screen::DIM, &printable(&remarks.join("; "))));
+    }
+    let shows = Shows {
+        waits: findings.leads_with_waits,
+        ..Shows::OVERVIEW
+    };
+    let mut advice = views::advise(&selection, shows);
+    advice.extend(views::about_secrets(profile, "the recording", true));
     console::advise(&advice);
     let next = match () {
         () if selection
@@ -103,43 +105,17 @@ pub fn summarize(verb: &str, profile: &Profile, path: Option<&Path>, size: u64) 
             ["report --view calls", "report --view call-site"]
         }
         () if MarkFacts::of(profile).count > 0 => ["report --view spans", "report --view requests"],
-        () if selection.wait_event().is_some() => {
-            ["report --view waits", "flamegraph --event wall"]
-        }
-        () if samples > 0 => ["report --view hotspot", "flamegraph"],
+        () if !findings.list.is_empty() => return Ok(()),
+        () if selection.wait_event().is_some() => ["report", "flamegraph --event wall"],
+        () if samples > 0 => ["report", "flamegraph"],
         () => return Ok(()),
     };
-    let [first, second] = next.map(|command| format!("sampler {command}{}", input_flag(path)));
+    let [first, second] = next.map(|command| format!("sampler {command}{input}"));
     console::say(&format!(
         "{} {first}   or   {second}",
         screen.paint(Screen::BOLD, "Next:")
     ));
     Ok(())
-}
-
-/// What a later command needs to find the recording at `path`.
-pub fn input_flag(path: Option<&Path>) -> String {
-    let path = path.filter(|&path| path != Path::new(DEFAULT_RECORDING));
-    path.map_or(String::new(), |path| {
-        format!(" -i {}", quoted(&os_text(path)))
-    })
-}
-
-/// A word as a shell would need it.
-pub fn quoted(word: &Text) -> String {
-    let (raw, word) = (word.bytes(), word.to_string());
-    if word.as_bytes() != raw {
-        return format!("$'{}'", raw.escape_ascii());
-    }
-    let is_plain = !word.is_empty()
-        && word
-            .chars()
-            .all(|character| character.is_alphanumeric() || "-_./=:,+@%".contains(character));
-    if is_plain {
-        word
-    } else {
-        format!("'{}'", word.replace('\'', r"'\''"))
-    }
 }
 
 pub fn cannot_write(name: &Text, error: &io::Error, is_readable: bool) -> anyhow::Error {

@@ -128,9 +128,9 @@ pub fn run(flags: Flags) -> Result<u8> {
         output::to_path(path, |output| views::differential(sides, output))?;
     }
     // One run of each side speaks for the others.
-    let mut advice = views::advise(&old[0], false);
+    let mut advice = views::advise(&old[0], views::Shows::STACKS);
     advice.extend(
-        views::advise(&new[0], false)
+        views::advise(&new[0], views::Shows::STACKS)
             .into_iter()
             .filter(|item| !advice.contains(item))
             .collect::<Vec<_>>(),

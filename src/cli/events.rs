@@ -2,7 +2,7 @@
 
 use std::io;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
 use super::choose::choose;
 use super::{console, output};
@@ -12,8 +12,10 @@ use crate::views::{Report, Shape};
 
 /// List the events, and whether this machine can sample each
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  sampler events | grep cache")]
+#[command(after_help = "Examples:\n  sampler events cache\n  sampler events sched:")]
 pub struct Flags {
+    /// Only those whose name or kind has this in it, tracepoints included
+    word: Option<String>,
     /// How to write the result
     #[arg(long, value_parser = choose::<Format>(), ignore_case = true, default_value = "table")]
     format: Format,
@@ -26,11 +28,39 @@ pub fn run(flags: Flags) -> Result<()> {
             .parse(std::slice::from_ref(name))
             .is_ok_and(|events| support.has(&events[0]))
     };
+    let word = match flags.word.as_deref().map(str::to_lowercase) {
+        Some(word) if word == "hw" => Some("hardware".to_owned()),
+        Some(word) if word == "sw" => Some("software".to_owned()),
+        word => word.map(|word| word.trim_matches('*').to_owned()),
+    };
+    let is_wanted = |name: &str, kind: &str| {
+        let has =
+            |word: &String| name.to_lowercase().contains(word) || kind.eq_ignore_ascii_case(word);
+        word.as_ref().is_none_or(has)
+    };
     let mut rows: Vec<_> = catalog
         .listing()
         .into_iter()
+        .filter(|(name, kind)| is_wanted(name, kind))
         .map(|(name, kind)| (is_supported(&name), name, kind))
         .collect();
+    // There are thousands, and trying one takes tens of milliseconds.
+    let tracepoints = word.as_ref().map(|_| catalog.tracepoints());
+    for name in tracepoints
+        .iter()
+        .flatten()
+        .flatten()
+        .filter(|name| is_wanted(name, "tracepoint"))
+    {
+        rows.push((support.has_tracepoint(name), name.clone(), "tracepoint"));
+    }
+    if let Some(word) = word.as_deref().filter(|_| rows.is_empty()) {
+        let why = tracepoints.and_then(Result::err).map_or(
+            "\nhint: `sampler events` lists the others".to_owned(),
+            |why| format!(", and {why}"),
+        );
+        bail!("no event has `{word}` in its name{why}");
+    }
     rows.sort_by_key(|(is_supported, ..)| !is_supported);
     let table = Builder::new(
         "Events",
@@ -57,7 +87,7 @@ pub fn run(flags: Flags) -> Result<()> {
             output,
         )
     })?;
-    if !rows.iter().any(|(is_supported, ..)| *is_supported) {
+    if word.is_none() && !rows.iter().any(|(is_supported, ..)| *is_supported) {
         console::warn("nothing can be sampled here; `sampler doctor` says why");
     }
     Ok(())

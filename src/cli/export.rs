@@ -8,7 +8,7 @@ use anyhow::Result;
 use super::{console, output, reading};
 use crate::query::{Apart, Selection};
 use crate::text::os_text;
-use crate::views::{self, export};
+use crate::views::{self, Shows, export};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Format {
@@ -81,7 +81,17 @@ pub fn run(flags: Flags) -> Result<()> {
         write(&mut packer)?;
         packer.into_inner()?.finish().map(drop)
     })?;
-    console::advise(&views::advise(&selection, false));
+    console::advise(&views::advise(&selection, Shows::STACKS));
+    let is_firefox = flags.format == Format::Firefox;
+    let secrets = views::about_secrets(&profile, "the export", is_firefox);
+    let has_commands = is_firefox && profile.lives.iter().any(|life| life.words().count() > 1);
+    match secrets.filter(|_| flags.format != Format::Folded) {
+        Some(warning) => console::advise(&[warning]),
+        None if has_commands => console::note(
+            "the export holds command lines, which can have secrets; --no-command-lines leaves them out",
+        ),
+        None => {}
+    }
     if flags.output.is_none() && default != "-" {
         console::say(&format!("Wrote {}.", os_text(path)));
     }

@@ -6,10 +6,11 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 
 use super::recorder::Plan;
+use super::target::Subject;
 use super::{console, output, reading};
 use crate::query::{Apart, Selection};
 use crate::text::os_text;
-use crate::views::{self};
+use crate::views::{self, Shows};
 
 /// Draw a flame graph, as an SVG that a browser can search and zoom
 #[derive(clap::Args)]
@@ -37,7 +38,11 @@ pub fn run(flags: Flags) -> Result<()> {
         flags.reading.open()?
     } else {
         output::check(&flags.output)?;
-        let outcome = Plan::of_command(flags.command, filters.event.as_slice())?.record()?;
+        let subject = Subject {
+            command: flags.command,
+            ..Subject::default()
+        };
+        let outcome = Plan::new(subject, filters.event.as_slice())?.record()?;
         if outcome.status != 0 {
             console::warn(&format!("the command ended with status {}", outcome.status));
         }
@@ -51,7 +56,8 @@ pub fn run(flags: Flags) -> Result<()> {
     output::to_path(&flags.output, |output| {
         views::flamegraph(&selection, flags.reverse, output)
     })?;
-    console::advise(&views::advise(&selection, false));
+    console::advise(&views::advise(&selection, Shows::STACKS));
+    console::advise(views::about_secrets(&profile, "its title", false).as_slice());
     if flags.output != Path::new("-") {
         console::say(&format!(
             "Wrote {}. Open it in a browser: click to zoom, Ctrl-F to search.",

@@ -9,8 +9,8 @@ use super::{WrongCall, console, output, reading};
 use crate::query::{Apart, Filters, Selection};
 use crate::text::os_text;
 use crate::units::counted;
-use crate::views::page::{Page, Wanted};
-use crate::views::{self};
+use crate::views::page::{Page, Remarks, Wanted};
+use crate::views::{self, Findings, Shows};
 
 /// Write a page to explore the profile in a browser: one file, which works offline
 #[derive(clap::Args)]
@@ -57,16 +57,47 @@ pub fn run(flags: Flags) -> Result<()> {
         },
         Apart::Nothing,
     )?;
-    let advice = views::advise(&selection, false);
-    let page = Page::new(&selection, &advice, &wanted, &flags.reading.search()?)?;
+    let findings = Findings::of(
+        &Selection::new(&profile, &flags.reading.filters(), Apart::Threads)?,
+        &flags.reading.input_flags(),
+    );
+    let advice = views::advise(
+        &selection,
+        Shows {
+            waits: selection.wait_event().is_some(),
+            ..Shows::OVERVIEW
+        },
+    );
+    let page = Page::new(
+        &selection,
+        &Remarks {
+            findings,
+            advice: &advice,
+        },
+        &wanted,
+        &flags.reading.search()?,
+    )?;
     output::to_path(&flags.output, |output| page.write(output))?;
     console::advise(&advice);
-    if page.with_source > 0 {
-        let functions = counted(page.with_source as u64, "sampled function");
+    let functions = counted(page.with_source as u64, "sampled function");
+    let contents = [
+        (page.with_source > 0).then(|| (format!("the source of {functions}"), "--no-source")),
+        (profile.lives.iter().any(|life| life.words().count() > 1)).then(|| {
+            (
+                "command lines, which can have secrets".to_owned(),
+                "--no-command-lines",
+            )
+        }),
+    ];
+    let (contents, remedies): (Vec<_>, Vec<_>) = contents.into_iter().flatten().unzip();
+    if !contents.is_empty() {
         console::note(&format!(
-            "the page holds the source of {functions}; --no-source leaves that out"
+            "the page holds {}; before sharing it, consider {}",
+            contents.join(", and "),
+            remedies.join(" and ")
         ));
     }
+    console::advise(views::about_secrets(&profile, "the page", true).as_slice());
     if !is_piped {
         console::say(&format!(
             "Wrote {}. It opens in any browser, without a network.",

@@ -57,7 +57,15 @@ pub fn run(flags: Flags) -> Result<()> {
     if let Some((profile, size)) = closing::complete(destination.file(), &name, search)? {
         match flags.quiet || is_piped {
             true => closing::warn(&profile)?,
-            false => closing::summarize("Imported", &profile, Some(&flags.output), size)?,
+            false => {
+                let written = closing::Written {
+                    verb: "Imported",
+                    path: Some(&flags.output),
+                    size,
+                    fallback: None,
+                };
+                closing::summarize(&profile, &written)?
+            }
         }
     }
     if is_piped {

@@ -11,6 +11,7 @@ mod dump;
 mod events;
 mod export;
 mod flamegraph;
+mod habits;
 mod html;
 mod import;
 mod input;
@@ -20,9 +21,12 @@ mod reading;
 mod record;
 mod recorder;
 mod report;
+mod script;
+mod stat;
 mod status_line;
+mod target;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::sampler::LaunchError;
 
@@ -35,9 +39,9 @@ use crate::sampler::LaunchError;
     arg_required_else_help = true,
     after_help = "\
 Examples:
-  sampler record -- ./app          Run a program and sample it
-  sampler report --view hotspot    See where the time went
-  sampler flamegraph               Draw it"
+  sampler record -- ./app    Run a program and sample it
+  sampler report             See where the time went
+  sampler flamegraph         Draw it"
 )]
 struct Cli {
     #[command(subcommand)]
@@ -48,13 +52,16 @@ struct Cli {
 enum Command {
     Record(record::Flags),
     Report(report::Flags),
+    Stat(stat::Flags),
     Flamegraph(flamegraph::Flags),
     Annotate(annotate::Flags),
     Diff(diff::Flags),
     Html(html::Flags),
     Export(export::Flags),
+    Script(script::Flags),
     Import(import::Flags),
     Control(control::Flags),
+    #[command(alias = "list")]
     Events(events::Flags),
     Doctor(doctor::Flags),
     Completions(manual::Completions),
@@ -69,7 +76,7 @@ enum Command {
 #[error("{0}")]
 struct WrongCall(String);
 
-/// `record` passes on its command's status, so it keeps its own failures to the numbers that `env`
+/// `record` and `stat` pass on their command's status, so they keep their own failures to the numbers that `env`
 /// and `timeout` use.
 const RECORD_FAILED: u8 = 125;
 
@@ -79,18 +86,22 @@ pub fn run() -> u8 {
         .filter_level(log::LevelFilter::Off)
         .parse_env("SAMPLER_LOG")
         .init();
-    let word = std::env::args_os().nth(1).unwrap_or_default();
-    let is_record = word == "record";
+    let words = habits::join_ids(std::env::args_os(), Cli::command);
+    let word = words.get(1).cloned().unwrap_or_default();
+    let runs_command = word == "record" || word == "stat";
     let parsed = if word == "dump" {
-        dump::Flags::try_parse_from(std::env::args_os().skip(1)).map(Command::Dump)
+        dump::Flags::try_parse_from(&words[1..]).map(Command::Dump)
     } else {
-        Cli::try_parse().map(|cli| cli.command)
+        Cli::try_parse_from(&words).map(|cli| cli.command)
     };
     let command = match parsed {
         Ok(command) => command,
         Err(error) => {
-            let _ = error.print();
-            return if is_record && error.exit_code() != 0 {
+            match habits::explain(&error, &word) {
+                Some(text) => console::error(&anyhow::anyhow!(text)),
+                None => _ = error.print(),
+            }
+            return if runs_command && error.exit_code() != 0 {
                 RECORD_FAILED
             } else {
                 error.exit_code() as u8
@@ -99,6 +110,8 @@ pub fn run() -> u8 {
     };
     let outcome = match command {
         Command::Record(flags) => record::run(flags),
+        Command::Stat(flags) => stat::run(flags),
+        Command::Script(flags) => script::run(flags).map(|()| 0),
         Command::Report(flags) => report::run(flags).map(|()| 0),
         Command::Flamegraph(flags) => flamegraph::run(flags).map(|()| 0),
         Command::Annotate(flags) => annotate::run(flags).map(|()| 0),
@@ -116,9 +129,9 @@ pub fn run() -> u8 {
     outcome.unwrap_or_else(|error| {
         console::error(&error);
         match error.downcast_ref() {
-            Some(LaunchError::NotFound(..)) if is_record => 127,
-            Some(LaunchError::CannotRun(..)) if is_record => 126,
-            _ if is_record => RECORD_FAILED,
+            Some(LaunchError::NotFound(..)) if runs_command => 127,
+            Some(LaunchError::CannotRun(..)) if runs_command => 126,
+            _ if runs_command => RECORD_FAILED,
             _ if error.is::<WrongCall>() => 2,
             _ => 1,
         }

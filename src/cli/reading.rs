@@ -1,6 +1,6 @@
 //! The flags that every reading command shares.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 
@@ -12,7 +12,7 @@ use crate::profile::Profile;
 use crate::query::{Filters, Inline, TimeRange};
 use crate::store;
 use crate::symbolize::{self, Search};
-use crate::text::os_text;
+use crate::text::{os_text, quoted};
 use crate::units::{NumberList, parse_list};
 use crate::views::annotate::SourceMap;
 
@@ -37,6 +37,12 @@ pub struct Flags {
         value_name = "WHICH"
     )]
     inline: Inline,
+    /// Charge libraries, runtimes and the kernel to their nearest caller in your own code
+    #[arg(long)]
+    mine: bool,
+    /// Leave out the arguments of the command and of every process, which can hold secrets
+    #[arg(long)]
+    no_command_lines: bool,
     /// Show recovered stacks as cut
     #[arg(long)]
     no_recover: bool,
@@ -46,6 +52,9 @@ pub struct Flags {
     /// Also look for binaries and debug files here
     #[arg(long, value_name = "DIR")]
     symbols: Vec<PathBuf>,
+    /// perf's flag for text, which is all that there is
+    #[arg(long, hide = true)]
+    pub stdio: bool,
     /// Also look for source files under DIR, or with the start OLD of their path replaced by NEW
     #[arg(long, value_name = "DIR|OLD=NEW")]
     pub source: Vec<SourceMap>,
@@ -106,6 +115,14 @@ pub fn numbers(lists: &[NumberList]) -> Vec<u32> {
         .collect()
 }
 
+/// What a later command needs to find the recording at `path`.
+pub fn input_flag(path: Option<&Path>) -> String {
+    let path = path.filter(|&path| path != Path::new(DEFAULT_RECORDING));
+    path.map_or(String::new(), |path| {
+        format!(" -i {}", quoted(&os_text(path)))
+    })
+}
+
 /// `folders` are those of `--symbols`.
 pub fn search(folders: &[PathBuf]) -> Result<Search> {
     if let Some(missing) = folders.iter().find(|folder| !folder.exists()) {
@@ -145,7 +162,18 @@ impl Flags {
     /// Adds the names that the recording lacks and that can be found now.
     pub fn complete(&self, mut profile: Profile) -> Result<Profile> {
         profile.add_names(symbolize::fill_in(&profile, self.search()?));
+        if self.no_command_lines {
+            profile.forget_command_lines();
+        }
         Ok(profile)
+    }
+
+    /// What another command needs to read the same.
+    pub fn input_flags(&self) -> String {
+        self.input
+            .iter()
+            .map(|path| input_flag(Some(path)))
+            .collect()
     }
 
     pub fn filters(&self) -> Filters {
@@ -164,6 +192,7 @@ impl Flags {
             requests: self.request.clone(),
             slower_than: self.slower_than.map(|time| time.as_nanos() as u64),
             inline: self.inline,
+            mine: self.mine,
             no_recover: self.no_recover,
             with_idle: self.idle,
             run: None,

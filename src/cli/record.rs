@@ -7,15 +7,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 
-use super::reading::{DEFAULT_RECORDING, numbers};
+use super::reading::DEFAULT_RECORDING;
 use super::recorder::{Java, Plan};
+use super::target;
 use crate::instrument::Levels;
 use crate::instrument::table::LARGEST;
-use crate::pattern::Pattern;
 use crate::profile::{Engine, Rate, StackMode};
-use crate::sampler::{self, Target};
+use crate::sampler::{self, Options};
 use crate::text::os_text;
-use crate::units::{NumberList, parse_count, parse_duration, parse_list, parse_size};
+use crate::units::{parse_count, parse_duration, parse_size};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum Stacks {
@@ -42,13 +42,14 @@ enum EngineChoice {
 #[derive(clap::Args)]
 #[command(
     override_usage = "sampler record [OPTIONS] -- COMMAND [ARG]...\n       sampler record \
-                      [OPTIONS] --pid LIST | --all [--cpu LIST] | --cgroup PATH"
+                      [OPTIONS] --pid LIST | --process NAME | --tid LIST | --all | --cgroup PATH"
 )]
-#[command(group = clap::ArgGroup::new("rate"), group = clap::ArgGroup::new("running"))]
+#[command(group = clap::ArgGroup::new("rate"))]
 #[command(after_help = "\
 Examples:
   sampler record -- ./app input.txt
   sampler record --pid 4242 --duration 10s
+  sampler record --process postgres --duration 10s
   sampler record --wall --calls -- ./app
   sampler record -e cycles,cache-misses -- ./app
   sampler record --process 'mycrate-*' -- cargo test --release")]
@@ -73,16 +74,17 @@ pub struct Flags {
         help_heading = "Sampling"
     )]
     engine: EngineChoice,
-    /// Samples a second [default: 997, or 283 with the timer]
+    /// Samples a second, or max [default: 997, or 283 with the timer]
     #[arg(
         short = 'F',
         long,
+        alias = "freq",
         value_name = "HZ",
         value_parser = parse_frequency,
         group = "rate",
         help_heading = "Sampling"
     )]
-    frequency: Option<u64>,
+    frequency: Option<Rate>,
     /// Time between samples
     #[arg(
         long,
@@ -96,6 +98,7 @@ pub struct Flags {
     #[arg(
         short = 'c',
         long,
+        alias = "count",
         value_name = "N",
         value_parser = parse_count,
         group = "rate",
@@ -103,7 +106,7 @@ pub struct Flags {
     )]
     period: Option<u64>,
     /// Also record where threads wait, and for what
-    #[arg(long, conflicts_with_all = ["all", "cgroup"], help_heading = "Sampling")]
+    #[arg(long, alias = "off-cpu", conflicts_with_all = ["all", "cgroup"], help_heading = "Sampling")]
     wall: bool,
     /// Also count every call; a module's level is all-functions, exports or minimal
     #[arg(
@@ -148,42 +151,11 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Sampling")]
     ring_size: Option<u64>,
 
-    /// Attach to these processes, with their threads and descendants
-    #[arg(
-        short,
-        long,
-        value_name = "LIST",
-        value_parser = parse_list,
-        group = "running",
-        help_heading = "Target"
-    )]
-    pid: Vec<NumberList>,
-    /// Sample the whole machine
-    #[arg(short, long, group = "running", help_heading = "Target")]
-    all: bool,
-    /// With --all, only these CPUs, as in 0,2-5
-    #[arg(
-        short = 'C',
-        long,
-        value_name = "LIST",
-        value_parser = parse_list,
-        help_heading = "Target"
-    )]
-    cpu: Vec<NumberList>,
-    /// Sample the processes of a cgroup
-    #[arg(long, value_name = "PATH", group = "running", help_heading = "Target")]
-    cgroup: Option<PathBuf>,
-    /// Keep only the processes of this name or glob
-    #[arg(long, value_name = "NAME", help_heading = "Target")]
-    process: Vec<Pattern>,
-    /// Run the command as this user
-    #[arg(
-        long,
-        value_name = "NAME",
-        requires = "command",
-        help_heading = "Target"
-    )]
-    user: Option<String>,
+    #[command(flatten)]
+    target: target::Flags,
+    /// Leave out the arguments of the command and of every process, which can hold secrets
+    #[arg(long, help_heading = "Target")]
+    no_command_lines: bool,
     /// Whether to set JAVA_TOOL_OPTIONS so that a JVM names its methods
     #[arg(
         long,
@@ -216,43 +188,60 @@ pub struct Flags {
         value_name = "N",
         value_parser = clap::value_parser!(u16).range(1..=200),
         conflicts_with = "running",
+        requires = "command",
         help_heading = "Control"
     )]
     repeat: Option<u16>,
     /// Go on until every descendant has ended too, as for a daemon
-    #[arg(long, conflicts_with_all = ["all", "cgroup"], help_heading = "Control")]
+    #[arg(long, conflicts_with_all = ["all", "cgroup", "tid"], help_heading = "Control")]
     wait_all: bool,
     /// On stopping, end the command instead of waiting for it
     #[arg(long, requires = "command", help_heading = "Control")]
     kill: bool,
 
-    /// The command to run; with --pid, --all or --cgroup, sampling lasts as long as it does
-    #[arg(trailing_var_arg = true)]
-    command: Vec<OsString>,
+    /// perf's flag for stacks, which are always taken
+    #[arg(short = 'g', hide = true, action = clap::ArgAction::Count)]
+    _with_stacks: u8,
+    #[arg(long, hide = true, value_parser = parse_call_graph, conflicts_with = "stacks")]
+    call_graph: Option<Stacks>,
 }
 
-fn parse_frequency(text: &str) -> Result<u64, String> {
-    parse_count(text.to_lowercase().trim().trim_end_matches("hz"))
+/// The size that perf takes after `dwarf` is no more than what is copied anyway.
+fn parse_call_graph(text: &str) -> Result<Stacks, String> {
+    let (method, size) = text.split_once(',').unwrap_or((text, "1"));
+    parse_size(size)?;
+    match method.trim().to_lowercase().as_str() {
+        "dwarf" => Ok(Stacks::Dwarf),
+        "fp" => Ok(Stacks::Fp),
+        "no" | "none" => Ok(Stacks::None),
+        _ => Err(
+            "write dwarf or fp; dwarf is the default, and like lbr needs no frame pointers"
+                .to_owned(),
+        ),
+    }
 }
 
-fn parse_span(text: &str) -> Result<Duration, String> {
+fn parse_frequency(text: &str) -> Result<Rate, String> {
+    match text.to_lowercase().trim() {
+        "max" => Ok(Options::HIGHEST_RATE),
+        text => parse_count(text.trim_end_matches("hz")).map(Rate::Hertz),
+    }
+}
+
+pub fn parse_span(text: &str) -> Result<Duration, String> {
     Some(parse_duration(text)?)
         .filter(|span| !span.is_zero())
         .ok_or_else(|| "write a duration above zero".to_owned())
 }
 
 impl Flags {
-    fn call_options(&self, is_launched: bool) -> Result<Option<sampler::CallOptions>> {
+    fn call_options(&self) -> Result<Option<sampler::CallOptions>> {
         let table_size = self.calls_table.unwrap_or(128 << 20).next_multiple_of(4096);
         match () {
             () if self.calls.is_empty() => return Ok(None),
             () if !cfg!(target_arch = "x86_64") => bail!(
                 "--calls only works on x86-64\nhint: record without it; `--view call-site` shows \
                  where the time of calls went"
-            ),
-            () if !is_launched => bail!(
-                "--calls can't patch a program that is running already\nhint: start it with \
-                 `sampler record --calls -- COMMAND`"
             ),
             () if table_size > LARGEST => {
                 bail!("--calls-table is too large\nhint: the most is 2G")
@@ -266,31 +255,6 @@ impl Flags {
                 .collect(),
         );
         Ok(Some(sampler::CallOptions { levels, table_size }))
-    }
-
-    fn running_target(&self) -> Result<Option<Target>> {
-        if !self.cpu.is_empty() && !self.all {
-            bail!(
-                "--cpu only applies to the whole machine\nhint: add --all, or filter afterwards \
-                 with `sampler report --cpu`"
-            );
-        }
-        Ok(match &self.cgroup {
-            Some(path) => Some(Target::Cgroup(path.clone())),
-            None if self.all => Some(Target::Machine(
-                Some(numbers(&self.cpu)).filter(|cpus| !cpus.is_empty()),
-            )),
-            None if !self.pid.is_empty() => Some(Target::Processes(sampler::processes_of(
-                &numbers(&self.pid),
-            )?)),
-            None if self.command.is_empty() => {
-                bail!(
-                    "there is nothing to record\nhint: `sampler record -- COMMAND`, or give \
-                     --pid, --all or --cgroup"
-                )
-            }
-            None => None,
-        })
     }
 }
 
@@ -334,29 +298,31 @@ fn expand(pattern: &Path) -> Result<PathBuf> {
 }
 
 pub fn run(flags: Flags) -> Result<u8> {
-    let running = flags.running_target()?;
-    if flags.wait_all && running.is_some() && !flags.command.is_empty() {
+    let calls = flags.call_options()?;
+    let subject = flags.target.resolve("record")?;
+    if subject.running.is_some() && calls.is_some() {
+        bail!(
+            "--calls can't patch a program that is running already\nhint: start it with `sampler \
+             record --calls -- COMMAND`"
+        );
+    }
+    if flags.wait_all && subject.running.is_some() && !subject.command.is_empty() {
         bail!("with --pid, the command says how long to sample\nhint: leave it out, or --wait-all");
     }
-    let calls = flags.call_options(running.is_none())?;
-    let mut plan = Plan::of_command(flags.command, &flags.event)?;
-    (plan.running, plan.calls) = (running, calls);
+    let mut plan = Plan::new(subject, &flags.event)?;
+    (plan.calls, plan.settings.without_commands) = (calls, flags.no_command_lines);
     (plan.options.wall, plan.later_runs) = (flags.wall, flags.repeat.map_or(0, |runs| runs - 1));
     plan.waits_for_all = flags.wait_all;
     plan.path = Some(expand(&flags.output)?);
-    (plan.user, plan.java, plan.kill, plan.is_quiet) =
-        (flags.user, flags.java_options, flags.kill, flags.quiet);
-    plan.options.rate = flags
-        .frequency
-        .map(Rate::Hertz)
-        .or(flags.period.map(Rate::Period));
+    (plan.java, plan.kill, plan.is_quiet) = (flags.java_options, flags.kill, flags.quiet);
+    plan.options.rate = flags.frequency.or(flags.period.map(Rate::Period));
     (plan.options.interval, plan.options.ring_size) = (flags.interval, flags.ring_size);
     plan.options.engine = match flags.engine {
         EngineChoice::Auto => None,
         EngineChoice::Perf => Some(Engine::Perf),
         EngineChoice::Timer => Some(Engine::Timer),
     };
-    plan.options.stacks = match flags.stacks {
+    plan.options.stacks = match flags.call_graph.unwrap_or(flags.stacks) {
         Stacks::Dwarf => StackMode::Dwarf,
         Stacks::Fp => StackMode::FramePointers,
         Stacks::None => StackMode::None,
@@ -366,7 +332,7 @@ pub fn run(flags: Flags) -> Result<u8> {
         plan.limits.duration,
         plan.limits.starts_paused,
     ) = (flags.delay, flags.duration, flags.paused);
-    (plan.settings.processes, plan.settings.buffer_size) = (flags.process, flags.buffer_size);
+    plan.settings.buffer_size = flags.buffer_size;
     (plan.settings.max_samples, plan.settings.max_size) = (flags.max_samples, flags.max_size);
     Ok(plan.record()?.status)
 }

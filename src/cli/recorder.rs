@@ -1,24 +1,25 @@
 //! Makes a recording from start to finish, and tells the user how it went.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::{Result, anyhow};
 
-use super::closing::{self, cannot_write, quoted};
+use super::closing::{self, cannot_write};
+use super::reading::input_flag;
 use super::status_line::{self, StatusLine};
+use super::target::Subject;
 use super::{WrongCall, console};
 use crate::collect::{Output, Pipeline, Settings, Status};
-use crate::profile::{Engine, Profile, Run};
+use crate::profile::{Profile, Progress, Run};
 use crate::sampler::{
-    self, CallCounter, Catalog, Child, Command, Controls, Ended, Finished, Limits, OnDescendants,
-    Options, Server, Session, Signals, Target,
+    self, Accounting, CallCounter, Catalog, Child, Command, Controls, Ended, Finished, Limits,
+    OnDescendants, Options, Server, Session, Signals, Target,
 };
 use crate::store::{Destination, FileSink, Interrupted, PatientWriter};
 use crate::symbolize::Search;
-use crate::text::{Text, os_text};
+use crate::text::{Text, os_text, quoted};
 use crate::{analyses, machine};
 
 #[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
@@ -34,12 +35,9 @@ pub enum Java {
 
 #[derive(Default)]
 pub struct Plan {
-    command: Vec<OsString>,
-    /// What to sample instead of the command.
-    pub running: Option<Target>,
+    subject: Subject,
     /// `None` for a recording that isn't kept.
     pub path: Option<PathBuf>,
-    pub user: Option<String>,
     pub java: Java,
     pub kill: bool,
     pub waits_for_all: bool,
@@ -47,6 +45,8 @@ pub struct Plan {
     /// How many times the command is run after the first.
     pub later_runs: u16,
     pub is_quiet: bool,
+    /// Why this isn't the usual way to record, if the user didn't ask for it.
+    fallback: Option<String>,
     pub options: Options,
     pub limits: Limits,
     pub settings: Settings,
@@ -69,7 +69,7 @@ fn release(child: &mut Child, controls: Controls<'_>) -> Result<()> {
 }
 
 impl Plan {
-    pub fn of_command(command: Vec<OsString>, events: &[String]) -> Result<Self> {
+    pub fn new(subject: Subject, events: &[String]) -> Result<Self> {
         let events = if events.is_empty() {
             Vec::new()
         } else {
@@ -78,11 +78,17 @@ impl Plan {
                 .map_err(WrongCall)?
         };
         Ok(Self {
-            command,
             options: Options {
                 events,
+                threads: subject.threads.clone(),
                 ..Options::default()
             },
+            settings: Settings {
+                processes: subject.processes.clone(),
+                threads: subject.threads.clone(),
+                ..Settings::default()
+            },
+            subject,
             ..Self::default()
         })
     }
@@ -103,25 +109,34 @@ impl Plan {
             })?;
         let name = self.path.as_ref().map_or("the recording".into(), os_text);
         let target = self
+            .subject
             .running
-            .take()
+            .clone()
             .unwrap_or_else(|| Target::Launched(child.as_ref().map_or(0, Child::pid)));
         self.options.from_exec =
             self.limits.delay.is_none_or(|delay| delay.is_zero()) && !self.limits.starts_paused;
+        let threads = self.options.threads.clone();
+        let mut accounting = (target.follows_tasks() && self.settings.processes.is_empty())
+            .then(|| Accounting::start(&target, &threads));
         let session = Session::open(&target, &self.options)?;
         self.introduce(&session, &name, child.is_some());
+        self.fallback.clone_from(&session.setup.fallback);
         self.options.engine = Some(session.setup.engine);
-        if let Target::Processes(pids) = &target {
-            self.limits.attached.clone_from(pids);
-        }
+        self.limits.attached = self.subject.attached();
         self.limits.descendants = match (&target, &child) {
             _ if self.waits_for_all => OnDescendants::Wait,
+            _ if !threads.is_empty() => OnDescendants::Ignore,
             (Target::Launched(_), _) | (Target::Processes(_), None) => OnDescendants::Tell,
             _ => OnDescendants::Ignore,
         };
 
         (self.settings.origin, self.settings.sample_reach) =
             (machine::monotonic_now(), session.setup.sample_reach);
+        self.settings.launcher = self
+            .subject
+            .running
+            .is_none()
+            .then(|| std::process::id() as i32);
         self.settings.run = self.describe(&target, &session)?;
         let status = Arc::new(Status::default());
         let sink = FileSink::new(PatientWriter {
@@ -179,7 +194,14 @@ impl Plan {
         drop(server);
         let is_killed = self.kill && sampled.as_ref().is_ok_and(|run| run.ended == Ended::Early);
         let finished = sampled.and_then(|run| {
-            let (ended, counts) = (machine::monotonic_now(), run.counts);
+            let ended = machine::monotonic_now();
+            let accounting = accounting.as_mut().filter(|_| run.paused.is_zero());
+            let totals = Progress {
+                counts: run.counts,
+                paused: Some(run.paused.as_nanos() as u64),
+                usage: accounting.map(Accounting::read).unwrap_or_default(),
+                ..Progress::default()
+            };
             // Otherwise the summary has it.
             if let Some(text) = run.left_running.filter(|_| self.is_quiet) {
                 console::warn(&text);
@@ -191,7 +213,7 @@ impl Plan {
                 .for_each(|child| child.terminate(&run.living));
             let finishing = std::thread::spawn(move || {
                 counter.into_iter().for_each(CallCounter::finish);
-                pipeline.finish(ended, counts)
+                pipeline.finish(ended, totals)
             });
             child
                 .iter_mut()
@@ -259,6 +281,7 @@ impl Plan {
             let counts = std::iter::zip(last.counts, run.counts);
             last = Finished {
                 counts: counts.map(|(sum, count)| sum.plus(count)).collect(),
+                paused: last.paused + run.paused,
                 ..run
             };
             *child = Some(next);
@@ -268,6 +291,7 @@ impl Plan {
 
     fn is_java(&self) -> bool {
         let is_launcher = self
+            .subject
             .command
             .first()
             .is_some_and(|program| sampler::is_java_launcher(program));
@@ -275,7 +299,7 @@ impl Plan {
     }
 
     fn hold_command(&self, signals: &Signals, announces: bool) -> Result<Option<Child>> {
-        if self.command.is_empty() {
+        if self.subject.command.is_empty() {
             return Ok(None);
         }
         let is_java = self.is_java();
@@ -288,9 +312,10 @@ impl Plan {
         let environment = Vec::from_iter(is_java.then(sampler::java_environment));
         Child::hold(
             &Command {
-                arguments: self.command.clone(),
+                arguments: self.subject.command.clone(),
                 environment,
-                user: self.user.clone(),
+                user: self.subject.user.clone(),
+                is_recorded: true,
             },
             signals,
         )
@@ -306,44 +331,26 @@ impl Plan {
         if self.is_quiet {
             return;
         }
-        match (&session.setup.fallback, session.setup.engine) {
-            (Some(reason), _) => console::note(reason),
-            (None, Engine::Timer) => {
-                console::note(&format!("sampling with a timer: {}", Engine::TIMER_LACKS))
-            }
-            (None, Engine::Perf) => {}
-        }
         if self.limits.starts_paused {
             console::note(&format!(
                 "paused until `sampler control resume{}`",
-                closing::input_flag(self.path.as_deref())
+                input_flag(self.path.as_deref())
             ));
         } else if !has_command && self.limits.duration.is_none() {
             console::note(&format!(
                 "recording to {name} until Ctrl-C or `sampler control stop{}`",
-                closing::input_flag(self.path.as_deref())
+                input_flag(self.path.as_deref())
             ));
         }
     }
 
     fn describe(&self, target: &Target, session: &Session) -> Result<Run> {
         let follows_tasks = target.follows_tasks();
-        let list = |numbers: Vec<String>| numbers.join(",");
-        let target = match target {
-            Target::Launched(_) => self
-                .command
-                .iter()
-                .map(|word| quoted(&os_text(word)))
-                .collect::<Vec<_>>()
-                .join(" "),
-            Target::Processes(pids) => {
-                format!("pid {}", list(pids.iter().map(i32::to_string).collect()))
+        let target = match &self.subject.command[..] {
+            [program, ..] if self.settings.without_commands && self.subject.running.is_none() => {
+                quoted(&os_text(program))
             }
-            Target::Machine(None) => "the whole machine".to_owned(),
-            Target::Machine(Some(cpus)) => {
-                format!("CPU {}", list(cpus.iter().map(u32::to_string).collect()))
-            }
-            Target::Cgroup(path) => format!("cgroup {}", os_text(path)),
+            _ => self.subject.describe(),
         };
         let system = nix::sys::utsname::uname()?;
         Ok(Run {
@@ -370,13 +377,28 @@ impl Plan {
         if self.is_quiet && self.path.is_some() && search.is_empty() && self.calls.is_none() {
             return Ok(None);
         }
-        let Some((profile, size)) = closing::complete(destination.file(), name, search)? else {
+        let completed = closing::complete(destination.file(), name, search)?;
+        let has_summary = completed.is_some() && self.path.is_some();
+        if let Some(reason) = self
+            .fallback
+            .as_ref()
+            .filter(|_| !has_summary && !self.is_quiet)
+        {
+            console::note(reason);
+        }
+        let Some((profile, size)) = completed else {
             return Ok(None);
         };
         if self.is_quiet {
             console::advise(&Vec::from_iter(crate::views::call_problems(&profile)));
         } else if self.path.is_some() {
-            closing::summarize("Recorded", &profile, self.path.as_deref(), size)?;
+            let written = closing::Written {
+                verb: "Recorded",
+                path: self.path.as_deref(),
+                size,
+                fallback: self.fallback.as_deref(),
+            };
+            closing::summarize(&profile, &written)?;
             if profile.threads.is_empty() && !self.settings.processes.is_empty() {
                 console::warn(
                     "no process that matches --process was sampled; record without it, and see \

@@ -14,7 +14,7 @@ use super::segment::Segment;
 use super::settings::{SEGMENT_SIZE, Settings};
 use super::tasks::Tasks;
 use super::unwinder::{Scope, Unwinder};
-use crate::profile::{Caveat, Count, Imported, Placeholder, Progress};
+use crate::profile::{Caveat, Placeholder, Progress};
 use crate::records::{Input, MOST_LAG, Record, Sample, Stackless, Stamp};
 use crate::text::Text;
 
@@ -162,13 +162,17 @@ impl Collector {
             Record::Map(map) => tasks
                 .process(stamp.pid)
                 .map(stamp, map, settings, modules, segment),
-            Record::Name { name, exec: true } => tasks.exec(stamp, name.clone(), segment),
+            Record::Name { name, exec: true } => tasks.exec(stamp, name.clone(), settings, segment),
             Record::Name { name, exec: false } => tasks.rename(stamp, name.clone(), segment),
-            Record::Program(name) => tasks.program(stamp, name.clone(), segment),
+            Record::Program(name) => tasks.program(stamp, name.clone(), settings, segment),
+            Record::Command { arguments, parent } => {
+                let is_kept = !settings.without_commands && !arguments.bytes().is_empty();
+                tasks.set_command(stamp.pid, is_kept.then_some(arguments), *parent);
+            }
             &Record::Fork {
                 parent_pid,
                 parent_tid,
-            } => tasks.fork(stamp, parent_pid, parent_tid, segment),
+            } => tasks.fork(stamp, parent_pid, parent_tid, settings, segment),
             Record::Exit => tasks.exit(stamp),
             Record::KernelMap(map) => recorded_kernel
                 .into_iter()
@@ -270,12 +274,21 @@ impl Collector {
             segment,
             ..
         } = &mut self.context;
-        tasks.tidy(self.latest.max(now.saturating_sub(MOST_LAG)), segment);
+        let latest = self.latest.max(now.saturating_sub(MOST_LAG));
+        tasks.write_lives(latest, settings, segment);
+        tasks.tidy(latest, segment);
         segment.progress.elapsed = now.saturating_sub(settings.origin);
         let (stacks, memory) = (segment.stacks.count(), self.segment_memory());
         if memory > self.context.settings.segment_size {
             log::debug!("closing a segment of {stacks} stacks, which takes {memory} bytes");
             self.next_segment(now);
+            let Context {
+                settings,
+                tasks,
+                segment,
+                ..
+            } = &mut self.context;
+            tasks.write_lives(latest, settings, segment);
             crate::sampler::return_free_memory();
         }
         self.each(|analysis, context| analysis.flush(now, context));
@@ -304,13 +317,9 @@ impl Collector {
         self.each(|analysis, context| analysis.open_segment(&previous, context));
     }
 
-    /// Waits until everything is named and written. `ended` is when sampling did.
-    pub fn finish(
-        mut self,
-        ended: u64,
-        counts: Vec<Count>,
-        imported: Option<Imported>,
-    ) -> io::Result<()> {
+    /// Waits until everything is named and written. `ended` is when sampling did, and `totals` has
+    /// what only the source knows.
+    pub fn finish(mut self, ended: u64, totals: Progress) -> io::Result<()> {
         self.each(|analysis, context| analysis.finish(context));
         let Context {
             settings,
@@ -319,13 +328,16 @@ impl Collector {
             mut output,
             ..
         } = self.context;
+        tasks.write_lives(u64::MAX, &settings, &mut segment);
         tasks.finish(self.latest, &mut segment);
         segment.progress.elapsed = ended.saturating_sub(settings.origin);
         output.write(&mut segment, true);
         output.finish(Progress {
             finished: true,
-            counts,
-            imported,
+            counts: totals.counts,
+            imported: totals.imported,
+            paused: totals.paused,
+            usage: totals.usage,
             ..std::mem::take(&mut segment.progress)
         })
     }

@@ -33,10 +33,10 @@ impl Context {
 
     /// `None` for a thread that isn't wanted.
     pub fn thread(&mut self, stamp: Stamp) -> Option<ThreadId> {
-        let process = self.tasks.process(stamp.pid);
-        process
-            .is_wanted(&self.settings.processes)
-            .then(|| process.thread(stamp.tid, &mut self.segment).0)
+        let (process, chosen) = (self.tasks.process(stamp.pid), &self.settings.threads);
+        (process.is_wanted(&self.settings.processes)
+            && (chosen.is_empty() || chosen.contains(&stamp.tid)))
+        .then(|| process.thread(stamp.tid, &mut self.segment).0)
     }
 
     /// Unwinds. `None` for a sample that isn't wanted.

@@ -14,6 +14,7 @@ use super::settings::Settings;
 use super::status::Status;
 use super::writing::Sink;
 use crate::perf_data::{Description, Reader, Source};
+use crate::profile::Progress;
 use crate::symbolize::Search;
 
 /// How many inputs come between two flushes, which also let go of the tasks that have ended.
@@ -78,7 +79,9 @@ pub fn import(
         let (read, size) = reader.progress();
         progress(read, size);
     }
-    collector
-        .finish(latest, Vec::new(), Some(reader.finish()))
-        .map_err(cannot_write)
+    let totals = Progress {
+        imported: Some(reader.finish()),
+        ..Progress::default()
+    };
+    collector.finish(latest, totals).map_err(cannot_write)
 }

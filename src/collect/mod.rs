@@ -11,6 +11,7 @@ mod finder;
 mod generated;
 mod generated_bytes;
 mod import;
+mod lifetime;
 mod loaded;
 mod locate;
 mod modules;

@@ -17,7 +17,7 @@ use super::output::Output;
 use super::settings::Settings;
 use super::status::Status;
 use crate::machine;
-use crate::profile::Count;
+use crate::profile::Progress;
 use crate::records::{Batch, Data, Input, MOST_LAG, Marker, Record, Stamp};
 use crate::sampler::{Consumer, SwitchLoss};
 
@@ -41,7 +41,7 @@ enum Message {
     Inputs { batch: Batch, sent_at: u64 },
     Data(Data),
     NextRun { start: u64 },
-    Finish { ended: u64, counts: Vec<Count> },
+    Finish { ended: u64, totals: Box<Progress> },
 }
 
 /// What didn't fit in the queue during this round.
@@ -87,8 +87,8 @@ impl Pipeline {
                         record: Record::Data(data),
                     }),
                     Message::NextRun { start } => collector.next_run(start),
-                    Message::Finish { ended, counts } => {
-                        return collector.finish(ended, counts, None);
+                    Message::Finish { ended, totals } => {
+                        return collector.finish(ended, *totals);
                     }
                     Message::Inputs { mut batch, sent_at } => {
                         let size = batch.size();
@@ -137,9 +137,12 @@ impl Pipeline {
     }
 
     /// Waits until everything is named and written. `ended` is when sampling did.
-    pub fn finish(mut self, ended: u64, counts: Vec<Count>) -> io::Result<()> {
+    pub fn finish(mut self, ended: u64, totals: Progress) -> io::Result<()> {
         self.end_round();
-        let _ = self.queue.send(Message::Finish { ended, counts });
+        let _ = self.queue.send(Message::Finish {
+            ended,
+            totals: Box::new(totals),
+        });
         self.collecting.join().map_err(|_| crashed())?
     }
 }

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rustc_hash::FxHashMap;
 
 use super::generated::Generated;
+use super::lifetime::Lifetime;
 use super::modules::{Loaded, Modules};
 use super::moved::MovedCode;
 use super::recorded_machine::RecordedMachine;
@@ -18,7 +19,7 @@ use crate::address::RuntimeAddress;
 use crate::machine;
 use crate::pattern::{LONGEST_TASK_NAME, Pattern};
 use crate::profile::{
-    self, Caveat, Engine, ProcessName, ProcessRow, ThreadId, ThreadName, ThreadRow,
+    self, Caveat, Engine, Life, ProcessName, ProcessRow, ThreadId, ThreadName, ThreadRow,
 };
 use crate::records::{Map, Stamp};
 use crate::sampler::{self, AGENT_NAME, STUBS_NAME};
@@ -50,8 +51,11 @@ pub struct Process {
     pub threads: FxHashMap<i32, Thread>,
     /// Whether `--process` keeps it, once that has been asked.
     is_wanted: Option<bool>,
+    pub lifetime: Lifetime,
     /// Given when it first appears in the recording.
     serial: Option<u64>,
+    /// Whether it has more there than its life.
+    is_recorded: bool,
     checked_mappings: usize,
     /// The size of the images without a name that it has mapped since.
     nameless_size: usize,
@@ -120,10 +124,33 @@ impl Process {
     }
 
     pub fn is_recorded(&self) -> bool {
-        self.serial.is_some()
+        self.is_recorded
+    }
+
+    /// Brings its life in the segment up to date. `end` is when it was replaced, if it was. Of a
+    /// whole machine's processes, only those with samples are told of.
+    pub fn write_life(&mut self, end: Option<u64>, settings: &Settings, segment: &mut Segment) {
+        let is_told = self.is_recorded
+            || (settings.run.follows_tasks
+                && self.lifetime.threads > 0
+                && self.is_wanted(&settings.processes));
+        if self.pid <= 0 || !is_told {
+            return;
+        }
+        let mut exits = self.threads.values().map(|thread| thread.exited);
+        let exited = exits.try_fold(None, |last: Option<u64>, exit| Some(last.max(Some(exit?))));
+        let end = exited.flatten().or(end);
+        let life = Life {
+            pid: self.pid,
+            name: self.name.clone(),
+            ..Life::default()
+        };
+        let serial = *self.serial.get_or_insert_with(new_serial);
+        self.lifetime.write(serial, life, end, segment);
     }
 
     pub fn row(&mut self) -> ProcessRow {
+        self.is_recorded = true;
         let serial = *self.serial.get_or_insert_with(new_serial);
         ProcessRow {
             serial,
@@ -142,6 +169,7 @@ impl Process {
             .entry(tid)
             .or_insert_with(|| Thread::new(self.name.clone()));
         let id = *thread.id.get_or_insert_with(|| {
+            self.is_recorded = true;
             let serial = *self.serial.get_or_insert_with(new_serial);
             let process = profile::Process {
                 pid: self.pid,
@@ -358,6 +386,7 @@ impl Process {
             std::mem::take(&mut thread.stacks).finish(&mut segment.stacks);
             thread.id = None;
         }
+        self.lifetime.forget_segment();
         if let Some(generated) = &mut self.generated {
             generated.publish(latest, segment);
             generated.forget_ids();

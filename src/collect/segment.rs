@@ -107,6 +107,11 @@ impl Segment {
         time
     }
 
+    /// The same for a time that says nothing of the segment's range.
+    pub fn since_start(&self, time: u64) -> u64 {
+        time.saturating_sub(self.origin)
+    }
+
     pub fn module(&mut self, module: &Arc<OpenModule>) -> ModuleId {
         self.add_module(&module.description, Arc::downgrade(module))
     }

@@ -13,6 +13,12 @@ pub struct Settings {
     pub origin: u64,
     /// Keep only these processes, if there are any.
     pub processes: Vec<Pattern>,
+    /// The same for threads.
+    pub threads: Vec<i32>,
+    /// Leave out what processes were started with, and the titles that they take.
+    pub without_commands: bool,
+    /// The parent of a launched command.
+    pub launcher: Option<i32>,
     pub buffer_size: u64,
     /// Of the first event.
     pub max_samples: Option<u64>,
@@ -32,6 +38,9 @@ impl Default for Settings {
             run: Run::default(),
             origin: 0,
             processes: Vec::new(),
+            threads: Vec::new(),
+            without_commands: false,
+            launcher: None,
             buffer_size: 1 << 20,
             max_samples: None,
             max_size: None,

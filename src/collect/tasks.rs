@@ -7,8 +7,10 @@ use nix::errno::Errno;
 use nix::unistd::Pid;
 use rustc_hash::FxHashMap;
 
+use super::lifetime::Lifetime;
 use super::process::{Process, Thread};
 use super::segment::Segment;
+use super::settings::Settings;
 use crate::records::Stamp;
 use crate::text::Text;
 
@@ -16,6 +18,9 @@ use crate::text::Text;
 /// for this many nanoseconds, and its mappings, which it gives up first, for this many.
 const EXIT_GRACE: u64 = 1_000_000_000;
 const UNMAP_GRACE: u64 = 10_000_000;
+
+/// A fork that is going to exec has done so after this many nanoseconds.
+const FORK_GRACE: u64 = 200_000_000;
 
 #[derive(Default)]
 pub struct Tasks {
@@ -87,6 +92,7 @@ impl Tasks {
         segment: &mut Segment,
     ) {
         process.threads.insert(stamp.tid, Thread::new(thread_name));
+        process.lifetime.threads = 1;
         if let Some(mut earlier) = self.processes.insert(stamp.pid, process) {
             earlier.finish(stamp.time, segment);
             earlier.close_segment(stamp.time, segment);
@@ -98,8 +104,12 @@ impl Tasks {
         stamp: Stamp,
         parent_pid: i32,
         parent_tid: i32,
+        settings: &Settings,
         segment: &mut Segment,
     ) {
+        if stamp.pid != parent_pid {
+            self.end_life(stamp, settings, segment);
+        }
         let parent = self.process(parent_pid);
         let name = parent
             .threads
@@ -107,15 +117,67 @@ impl Tasks {
             .map_or(&parent.name, |thread| &thread.name)
             .clone();
         if stamp.pid != parent_pid {
-            let child = parent.inherited_by(stamp.pid, parent.name.clone(), stamp.time);
-            self.replace(stamp, child, name, segment);
-        } else if let Some(earlier) = parent.threads.insert(stamp.tid, Thread::new(name)) {
+            let mut child = parent.inherited_by(stamp.pid, parent.name.clone(), stamp.time);
+            child.lifetime = parent.lifetime.forked(parent_pid, stamp.time);
+            return self.replace(stamp, child, name, segment);
+        }
+        parent.lifetime.threads = parent.lifetime.threads.saturating_add(1);
+        if let Some(earlier) = parent.threads.insert(stamp.tid, Thread::new(name)) {
             earlier.stacks.finish(&mut segment.stacks);
         }
     }
 
-    pub(super) fn exec(&mut self, stamp: Stamp, name: Text, segment: &mut Segment) {
+    /// Comes before a pid starts another program, or goes to another process. Gives the life of
+    /// that program. A fork that did nothing but exec has none of its own.
+    fn end_life(&mut self, stamp: Stamp, settings: &Settings, segment: &mut Segment) -> Lifetime {
+        let Some(process) = self.processes.get_mut(&stamp.pid) else {
+            let mut first = Lifetime::default().next(stamp.time);
+            first.ppid = settings.launcher.unwrap_or(0);
+            return first;
+        };
+        let life = &process.lifetime;
+        let has_ended = process
+            .threads
+            .values()
+            .all(|thread| thread.exited.is_some());
+        if life.is_fork && !life.is_written() && !process.is_recorded() && !has_ended {
+            return life.next(life.began);
+        }
+        process.write_life(Some(stamp.time), settings, segment);
+        process.lifetime.next(stamp.time)
+    }
+
+    pub(super) fn set_command(&mut self, pid: i32, arguments: Option<&Text>, parent: Option<i32>) {
+        if let Some(Process { lifetime, .. }) = self.processes.get_mut(&pid) {
+            lifetime.ppid = parent
+                .filter(|_| lifetime.ppid == 0)
+                .unwrap_or(lifetime.ppid);
+            arguments
+                .into_iter()
+                .for_each(|arguments| lifetime.set_command(arguments));
+        }
+    }
+
+    /// A fork that may be about to exec is left for the next time, unless this is the last.
+    pub(super) fn write_lives(&mut self, now: u64, settings: &Settings, segment: &mut Segment) {
+        for process in self.processes.values_mut() {
+            let life = &process.lifetime;
+            if !life.is_fork || process.is_recorded() || life.began.saturating_add(FORK_GRACE) < now
+            {
+                process.write_life(None, settings, segment);
+            }
+        }
+    }
+
+    pub(super) fn exec(
+        &mut self,
+        stamp: Stamp,
+        name: Text,
+        settings: &Settings,
+        segment: &mut Segment,
+    ) {
         let mut process = Process::new(stamp.pid, name.clone());
+        process.lifetime = self.end_life(stamp, settings, segment);
         process.forked_at = self
             .processes
             .get(&stamp.pid)
@@ -125,19 +187,29 @@ impl Tasks {
     }
 
     /// The mappings stay, because this may be no exec. If it is one, the new program's cover them.
-    pub(super) fn program(&mut self, stamp: Stamp, name: Text, segment: &mut Segment) {
+    pub(super) fn program(
+        &mut self,
+        stamp: Stamp,
+        name: Text,
+        settings: &Settings,
+        segment: &mut Segment,
+    ) {
         let process = self.process(stamp.pid);
         if !process.is_recorded() || process.name == name {
             process.rename(name.clone(), segment);
             return process.rename_thread(stamp.tid, name, segment);
         }
-        let next = process.inherited_by(stamp.pid, name.clone(), process.forked_at);
+        let mut next = process.inherited_by(stamp.pid, name.clone(), process.forked_at);
+        next.lifetime = self.end_life(stamp, settings, segment);
         self.replace(stamp, next, name, segment);
     }
 
     pub(super) fn rename(&mut self, stamp: Stamp, name: Text, segment: &mut Segment) {
-        self.process(stamp.pid)
-            .rename_thread(stamp.tid, name, segment);
+        let process = self.process(stamp.pid);
+        // That is how a thread whose creation wasn't seen is announced.
+        let is_new = !process.threads.contains_key(&stamp.tid);
+        process.lifetime.threads = process.lifetime.threads.saturating_add(is_new.into());
+        process.rename_thread(stamp.tid, name, segment);
     }
 
     pub(super) fn see(&mut self, stamp: Stamp) {

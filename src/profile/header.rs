@@ -198,6 +198,12 @@ impl Row for StatusRow {
         columns.plain("lost_tasks", |row| &mut row.progress.lost_task_records);
         columns.plain("throttled", |row| &mut row.progress.throttled);
         columns.plain("finished", |row| &mut row.progress.finished);
+        columns.plain("paused", |row| &mut row.progress.paused);
+        columns.plain("user", |row| &mut row.progress.usage.user_time);
+        columns.plain("kernel", |row| &mut row.progress.usage.kernel_time);
+        columns.plain("minor", |row| &mut row.progress.usage.minor_faults);
+        columns.plain("major", |row| &mut row.progress.usage.major_faults);
+        columns.plain("switches", |row| &mut row.progress.usage.switches);
         columns.plain("import_whole", |row| &mut row.is_whole);
         columns.text("import_skipped", |row| &mut row.skipped);
     }

@@ -13,7 +13,10 @@ use super::model::*;
 use super::tables::{
     Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow,
 };
-use super::{Cause, Children, Ending, Join, Names, Node, SegmentHeader, StoredFile, StoredSegment};
+use super::{
+    Cause, Children, Ending, Join, Life, LifeRow, Names, Node, SegmentHeader, StoredFile,
+    StoredSegment,
+};
 use crate::format::{Blocks, Row, Skipped};
 
 #[derive(Default)]
@@ -31,6 +34,7 @@ struct RunEntries {
     /// By serial number.
     processes: FxHashMap<u64, ProcessId>,
     threads: FxHashMap<u64, ThreadId>,
+    lives: FxHashMap<u64, usize>,
     first_frame: usize,
     first_node: usize,
     /// Most runs have one segment, and never need this.
@@ -97,6 +101,7 @@ impl Loader {
                 ThreadRow::STREAM,
                 ProcessName::STREAM,
                 ThreadName::STREAM,
+                LifeRow::STREAM,
             ],
             SegmentIds::default(),
         );
@@ -106,7 +111,8 @@ impl Loader {
             .try_for_each(|offset| self.add_tasks(&mut segment.blocks(offset)?, &mut ids))
     }
 
-    pub fn finish(self, sample_streams: Vec<SampleStream>) -> Profile {
+    pub fn finish(mut self, sample_streams: Vec<SampleStream>) -> Profile {
+        self.end_run();
         let mut profile = self.profile;
         let started = profile.started();
         for Segment { ids, recording, .. } in &mut profile.segments {
@@ -118,6 +124,15 @@ impl Loader {
         profile.sample_streams = sample_streams;
         profile.follow_callees();
         profile
+    }
+
+    /// Gives the latest run's processes their lives.
+    fn end_run(&mut self) {
+        let Profile { lives, life_of, .. } = &mut self.profile;
+        for (serial, index) in self.run.lives.drain() {
+            lives[index].process = self.run.processes.get(&serial).copied();
+            life_of.extend(lives[index].process.map(|process| (process, index)));
+        }
     }
 
     /// Goes on with the latest recording, if this is a later segment of it.
@@ -141,6 +156,8 @@ impl Loader {
                 .or_else(|| Some(self.run.index_of(profile)));
             return;
         }
+        self.end_run();
+        let profile = &mut self.profile;
         let index_of = |event: &Event| {
             *self.events.entry(event.name.clone()).or_insert_with(|| {
                 profile.events.push(event.clone());
@@ -202,7 +219,11 @@ impl Loader {
 
     fn add_tasks(&mut self, blocks: &mut Blocks<'_>, ids: &mut SegmentIds) -> Option<()> {
         let Profile {
-            processes, threads, ..
+            processes,
+            threads,
+            lives,
+            recordings,
+            ..
         } = &mut self.profile;
         for ProcessRow { serial, process } in blocks.take()? {
             let new = ProcessId::new(processes.len());
@@ -229,6 +250,17 @@ impl Loader {
         }
         for ThreadName { thread, name } in blocks.take()? {
             threads[ids.thread(thread)?.index()].name = name;
+        }
+        for LifeRow { serial, mut life } in blocks.take()? {
+            let index = *self.run.lives.entry(serial).or_insert(lives.len());
+            if let Some(known) = lives
+                .get_mut(index)
+                .filter(|_| life.command.bytes().is_empty())
+            {
+                life.command = std::mem::take(&mut known.command);
+            }
+            let recording = recordings.len().checked_sub(1)?;
+            put(lives, index, Life { recording, ..life });
         }
         Some(())
     }

@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::ids::SegmentIds;
 use super::model::*;
 use super::names::{Callee, Function, Labels, Location, NameSource, Names, SourceFile};
-use super::{Cause, Node, Sample, SampleBuffer, SegmentHeader, StoredSegment};
+use super::{Cause, Life, Node, Sample, SampleBuffer, SegmentHeader, StoredSegment};
 use crate::format::Blocks;
 use crate::text::Text;
 
@@ -33,6 +33,9 @@ pub struct Profile {
     pub name_sources: Vec<Option<NameSource>>,
     pub processes: Vec<Process>,
     pub threads: Vec<Thread>,
+    pub lives: Vec<Life>,
+    /// By process: its position there.
+    pub(super) life_of: FxHashMap<ProcessId, usize>,
     pub frames: Vec<Frame>,
     pub functions: Vec<Function>,
     pub files: Vec<SourceFile>,
@@ -254,6 +257,34 @@ impl Profile {
 
     pub fn process_of(&self, thread: ThreadId) -> &Process {
         &self.processes[self.threads[thread.index()].process.index()]
+    }
+
+    pub fn life_of(&self, process: ProcessId) -> Option<&Life> {
+        Some(&self.lives[*self.life_of.get(&process)?])
+    }
+
+    /// The part of a life that was recorded, since the profile's start.
+    pub fn span_of(&self, life: &Life) -> Range<u64> {
+        let Recording { run, progress, .. } = &self.recordings[life.recording];
+        let [start, end] = [
+            life.start,
+            life.end.unwrap_or(progress.elapsed).max(life.start),
+        ];
+        let delay = run.started - self.started();
+        start.saturating_add(delay)..end.saturating_add(delay)
+    }
+
+    /// Keeps only the programs' names, for what is handed to someone else.
+    pub fn forget_command_lines(&mut self) {
+        self.lives
+            .iter_mut()
+            .for_each(|life| life.command = Text::default());
+        for Recording { run, .. } in &mut self.recordings {
+            if run.attach_flags().is_none() {
+                let mut words = run.target.bytes().split(|&byte| byte == b' ');
+                run.target = words.next().unwrap_or_default().into();
+            }
+        }
     }
 
     /// When the earliest recording started, in nanoseconds since 1970.

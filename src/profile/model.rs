@@ -70,6 +70,23 @@ pub struct Run {
     pub events: Vec<Event>,
 }
 
+impl Run {
+    /// What `record` takes to sample the same again. `None` if the target is a command.
+    pub fn attach_flags(&self) -> Option<String> {
+        let target = self.target.to_string();
+        let is_list = |ids: &str| crate::units::parse_list(ids).is_ok();
+        Some(match target.split_once(' ')? {
+            (kind @ ("pid" | "tid"), ids) if is_list(ids) => format!("--{kind} {ids}"),
+            ("CPU", cpus) if is_list(cpus) => format!("--all --cpu {cpus}"),
+            ("cgroup", path) if !self.follows_tasks => {
+                format!("--cgroup {}", crate::text::quoted(&path.into()))
+            }
+            ("the", "whole machine") => "--all".to_owned(),
+            _ => return None,
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum StackMode {
     #[default]
@@ -87,8 +104,6 @@ pub enum Engine {
 }
 
 impl Engine {
-    pub const TIMER_LACKS: &str = "time in the kernel goes to its caller, with no kernel frames";
-
     pub fn name(self) -> &'static str {
         match self {
             Self::Perf => "perf",
@@ -182,6 +197,56 @@ pub struct Progress {
     /// One for each event, once the counters have been read.
     pub counts: Vec<Count>,
     pub imported: Option<Imported>,
+    /// For how long sampling was off, once the run has finished.
+    pub paused: Option<u64>,
+    /// Only if it was on throughout.
+    pub usage: Usage,
+}
+
+/// What the kernel's own accounts say of a target, as far as they do. Times are nanoseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// What `task-clock` would count.
+    pub clock: Option<u64>,
+    pub user_time: Option<u64>,
+    pub kernel_time: Option<u64>,
+    pub minor_faults: Option<u64>,
+    pub major_faults: Option<u64>,
+    pub switches: Option<u64>,
+}
+
+impl Usage {
+    pub const ZERO: Self = Self {
+        clock: Some(0),
+        user_time: Some(0),
+        kernel_time: Some(0),
+        minor_faults: Some(0),
+        major_faults: Some(0),
+        switches: Some(0),
+    };
+
+    /// Combines each figure that both have.
+    pub fn zip(self, other: Self, combine: impl Fn(u64, u64) -> u64) -> Self {
+        let both = |ours: Option<u64>, theirs: Option<u64>| Some(combine(ours?, theirs?));
+        Self {
+            clock: both(self.clock, other.clock),
+            user_time: both(self.user_time, other.user_time),
+            kernel_time: both(self.kernel_time, other.kernel_time),
+            minor_faults: both(self.minor_faults, other.minor_faults),
+            major_faults: both(self.major_faults, other.major_faults),
+            switches: both(self.switches, other.switches),
+        }
+    }
+
+    pub fn faults(&self) -> Option<u64> {
+        Some(self.minor_faults?.saturating_add(self.major_faults?))
+    }
+
+    /// Of the CPU time.
+    pub fn kernel_percent(&self) -> Option<f64> {
+        let (kernel, user) = (self.kernel_time?, self.user_time?);
+        Some(crate::units::percent(kernel, kernel.saturating_add(user)))
+    }
 }
 
 impl Progress {
@@ -232,6 +297,15 @@ impl Count {
             wanted: self.wanted + wanted,
             running: self.running + running,
             skipped: self.skipped + skipped,
+        }
+    }
+
+    pub fn minus(self, earlier: Self) -> Self {
+        Self {
+            value: self.value.saturating_sub(earlier.value),
+            wanted: self.wanted.saturating_sub(earlier.wanted),
+            running: self.running.saturating_sub(earlier.running),
+            skipped: self.skipped.saturating_sub(earlier.skipped),
         }
     }
 

@@ -4,13 +4,14 @@
 
 use super::{
     Callee, Cause, Chain, Fingerprint, Frame, FrameId, Function, FunctionId, FunctionKind, Join,
-    Location, Module, ModuleId, ModuleKind, NameSource, Names, Node, Process, ProcessId,
+    LifeRow, Location, Module, ModuleId, ModuleKind, NameSource, Names, Node, Process, ProcessId,
     SourceFile, Thread, ThreadId, WaitKind,
 };
 use crate::format::{Blocks, Columns, Content, Encoding, Row};
 use crate::text::Text;
 
-pub const TABLE_STREAMS: [&str; 15] = [
+pub const TABLE_STREAMS: [&str; 16] = [
+    LifeRow::STREAM,
     Module::STREAM,
     ProcessRow::STREAM,
     ThreadRow::STREAM,

@@ -1,13 +1,16 @@
 //! What the user asked to keep, as plain settings.
 
 use std::ops::Range;
+use std::time::Duration;
 
 use jiff::tz::TimeZone;
 
 use super::time_range::TimeRange;
 use crate::choice::{Choice, Choices};
 use crate::pattern::Pattern;
-use crate::profile::{Module, Process};
+use crate::profile::{Life, Module, Process};
+use crate::text::{Text, quoted};
+use crate::units::show_list;
 
 /// Which inlined functions get frames of their own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -55,6 +58,8 @@ pub struct Filters {
     /// In nanoseconds.
     pub slower_than: Option<u64>,
     pub inline: Inline,
+    /// Charge what isn't the user's own code to its nearest caller that is.
+    pub mine: bool,
     pub no_recover: bool,
     /// Keep the waits of threads that sat idle for the whole run.
     pub with_idle: bool,
@@ -88,10 +93,16 @@ impl Filters {
     }
 
     pub fn keeps_process(&self, process: &Process) -> bool {
-        allows(&self.pids, |&pid| pid as i32 == process.pid)
-            && allows(&self.processes, |pattern| {
-                pattern.matches_task(&process.name)
-            })
+        self.keeps_program(process.pid, &process.name)
+    }
+
+    pub fn keeps_life(&self, life: &Life) -> bool {
+        self.keeps_program(life.pid, &life.name)
+    }
+
+    fn keeps_program(&self, pid: i32, name: &Text) -> bool {
+        allows(&self.pids, |&wanted| wanted as i32 == pid)
+            && allows(&self.processes, |pattern| pattern.matches_task(name))
     }
 
     /// Calls are counted for a whole process and the whole run, and know nothing of stacks.
@@ -112,6 +123,34 @@ impl Filters {
             self.pids.len() + self.processes.len() + self.tids.len() + self.threads.len();
         let of_places = self.cpus.len() + self.modules.len() + self.focus.len();
         of_tasks + of_places + self.times.len() == 0 && !self.uses_marks()
+    }
+
+    /// Those that leave work out, as they would be typed, with a space before each.
+    pub fn as_flags(&self) -> String {
+        fn each(flag: &str, values: &[impl ToString]) -> String {
+            let show =
+                |value: &dyn ToString| format!(" --{flag} {}", quoted(&value.to_string().into()));
+            values.iter().map(|value| show(value)).collect()
+        }
+        let list =
+            |numbers: &[u32]| Vec::from_iter((!numbers.is_empty()).then(|| show_list(numbers)));
+        let slower_than = self
+            .slower_than
+            .map(|time| format!("{:?}", Duration::from_nanos(time)));
+        [
+            each("pid", &list(&self.pids)),
+            each("process", &self.processes),
+            each("tid", &list(&self.tids)),
+            each("thread", &self.threads),
+            each("cpu", &list(&self.cpus)),
+            each("module", &self.modules),
+            each("time", &self.times),
+            each("focus", &self.focus),
+            each("span", &self.spans),
+            each("request", &self.requests),
+            each("slower-than", slower_than.as_slice()),
+        ]
+        .concat()
     }
 
     pub fn uses_marks(&self) -> bool {

@@ -9,7 +9,7 @@ use jiff::tz::TimeZone;
 use super::filters::{Filters, allows, matches_module};
 use super::functions::{function_labels, matching};
 use crate::pattern::Pattern;
-use crate::profile::{Module, Profile};
+use crate::profile::{Event, Module, Profile};
 use crate::shorten::shorten;
 use crate::text::Text;
 use crate::units::show_nanoseconds;
@@ -112,12 +112,19 @@ pub(super) fn warnings(
 }
 
 /// For when each filter matches something, and yet no sample is left.
-pub(super) fn why_nothing_is_left(filters: &Filters, has_samples: bool) -> Option<&'static str> {
+pub(super) fn why_nothing_is_left(
+    filters: &Filters,
+    profile: &Profile,
+    has_samples: bool,
+) -> Option<&'static str> {
     if filters.uses_marks() {
-        return Some(
-            "no sample fell in those spans; a higher -F catches shorter ones, and `record --wall` \
-             their waiting",
-        );
+        return Some(match Event::find_measured(&profile.events, Event::WALL) {
+            Some(_) => "no sample fell in those spans; `--event wall` has all of their time",
+            None => {
+                "no sample fell in those spans; a higher -F catches shorter ones, and `record --wall` \
+             their waiting"
+            }
+        });
     }
     has_samples.then_some("no sample passes all the filters together; try them one at a time")
 }

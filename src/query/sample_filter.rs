@@ -118,6 +118,11 @@ impl<'a> SampleFilter<'a> {
             })
     }
 
+    #[inline]
+    pub(super) fn is_set_apart(&self, sample: &Sample) -> bool {
+        sample.wait.is_some() && self.set_apart[sample.thread.index()]
+    }
+
     /// Measured time counts for as much of it as lies within `--time`.
     #[inline]
     pub(super) fn kept_weight(&self, sample: &Sample) -> Option<u64> {
@@ -128,7 +133,7 @@ impl<'a> SampleFilter<'a> {
                 .marked
                 .get()
                 .is_none_or(|marked| marked.keeps(sample.thread, sample.time))
-            && !(sample.wait.is_some() && self.set_apart[sample.thread.index()]);
+            && !self.is_set_apart(sample);
         if !is_kept || self.times.is_empty() {
             return is_kept.then_some(sample.weight);
         }

@@ -12,6 +12,7 @@ use super::tally::{Apart, Cost, Tally};
 use super::unsampled::{self, Unsampled};
 use crate::profile::{Event, Function, FunctionId, Module, ModuleId, Profile, Sample};
 use crate::text::{Text, printable};
+use crate::units::show_share;
 
 pub struct Selection<'a> {
     pub profile: &'a Profile,
@@ -19,6 +20,9 @@ pub struct Selection<'a> {
     pub event: u16,
     /// Whether it had samples before filtering.
     pub has_samples: bool,
+    /// Its samples' weight before that.
+    pub whole: u64,
+    pub filters: Filters,
     /// By event.
     pub totals: Vec<Cost>,
     pub quality: Quality,
@@ -40,15 +44,12 @@ impl<'a> Selection<'a> {
             mut entries,
             cpus,
             span,
-            sampled_events,
+            wholes,
         } = Tally::of(profile, &filter, apart)?;
         unsampled::add_rows(profile, filters, apart, &mut entries);
         let event = match &filters.event {
             Some(name) => find_event(&profile.events, name)?,
-            None => sampled_events
-                .iter()
-                .position(|&has_samples| has_samples)
-                .unwrap_or(0),
+            None => wholes.iter().position(Option::is_some).unwrap_or(0),
         };
         let keeps_module: Vec<_> = profile
             .modules
@@ -61,18 +62,21 @@ impl<'a> Selection<'a> {
             .entries()
             .iter()
             .for_each(|&(key, cost)| totals[usize::from(key.event)] += cost);
-        let has_samples = sampled_events[event];
+        let has_samples = wholes[event].is_some();
         let mut warnings = mismatches::warnings(filters, profile, &cpus, span);
         warnings.extend(filter.span_warnings());
         if warnings.is_empty() && totals[event].samples == 0 {
-            warnings
-                .extend(mismatches::why_nothing_is_left(filters, has_samples).map(str::to_owned));
+            warnings.extend(
+                mismatches::why_nothing_is_left(filters, profile, has_samples).map(str::to_owned),
+            );
         }
         let calls = Counts::new(profile, filters, &keeps_module);
         Ok(Self {
             profile,
             event: event as u16,
             has_samples,
+            whole: wholes[event].unwrap_or(0),
+            filters: filters.clone(),
             totals,
             quality,
             unsampled: Unsampled::of(profile, filters, event as u16),
@@ -95,6 +99,21 @@ impl<'a> Selection<'a> {
 
     pub fn total(&self) -> Cost {
         self.totals[usize::from(self.event)]
+    }
+
+    /// What the percentages are of, if the filters leave anything out.
+    pub fn describe_part(&self) -> Option<String> {
+        let shown = |it: Unsampled| if it.is_large { it.weight } else { 0 };
+        let whole = self.whole.saturating_add(self.unsampled.map_or(0, shown));
+        let part = self.total().weight;
+        (!self.filters.keeps_all_work() && part > 0).then(|| {
+            format!(
+                "the {} of the run's {} that{} keeps",
+                show_share(part.min(whole), whole),
+                printable(&self.chosen().name),
+                self.filters.as_flags()
+            )
+        })
     }
 
     /// Visits every sample that was kept, of any event, in no particular order.

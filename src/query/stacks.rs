@@ -71,6 +71,12 @@ impl<'a> Stacks<'a> {
         )
     }
 
+    /// The position among `frames` of the one that has the self cost: the first that is shown.
+    pub fn charged(&self, frames: &[FrameId]) -> usize {
+        let is_shown = |&frame: &FrameId| !self.steps.of_frame(frame).is_empty();
+        frames.iter().position(is_shown).unwrap_or(0)
+    }
+
     /// The sums without their stacks, for views that don't need them.
     pub fn entries(&self) -> &[(Key, Cost)] {
         &self.entries

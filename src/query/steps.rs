@@ -1,57 +1,15 @@
-//! Expands frames into the functions that a stack shows, according to `--inline` and `--hide`.
+//! Expands frames into the functions that a stack shows, according to `--inline`, `--hide` and
+//! `--mine`.
 
 use std::ops::Range;
 
 use super::filters::{Filters, Inline};
 use super::functions::matching;
+use super::ownership::{is_system_library, is_system_source, own_functions};
 use crate::profile::{
-    CauseId, Cut, FrameId, FunctionId, Location, Module, ModuleKind, ProcessId, Profile, Verdict,
+    CauseId, Cut, FrameId, FunctionId, Location, ModuleKind, ProcessId, Profile, Verdict,
 };
 use crate::text::Text;
-
-/// Whether a source file belongs to a language's standard library or to the system's headers.
-pub fn is_system_source(path: &Text) -> bool {
-    let path = path.decoded();
-    let starts = [
-        "/usr/include/",
-        "/usr/lib/",
-        "/usr/lib64/",
-        "/usr/src/debug/glibc-",
-        "/usr/src/debug/gcc-",
-        "/rustc/",
-        "/rust/deps/",
-        "library/core/",
-        "library/std/",
-        "library/alloc/",
-    ];
-    let parts = [
-        "/include/c++/",
-        "/lib/gcc/",
-        "/lib/clang/",
-        "/lib/rustlib/src/",
-        "/sysroot/usr/include/",
-        "-linux-gnu/include/",
-    ];
-    starts.iter().any(|start| path.starts_with(start))
-        || parts.iter().any(|part| path.contains(part))
-}
-
-/// Whether a module is a library that came with the system or with a compiler. Its sources are
-/// wherever its builder had them, so their paths don't tell.
-fn is_system_library(module: &Module) -> bool {
-    const FOLDERS: &str = "/lib/ /lib32/ /lib64/ /usr/lib/ /usr/lib32/ /usr/lib64/";
-    const RUNTIMES: &str = "ld-linux ld-musl libc libc++ libc++abi libgcc_s libgfortran libgomp \
-                            libm libmvec libomp libpthread libstdc++";
-    let (path, name) = (module.path.decoded(), module.name());
-    let name = name.decoded();
-    let is_named = |runtime: &str| {
-        let rest = name.strip_prefix(runtime).unwrap_or_default();
-        rest.starts_with(".so") || (runtime.starts_with("ld-") && rest.starts_with('-'))
-    };
-    let is_installed = FOLDERS.split(' ').any(|folder| path.starts_with(folder));
-    module.kind == ModuleKind::Vdso
-        || (module.is_library() && (is_installed || RUNTIMES.split(' ').any(is_named)))
-}
 
 /// Function ids go on past the profile's own, for the frames that are no function: see
 /// [`Steps::label`].
@@ -94,7 +52,15 @@ impl Steps {
             .map(|file| is_system_source(&file.path))
             .collect();
         let is_system_module: Vec<_> = profile.modules.iter().map(is_system_library).collect();
-        let is_hidden = matching(profile, &filters.hide);
+        let mut is_hidden = matching(profile, &filters.hide);
+        if filters.mine {
+            let functions = std::iter::zip(&profile.functions, own_functions(profile));
+            for (is_hidden, (function, is_own)) in std::iter::zip(&mut is_hidden, functions) {
+                // A placeholder says that the caller isn't known for sure.
+                *is_hidden |=
+                    !is_own && profile.modules[function.module.index()].kind != ModuleKind::NoStack;
+            }
+        }
         let mut steps = Vec::new();
         let expand = |frame| {
             let start = steps.len() as u32;
@@ -123,7 +89,12 @@ impl Steps {
         let mut labels: Vec<Text> = Cut::ALL
             .iter()
             .map(|cut| format!("[cut: {}]", cut.reason()).into())
-            .chain(["[hidden]".into()])
+            .chain([if filters.mine {
+                "[not your code]"
+            } else {
+                "[hidden]"
+            }
+            .into()])
             .collect();
         let mut known = rustc_hash::FxHashMap::default();
         let process_labels = profile.processes.iter().map(|process| {
@@ -250,32 +221,5 @@ impl Steps {
 
     pub fn process_label(&self, process: ProcessId) -> FunctionId {
         self.process_labels[process.index()]
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_system_library_is_known_by_its_folder_or_as_a_runtime() {
-        let cases = [
-            ("/usr/lib/x86_64-linux-gnu/libz.so.1.2.13", true),
-            ("/lib64/libcrypto.so.3", true),
-            ("/nix/store/abc-glibc-2.39/lib/libm.so.6", true),
-            ("/opt/gcc/lib64/libstdc++.so.6.0.33", true),
-            ("/opt/root/ld-linux-x86-64.so.2", true),
-            ("/home/me/build/libmine.so", false),
-            ("/usr/local/lib/libcart.so.1", false),
-            ("/usr/lib/postgresql/15/bin/postgres", false),
-        ];
-        for (path, is_system) in cases {
-            let module = Module {
-                kind: ModuleKind::File,
-                path: path.into(),
-                ..Module::default()
-            };
-            assert_eq!(is_system_library(&module), is_system, "{path}");
-        }
     }
 }

@@ -61,16 +61,28 @@ pub enum Apart {
     Nothing,
     Threads,
     Cpus,
+    Both,
+}
+
+impl Apart {
+    pub fn has_threads(self) -> bool {
+        matches!(self, Self::Threads | Self::Both)
+    }
+
+    pub fn has_cpus(self) -> bool {
+        matches!(self, Self::Cpus | Self::Both)
+    }
 }
 
 #[derive(Default)]
 pub struct Tally {
     /// In the order of their stacks, which keeps neighbours alike.
     pub entries: Vec<(Key, Cost)>,
-    /// What there was before filtering: the CPUs, the span of time, and which events have samples.
+    /// What there was before filtering: the CPUs, the span of time, and each event's weight if it
+    /// has samples.
     pub cpus: BTreeSet<u32>,
     pub span: Range<u64>,
-    pub sampled_events: Vec<bool>,
+    pub wholes: Vec<Option<u64>>,
 }
 
 /// Most stacks are met with only one key, which is found without hashing.
@@ -139,7 +151,7 @@ impl Tally {
     ) -> Result<Self> {
         let mut firsts = FxHashMap::default();
         let stand_in = |(index, thread): (usize, &Thread)| {
-            if apart == Apart::Threads {
+            if apart.has_threads() {
                 ThreadId::new(index)
             } else {
                 *firsts.entry(thread.process).or_insert(ThreadId::new(index))
@@ -152,19 +164,24 @@ impl Tally {
         };
         let runt_limits = profile.runt_limits();
         let (mut cpus, mut recent_cpus) = (BTreeSet::new(), [None; 256]);
-        let (mut earliest, mut latest, mut sampled_events) =
-            (u64::MAX, 0, vec![false; profile.events.len()]);
+        let (mut earliest, mut latest, mut wholes) =
+            (u64::MAX, 0, vec![None::<u64>; profile.events.len()]);
         profile.for_each_sample(first, step, |sample| {
             if recent_cpus[sample.cpu as usize % 256].replace(sample.cpu) != Some(sample.cpu) {
                 cpus.insert(sample.cpu);
             }
             (earliest, latest) = (earliest.min(sample.time), latest.max(filter.end_of(sample)));
-            sampled_events[usize::from(sample.event)] = true;
+            let whole = wholes[usize::from(sample.event)].get_or_insert(0);
+            *whole = whole.saturating_add(if filter.is_set_apart(sample) {
+                0
+            } else {
+                sample.weight
+            });
             if let Some(weight) = filter.kept_weight(sample) {
                 let key = Key {
                     stack: sample.stack,
                     thread: threads[sample.thread.index()],
-                    cpu: if apart == Apart::Cpus { sample.cpu } else { 0 },
+                    cpu: if apart.has_cpus() { sample.cpu } else { 0 },
                     event: sample.event,
                     cause: sample.cause(),
                 };
@@ -185,7 +202,7 @@ impl Tally {
             entries: sums.entries,
             cpus,
             span: earliest..latest,
-            sampled_events,
+            wholes,
         })
     }
 
@@ -193,7 +210,12 @@ impl Tally {
         self.entries.extend(other.entries);
         self.cpus.extend(other.cpus);
         self.span = self.span.start.min(other.span.start)..self.span.end.max(other.span.end);
-        std::iter::zip(&mut self.sampled_events, other.sampled_events)
-            .for_each(|(ours, theirs)| *ours |= theirs);
+        for (ours, theirs) in std::iter::zip(&mut self.wholes, other.wholes) {
+            *ours = ours
+                .iter()
+                .copied()
+                .chain(theirs)
+                .reduce(u64::saturating_add);
+        }
     }
 }

@@ -1,7 +1,9 @@
 //! The `--time FROM..TO` filter: durations since the start, or times of day.
 
+use std::fmt;
 use std::ops::Range;
 use std::str::FromStr;
+use std::time::Duration;
 
 use jiff::civil::Time;
 use jiff::tz::TimeZone;
@@ -42,6 +44,17 @@ impl FromStr for TimeRange {
             }
             (from, to) => Ok(Self(from, to)),
         }
+    }
+}
+
+impl fmt::Display for TimeRange {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [from, to] = [self.0, self.1].map(|moment| match moment {
+            Moment::Open => String::new(),
+            Moment::SinceStart(since) => format!("{:?}", Duration::from_nanos(since)),
+            Moment::Clock(time) => time.to_string(),
+        });
+        write!(formatter, "{from}..{to}")
     }
 }
 

@@ -62,7 +62,7 @@ pub(super) fn add_rows(
         let key = Key {
             stack,
             thread,
-            cpu: if apart == Apart::Cpus { UNKNOWN_CPU } else { 0 },
+            cpu: if apart.has_cpus() { UNKNOWN_CPU } else { 0 },
             event: remainder.event,
             cause: None,
         };

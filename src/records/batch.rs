@@ -48,6 +48,10 @@ impl Batch {
                 parent_tid,
             },
             Record::Program(name) => Record::Program(name),
+            Record::Command { arguments, parent } => {
+                self.owned += arguments.bytes().len();
+                Record::Command { arguments, parent }
+            }
             Record::KernelMap(map) => Record::KernelMap(map),
             Record::KernelSymbol {
                 start,

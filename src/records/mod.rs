@@ -75,6 +75,12 @@ pub enum Record<'a> {
     },
     /// The process runs a program of this name, but nothing says whether it has just started to.
     Program(Text),
+    /// The process's arguments as they are now, with a NUL after each but the last, and its parent
+    /// if that is known.
+    Command {
+        arguments: Text,
+        parent: Option<i32>,
+    },
     /// Where the kernel or one of its modules was, and a function that it generated. Only imports
     /// need these.
     KernelMap(Box<Map>),

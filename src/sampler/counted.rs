@@ -2,8 +2,7 @@
 
 use std::sync::Arc;
 
-use procfs_core::{ExplicitSystemInfo, FromReadSI, KernelStats};
-
+use super::accounting::machine_stats;
 use super::options::Options;
 use super::source::Setup;
 use crate::profile::{Count, Engine, Unit};
@@ -27,14 +26,7 @@ struct MachineTime {
 
 impl MachineTime {
     fn now() -> Option<Self> {
-        // Only ratios are needed.
-        let system = ExplicitSystemInfo {
-            boot_time_secs: 0,
-            ticks_per_second: 100,
-            page_size: 4096,
-            is_little_endian: true,
-        };
-        let time = KernelStats::from_file("/proc/stat", &system).ok()?.total;
+        let time = machine_stats()?.total;
         let interrupts = time.irq.unwrap_or(0) + time.softirq.unwrap_or(0);
         Some(Self {
             busy: time.user + time.nice + time.system + interrupts,

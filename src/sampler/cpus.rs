@@ -2,8 +2,9 @@
 
 use std::fs;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
+use super::options::Target;
 use crate::units::{parse_list, show_list};
 
 /// How often the list is read again, in nanoseconds.
@@ -27,6 +28,17 @@ pub fn online() -> Result<Vec<u32>> {
         .or_else(from_stat)
         .filter(|cpus: &Vec<_>| !cpus.is_empty());
     cpus.context("can't tell which CPUs are online\nhint: mount /proc and /sys")
+}
+
+/// Those of `online` that a target can run on.
+pub fn of_target(target: &Target, online: &[u32]) -> Result<Vec<u32>> {
+    let Target::Machine(Some(chosen)) = target else {
+        return Ok(online.to_vec());
+    };
+    if let Some(cpu) = chosen.iter().find(|cpu| !online.contains(cpu)) {
+        bail!("CPU {cpu} is not online\nhint: /sys/devices/system/cpu/online lists those that are");
+    }
+    Ok(chosen.clone())
 }
 
 /// Notices the CPUs that come online, and so have none of our events.

@@ -34,6 +34,11 @@ impl Support {
             Self::Nothing => false,
         }
     }
+
+    /// For one that tracefs lists.
+    pub fn has_tracepoint(&self, name: &str) -> bool {
+        matches!(self, Self::Perf(chooser) if chooser.samples_kernel() || name.starts_with("syscalls:"))
+    }
 }
 
 /// One line of `sampler doctor`.

@@ -57,6 +57,8 @@ pub struct Command {
     pub environment: Vec<(OsString, OsString)>,
     /// A name or a uid.
     pub user: Option<String>,
+    /// Whether its markers should wait for a recorder.
+    pub is_recorded: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -174,6 +176,9 @@ impl Child {
                 drop(gate);
                 let mut verdict = [0];
                 if gate_exit.read_exact(&mut verdict).is_ok() && verdict == [1] {
+                    if command.is_recorded {
+                        expect_recorder();
+                    }
                     let Err(errno) =
                         become_command(program, &arguments, &environment, user.as_ref(), signals);
                     let _ = report_entry.write_all(&(errno as i32).to_ne_bytes());
@@ -319,6 +324,13 @@ impl Drop for Child {
     }
 }
 
+/// Tells the markers so, by a timer slack that differs from the default by a nanosecond.
+fn expect_recorder() {
+    if nix::sys::prctl::get_timerslack().is_ok_and(|slack| slack as u64 == TIMER_SLACK - 1) {
+        let _ = nix::sys::prctl::set_timerslack(TIMER_SLACK);
+    }
+}
+
 /// Runs between the fork and the exec, so it must be async-signal-safe.
 fn become_command(
     program: &CStr,
@@ -347,9 +359,6 @@ fn become_command(
         (0..3)
             .filter(|fd| inherited >> fd & 1 == 1)
             .for_each(|fd| _ = libc::close(fd));
-    }
-    if nix::sys::prctl::get_timerslack().is_ok_and(|slack| slack as u64 == TIMER_SLACK - 1) {
-        let _ = nix::sys::prctl::set_timerslack(TIMER_SLACK);
     }
     signals.restore();
     // SAFETY: both arrays hold live C strings and end with null. glibc and musl search `PATH` on

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::event::EventSpec;
 use crate::profile::{Engine, Rate, StackMode, Unit};
 
+#[derive(Clone)]
 pub enum Target {
     /// A child that has yet to exec.
     Launched(i32),
@@ -36,9 +37,18 @@ pub struct Options {
     pub wall: bool,
     /// Whether a launched command is sampled from its first instruction.
     pub from_exec: bool,
+    /// If there are any, only these threads of the target are sampled.
+    pub threads: Vec<i32>,
 }
 
 impl Options {
+    /// Asks for the most that the engine allows.
+    pub const HIGHEST_RATE: Rate = Rate::Hertz(u64::MAX);
+
+    pub(super) fn samples_thread(&self, tid: i32) -> bool {
+        self.threads.is_empty() || self.threads.contains(&tid)
+    }
+
     /// The rate that the user gave for an event, in any of the ways.
     pub(super) fn rate_of(&self, event: &EventSpec) -> Option<Rate> {
         let from_interval =

@@ -12,12 +12,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use nix::errno::Errno;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::uio::{RemoteIoVec, process_vm_readv};
 use nix::unistd::Pid;
 
 use crate::address::{FileOffset, RuntimeAddress};
+use crate::pattern::Pattern;
 use crate::records::{FileIdentity, Input, Map, Record, Stamp, Words};
-use crate::text::Text;
+use crate::text::{Text, os_text};
 
 fn numbers_in(folder: &str) -> Vec<i32> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
@@ -191,6 +193,15 @@ pub fn check_is_ours() -> Result<()> {
     Ok(())
 }
 
+/// Each thread of a target takes some. Gives what puts the limit back, for a command that is yet to
+/// be forked.
+pub fn allow_most_descriptors() -> impl FnOnce() {
+    let limits = getrlimit(Resource::RLIMIT_NOFILE);
+    let set = |soft, hard| _ = setrlimit(Resource::RLIMIT_NOFILE, soft, hard);
+    limits.into_iter().for_each(|(_, hard)| set(hard, hard));
+    move || limits.into_iter().for_each(|(soft, hard)| set(soft, hard))
+}
+
 pub fn is_in_pid_namespace() -> bool {
     /// `PROC_PID_INIT_INO`
     const FIRST: u64 = 0xefff_fffc;
@@ -226,6 +237,21 @@ pub fn processes_of(ids: &[u32]) -> Result<Vec<i32>> {
         .map(|&id| process(id).with_context(|| missing(id)))
         .collect::<Result<BTreeSet<_>>>()?;
     Ok(pids.into_iter().collect())
+}
+
+/// Those whose name matches, or the file of whose program does. The recorder is left out.
+pub fn processes_named(patterns: &[Pattern]) -> Vec<i32> {
+    let is_named = |&pid: &i32| {
+        let names = [
+            task_name(pid, pid),
+            fs::read_link(format!("/proc/{pid}/exe"))
+                .ok()
+                .map(|path| os_text(path).base_name()),
+        ];
+        let matches = |name: &Text| patterns.iter().any(|pattern| pattern.matches_task(name));
+        pid as u32 != std::process::id() && names.iter().flatten().any(matches) && is_alive(pid)
+    };
+    all_processes().into_iter().filter(is_named).collect()
 }
 
 /// `roots` and every process below them, parents first. The recorder is left out, as it is when

@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
 
 use super::proc;
+use super::syscalls::GROUP_MISFIT;
 use crate::machine;
 use crate::text::os_text;
 
@@ -124,6 +125,14 @@ pub fn explain(errno: Errno, reach: Reach, facts: &Facts) -> String {
     diagnose(errno, reach, facts).after(&what)
 }
 
+pub fn of_cgroup(path: &std::path::Path, cause: impl std::fmt::Display) -> anyhow::Error {
+    anyhow::anyhow!(
+        "can't open the cgroup {}: {cause}\nhint: name a folder of the cgroup2 mount, as in \
+         /sys/fs/cgroup/system.slice",
+        os_text(path)
+    )
+}
+
 /// Why `perf_event_open` failed.
 pub fn diagnose(errno: Errno, reach: Reach, facts: &Facts) -> Refusal {
     let highest_level = match reach {
@@ -182,6 +191,10 @@ pub fn diagnose(errno: Errno, reach: Reach, facts: &Facts) -> Refusal {
         (Errno::EMFILE | Errno::ENFILE, _) => Refusal::new(
             "each thread needs descriptors for each CPU, and they ran out",
             "raise the hard limit with `sudo prlimit --nofile=1048576 --pid $$`, or use --all",
+        ),
+        (GROUP_MISFIT, _) => Refusal::new(
+            "the events of a group don't fit on this CPU's counters together",
+            "make the group smaller, or leave out its braces",
         ),
         (Errno::EINVAL | Errno::E2BIG, _) => {
             Refusal::new("the kernel rejects our settings", "use Linux 5.4 or later")

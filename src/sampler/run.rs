@@ -74,6 +74,8 @@ pub struct Finished {
     pub ended: Ended,
     /// Each event's total.
     pub counts: Vec<Count>,
+    /// For how long sampling was off.
+    pub paused: Duration,
     /// The target's processes that were still there.
     pub living: Vec<i32>,
     /// What the recording says of them, if it ended by itself.
@@ -93,6 +95,7 @@ pub enum Ended {
 struct Stopwatch<'a> {
     total: Duration,
     since: Option<Instant>,
+    was_off: bool,
     counter: Option<&'a CallCounter>,
 }
 
@@ -158,8 +161,10 @@ pub fn run(
     let mut stopwatch = Stopwatch {
         total: Duration::ZERO,
         since: None,
+        was_off: false,
         counter,
     };
+    let began = Instant::now();
     let mut start_at =
         (!limits.starts_paused).then(|| Instant::now() + limits.delay.unwrap_or_default());
     let (mut stop_at, mut next_check, mut handed_over) = (None, Instant::now(), Instant::now());
@@ -168,6 +173,7 @@ pub fn run(
     let mut living = Vec::new();
     if start_at.is_none_or(|at| at > Instant::now()) {
         consumer.set_paused(true);
+        stopwatch.was_off = true;
         counter
             .into_iter()
             .for_each(|counter| counter.harvest(Some(false)));
@@ -244,6 +250,7 @@ pub fn run(
             server.serve(|request| {
                 log::debug!("asked to {request:?}");
                 is_stopped |= request == Request::Stop;
+                stopwatch.was_off |= request == Request::Pause;
                 if request != Request::Status {
                     start_at = None;
                     stopwatch.switch(request == Request::Resume, &mut session, consumer);
@@ -265,6 +272,9 @@ pub fn run(
             break Ended::Early;
         }
     };
+    let paused = stopwatch
+        .was_off
+        .then(|| began.elapsed().saturating_sub(stopwatch.elapsed()));
     if ended != Ended::ByItself {
         living = living_in(&mut session, limits, consumer);
     }
@@ -274,6 +284,7 @@ pub fn run(
     }
     Ok(Finished {
         ended,
+        paused: paused.unwrap_or_default(),
         counts: session.finish(|input| consumer.accept(input)),
         living,
         left_running,

@@ -4,7 +4,6 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 use super::counted::SampleSums;
 use super::descendants::Descendants;
@@ -45,9 +44,8 @@ fn open_engine(target: &Target, options: &Options) -> Result<(Box<dyn Source>, S
     match Timer::open(target, options) {
         Ok((timer, setup)) => {
             let fallback = format!(
-                "perf events are refused ({}), so sampling with a timer: {}",
-                refusal.cause,
-                Engine::TIMER_LACKS
+                "perf events are refused ({}), so a timer took the samples",
+                refusal.cause
             );
             Ok(boxed((
                 timer,
@@ -67,9 +65,8 @@ fn open_engine(target: &Target, options: &Options) -> Result<(Box<dyn Source>, S
 
 impl Session {
     pub fn open(target: &Target, options: &Options) -> Result<Self> {
-        if let Ok((_, highest)) = getrlimit(Resource::RLIMIT_NOFILE) {
-            let _ = setrlimit(Resource::RLIMIT_NOFILE, highest, highest);
-        }
+        // Every command has been forked.
+        let _ = proc::allow_most_descriptors();
         if !matches!(target, Target::Launched(_)) {
             proc::check_is_ours()?;
         }

@@ -34,7 +34,7 @@ pub fn has_capabilities(path: &std::path::Path) -> bool {
     nix::NixPath::with_nix_path(path, ask).is_ok_and(|size| size > 0)
 }
 
-/// Whose work an event watches, on its one CPU.
+/// Whose work an event watches.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Scope {
     /// A thread; 0 is the caller.
@@ -43,6 +43,9 @@ pub enum Scope {
     /// An open cgroup folder.
     Cgroup(RawFd),
 }
+
+/// Stands for the EINVAL with which the kernel refuses a member of a group.
+pub const GROUP_MISFIT: Errno = Errno::ENOSPC;
 
 /// An open event.
 pub struct Counter(File);
@@ -57,7 +60,17 @@ pub struct Reading {
 }
 
 impl Counter {
-    pub fn open(mut attributes: perf_event_attr, scope: Scope, cpu: u32) -> Result<Self, Errno> {
+    pub fn open(attributes: perf_event_attr, scope: Scope, cpu: u32) -> Result<Self, Errno> {
+        Self::open_in(None, attributes, scope, Some(cpu))
+    }
+
+    /// As a member of `leader`'s group. Without a CPU, it follows its task to any.
+    pub fn open_in(
+        leader: Option<&Self>,
+        mut attributes: perf_event_attr,
+        scope: Scope,
+        cpu: Option<u32>,
+    ) -> Result<Self, Errno> {
         attributes.size = size_of::<perf_event_attr>() as u32;
         let (pid, flags) = match scope {
             Scope::Task(tid) => (tid, 0),
@@ -70,11 +83,14 @@ impl Counter {
             let fd = perf_event_open(
                 &mut attributes,
                 pid,
-                cpu as i32,
-                -1,
+                cpu.map_or(-1, |cpu| cpu as i32),
+                leader.map_or(-1, |leader| leader.0.as_raw_fd()),
                 (flags | sys::PERF_FLAG_FD_CLOEXEC).into(),
             );
-            Errno::result(fd).map(|fd| Self(File::from_raw_fd(fd)))
+            match Errno::result(fd) {
+                Err(Errno::EINVAL) if leader.is_some() => Err(GROUP_MISFIT),
+                outcome => outcome.map(|fd| Self(File::from_raw_fd(fd))),
+            }
         }
     }
 

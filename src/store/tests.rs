@@ -183,7 +183,10 @@ fn an_unknown_stream_is_skipped_and_every_report_says_so() {
     let selection =
         crate::query::Selection::new(&profile, &Default::default(), crate::query::Apart::Nothing)
             .unwrap();
-    let advice = format!("{:?}", crate::views::advise(&selection, false));
+    let advice = format!(
+        "{:?}",
+        crate::views::advise(&selection, crate::views::Shows::OVERVIEW)
+    );
     assert!(
         advice.contains("doesn't know, and leaves out: the stream thoughts"),
         "{advice}"

@@ -6,8 +6,8 @@ use std::cmp::Reverse;
 
 use super::call_tree::{CallTree, Layout};
 use super::costs::{Costs, Row, cost_fields, gauge};
-use super::hotspot::short_place;
 use super::shape::{Shape, Sort};
+use super::table::short_place;
 use super::table::{Builder, Style, Table};
 use crate::analyses::calls::Edge;
 use crate::profile::{FileId, FunctionId, Location};

@@ -2,12 +2,13 @@
 
 use anyhow::{Result, bail};
 
-use super::advice::Advice;
+use super::advice::{Advice, Shows};
 use super::report::Report;
 use super::shape::{By, Shape};
 use super::table::Table;
 use super::{
-    call_graph, callers, calls, groups, hotspot, marks, shortcomings, summary, tree, waits,
+    call_graph, callers, calls, groups, hotspot, marks, process_tree, shortcomings, sort_keys,
+    summary, tree, waits,
 };
 use crate::analyses::calls::Calls;
 use crate::choice::{Choice, Choices};
@@ -28,6 +29,7 @@ pub struct View {
     help: &'static str,
     build: Build,
     apart: Apart,
+    shows: Shows,
     /// The event that it shows unless told otherwise.
     event: Option<&'static str>,
     /// It has a row for each thread or process, so an idle one hides nothing.
@@ -54,6 +56,7 @@ const fn view(
         help,
         build,
         apart: Apart::Nothing,
+        shows: Shows::STACKS,
         event: None,
         shows_idle: false,
         is_ranking: true,
@@ -61,17 +64,20 @@ const fn view(
 }
 
 #[rustfmt::skip]
-static VIEWS: [View; 15] = [
-    View { apart: Apart::Threads, is_ranking: false, ..view("summary", &[],
-        "The run, then the top of the other views",
+static VIEWS: [View; 16] = [
+    View { apart: Apart::Threads, shows: Shows::OVERVIEW, is_ranking: false, ..view("summary", &[],
+        "What stands out, then the top of the other views",
         Build::Report(summary::summary)) },
-    View { shows_idle: true, ..view("process", &["processes"],
-        "Each program run by a pid",
+    View { shows: Shows::TASKS, shows_idle: true, ..view("process", &["processes"],
+        "Each program run by a pid, or with --by name each name",
         Build::Table(groups::processes)) },
-    View { apart: Apart::Threads, shows_idle: true, ..view("thread", &["threads"],
-        "Each thread",
+    View { shows: Shows::NOTHING, shows_idle: true, is_ranking: false, ..view("process-tree", &[],
+        "Which process started which and when, and the chain that a build waited on",
+        Build::Report(process_tree::process_tree)) },
+    View { apart: Apart::Threads, shows: Shows::TASKS, shows_idle: true, ..view("thread", &["threads"],
+        "Each thread, or with --by name each name",
         Build::Table(groups::threads)) },
-    View { apart: Apart::Cpus, ..view("cpu", &["cpus"],
+    View { apart: Apart::Cpus, shows: Shows::TASKS, ..view("cpu", &["cpus"],
         "Each CPU",
         Build::Table(groups::cpus)) },
     view("module", &["modules"],
@@ -83,30 +89,30 @@ static VIEWS: [View; 15] = [
     View { is_ranking: false, ..view("tree", &[],
         "The call tree, top-down or with --reverse bottom-up",
         Build::Table(tree::tree)) },
-    View { is_ranking: false, ..view("callers", &[],
+    View { shows: Shows::CALLS, is_ranking: false, ..view("callers", &[],
         "Each caller and callee of --function",
         Build::Table(callers::callers)) },
-    view("call-site", &["call-sites"],
+    View { shows: Shows::CALLS, ..view("call-site", &["call-sites"],
         "Each place where one function calls another",
-        Build::Table(call_graph::call_sites)),
-    View { is_ranking: false, ..view("critical-path", &[],
+        Build::Table(call_graph::call_sites)) },
+    View { shows: Shows::CALLS, is_ranking: false, ..view("critical-path", &[],
         "Each step of the costliest call sequence",
         Build::Table(call_graph::critical_path)) },
     View { event: Some(Event::WAIT), ..view("waits", &[],
         "Each kind, object and function of waiting; needs `record --wall`",
         Build::Table(waits::waits)) },
-    view("calls", &[],
+    View { shows: Shows::CALLS, ..view("calls", &[],
         "Each counted function, with its calls and their cost; needs `record --calls`",
-        Build::Table(calls::calls)),
-    view("spans", &["span"],
+        Build::Table(calls::calls)) },
+    View { shows: Shows::MARKERS, ..view("spans", &["span"],
         "Each name of a span that the program marked; with --span also its durations",
-        Build::Report(marks::spans)),
-    view("points", &["point"],
+        Build::Report(marks::spans)) },
+    View { shows: Shows::MARKERS, ..view("points", &["point"],
         "Each point that the program marked, with the time to the next",
-        Build::Report(marks::points)),
-    view("requests", &["request"],
+        Build::Report(marks::points)) },
+    View { shows: Shows::MARKERS, ..view("requests", &["request"],
         "Each request, the slowest first; with --request its steps",
-        Build::Report(marks::requests)),
+        Build::Report(marks::requests)) },
 ];
 
 impl Choices for View {
@@ -166,7 +172,11 @@ impl Query {
             with_idle: filters.with_idle || view.shows_idle,
             ..filters.clone()
         };
-        let mut selection = Selection::new(profile, &filters, view.apart)?;
+        let apart = match &shape.keys[..] {
+            [] => view.apart,
+            keys => sort_keys::apart(keys),
+        };
+        let mut selection = Selection::new(profile, &filters, apart)?;
         selection
             .warnings
             .extend(unmatched("function", &shape.function, profile));
@@ -180,9 +190,18 @@ impl Query {
     pub fn answer(&self, profile: &Profile) -> Result<Answer> {
         let selection = self.select(profile)?;
         let report = self.view.build(&selection, &self.shape)?;
+        let shows = Shows {
+            lines: matches!(self.shape.by, By::Line | By::File),
+            waits: report
+                .tables
+                .first()
+                .is_some_and(|table| table.title == "Waits"),
+            findings: self.view.shows.findings && self.shape.for_people,
+            ..self.view.shows
+        };
         Ok(Answer {
             report,
-            advice: shortcomings::advise(&selection, self.shape.by == By::Line),
+            advice: shortcomings::advise(&selection, shows),
         })
     }
 }

@@ -16,6 +16,9 @@ use crate::units::percent;
 /// A ratio of two estimates with fewer samples each would be uncertain by more than half.
 pub const ENOUGH_FOR_A_RATIO: u64 = 30;
 
+/// In percent.
+pub const LEAST_IN_AN_EXTRACT: f64 = 0.5;
+
 pub struct Row<K> {
     pub key: K,
     /// Self cost, by event.
@@ -125,6 +128,21 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
         });
         self.rows
     }
+
+    /// Sorted. An extract keeps only the rows that matter.
+    pub fn shown(self, shape: &Shape) -> Vec<Row<K>> {
+        let (selection, mut rows) = (self.selection, self.sorted(shape.sort));
+        if shape.is_brief && shape.sort != Sort::Total {
+            let share = |row: &Row<K>| percent(row.own(selection).weight, selection.total().weight);
+            // Where all is spread thin, the top still says so.
+            let least = rows
+                .first()
+                .map_or(0.0, |top| share(top) / 4.0)
+                .min(LEAST_IN_AN_EXTRACT);
+            rows.retain(|row| share(row) >= least && share(row) > 0.0);
+        }
+        rows
+    }
 }
 
 impl<K> Row<K> {
@@ -135,12 +153,17 @@ impl<K> Row<K> {
 
 /// The heading of a column of weights.
 pub fn weight_heading(selection: &Selection<'_>) -> String {
-    match selection.chosen() {
-        Event {
-            unit: Unit::Nanoseconds,
-            ..
-        } if selection.totals.len() == 1 => "Time".to_owned(),
-        event => printable(&event.name).into_owned(),
+    let is_time = |event: &&Event| event.unit == Unit::Nanoseconds && event.rate != Rate::Measured;
+    let (event, clocks) = (
+        selection.chosen(),
+        selection.profile.events.iter().filter(is_time).count(),
+    );
+    match event.name.as_str() {
+        _ if is_time(&event) && clocks == 1 && selection.wait_event().is_some() => {
+            "CPU time".to_owned()
+        }
+        _ if is_time(&event) && clocks == 1 => "Time".to_owned(),
+        name => printable(name).into_owned(),
     }
 }
 
@@ -214,37 +237,32 @@ pub fn table<'a, K>(
             percent(second(row), whole)
         });
     }
-    if has_total && has_waits && !by_total {
-        builder = builder.column("total time", Style::Weight(selection.chosen().unit), second);
-    }
+    let ratios = ratios(events);
     let more_events = |mut builder: Builder<'a, Row<K>>| {
         for (index, event) in events.iter().enumerate().filter(|_| events.len() > 1) {
-            let is_redundant =
-                index == usize::from(selection.event) || (has_total && event.name == Event::WALL);
-            if !shape.for_people || (!is_redundant && selection.totals[index].samples > 0) {
-                let (style, weight) = (Style::Weight(event.unit), |row: &Row<K>| {
-                    row.own[index].weight
-                });
-                builder = match event.rate {
-                    Rate::Measured => {
-                        builder.both(&event.name, &printable(&event.name), style, weight)
-                    }
-                    _ => builder.event(&event.name, style, weight),
-                };
-            }
+            let (style, weight) = (Style::Weight(event.unit), |row: &Row<K>| {
+                row.own[index].weight
+            });
+            let is_in_a_ratio = ratios.iter().any(|ratio| ratio.divisor == index);
+            let says_nothing = index == usize::from(selection.event)
+                || selection.totals[index].samples == 0
+                || (shape.is_brief && is_in_a_ratio);
+            builder = match event.rate {
+                Rate::Measured => builder.field(&event.name, weight),
+                _ if shape.for_people && says_nothing => builder,
+                _ => builder.event(&event.name, style, weight),
+            };
         }
-        if has_total
-            && has_waits
-            && (!shape.for_people || selection.wait_event() != Some(selection.event))
-        {
-            builder = builder.both(
-                "total_wait",
-                "total wait",
-                Style::Weight(Unit::Nanoseconds),
-                |row| row.total_wait,
-            );
+        if has_total && has_waits {
+            builder = builder.field("total_wait", |row| row.total_wait);
         }
-        for ratio in ratios(events) {
+        if has_total && has_waits && !shape.is_brief && selection.chosen().rate != Rate::Measured {
+            let style = Style::Weight(Unit::Nanoseconds);
+            builder = builder.column("Waiting", style, |row| {
+                Some(row.total_wait).filter(|&wait| wait > 0)
+            });
+        }
+        for ratio in &ratios {
             builder = builder.both(&ratio.field, &ratio.heading, ratio.style, |row| {
                 ratio.of(&row.own)
             });

@@ -137,6 +137,7 @@ pub fn flamegraph(
         counted(samples, "sample"),
         printable(&selection.chosen().name)
     )];
+    subtitle.extend(selection.describe_part());
     subtitle.extend((samples > 0).then(|| quality::verdict(selection)));
     subtitle.extend(
         key.iter()

@@ -1,11 +1,10 @@
 //! The hotspot view: self and total cost by function, source file or line.
 
 use super::costs::{self, Costs, Row};
-use super::shape::{By, Shape};
-use super::table::{Style, Table};
-use crate::profile::{FileId, FunctionId, Location, ModuleId};
+use super::shape::{By, Shape, Sort};
+use super::table::{Style, Table, short_place};
+use crate::profile::{FileId, FunctionId, Location, ModuleId, ModuleKind};
 use crate::query::{Selection, Stack};
-use crate::text::Text;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 enum Spot {
@@ -34,19 +33,28 @@ impl Spot {
     }
 }
 
-/// `name.c:12`, or as much of that as is known.
-pub fn short_place(file: Option<&Text>, line: u32) -> Option<Text> {
-    let name = file?.base_name();
-    Some(if line == 0 {
-        name
-    } else {
-        [name.bytes(), format!(":{line}").as_bytes()]
-            .concat()
-            .into()
-    })
+/// The one with the most self cost among those that have code to show.
+pub fn hottest(selection: &Selection<'_>) -> Option<FunctionId> {
+    let mut costs = Costs::new(selection);
+    selection.stacks.for_each(|stack| {
+        costs.add(
+            stack.key.event,
+            stack.cost,
+            stack.path.last().map(|step| step.function),
+            [],
+        );
+    });
+    let rows = costs.sorted(Sort::Own);
+    let kind = |id| Some(selection.module(selection.function(id)?.module).kind);
+    let ids = || rows.iter().map(|row| row.key);
+    (ids().find(|&id| kind(id) == Some(ModuleKind::File)))
+        .or_else(|| ids().find(|&id| kind(id).is_some()))
 }
 
 pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
+    if !shape.keys.is_empty() {
+        return super::sort_keys::grouped(selection, shape);
+    }
     let spot = |&Location {
                     function,
                     file,
@@ -55,7 +63,7 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
         (By::Line, _) => Spot::Line(function, file, line),
         (By::File, Some(function)) => Spot::File(function.module, file),
         // A frame that marks a cut has no file, and keeps a row of its own.
-        (By::Function, _) | (By::File, None) => Spot::Function(function),
+        (By::Function | By::Name, _) | (By::File, None) => Spot::Function(function),
     };
     let mut costs = Costs::new(selection);
     let mut add = |stack: &Stack<'_>, passes_through: &[Location]| {
@@ -66,14 +74,14 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
             passes_through.iter().map(spot),
         );
     };
-    if shape.self_only {
+    if shape.self_only && !selection.filters.mine && selection.filters.hide.is_empty() {
         selection.stacks.for_each_leaf(|stack| add(stack, &[]));
     } else {
         selection
             .stacks
             .for_each_of_every_event(|stack| add(stack, stack.path));
     }
-    let rows = costs.sorted(shape.sort);
+    let rows = costs.shown(shape);
     let function = |row: &Row<Spot>| row.key.function().map(|function| selection.name(function));
     let module = |row: &Row<Spot>| match row.key {
         Spot::File(module, _) => Some(selection.module(module).name()),
@@ -88,7 +96,7 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
     let line = |row: &Row<Spot>| row.key.source(selection).1;
     let place = |row: &Row<Spot>| short_place(file(row), line(row));
     let title = match shape.by {
-        By::Function => "Hotspots",
+        By::Function | By::Name => "Hotspots",
         By::File => "Hotspots by file",
         By::Line => "Hotspots by line",
     };
@@ -104,7 +112,7 @@ pub fn hotspots(selection: &Selection<'_>, shape: &Shape) -> Table {
                 .field("file", file)
                 .field("line", |row| Some(line(row)).filter(|&line| line != 0));
             match shape.by {
-                By::Function => table
+                By::Function | By::Name => table
                     .column("Function", Style::Name, function)
                     .column("Module", Style::Aside, module)
                     .column("Source", Style::Aside, place),

@@ -1,28 +1,25 @@
 //! What to say of time that a recording knows to have passed, but can't explain.
 
 use super::advice::Advice;
-use super::quality::{share, sum};
+use super::quality::sum;
 use crate::analyses::waits::LostSwitches;
-use crate::profile::{Placeholder, Unit};
-use crate::query::{Selection, Unsampled};
+use crate::profile::{Placeholder, Profile, Unit};
+use crate::query::Selection;
 use crate::text::printable;
-use crate::units::{show_count, show_nanoseconds};
+use crate::units::{show_count, show_nanoseconds, show_share};
 
-pub fn advise(selection: &Selection<'_>) -> impl Iterator<Item = Advice> {
-    let unsampled = selection.unsampled.filter(|it| it.is_large);
-    unsampled
-        .map(|it| about_unsampled(selection, it))
-        .into_iter()
-        .chain(about_switches(*selection.profile.get()))
-}
-
-fn about_unsampled(selection: &Selection<'_>, unsampled: Unsampled) -> Advice {
+/// Most programs spend a little in the kernel, and the row says enough of that.
+pub fn about_unsampled(selection: &Selection<'_>) -> Option<Advice> {
+    let unsampled = selection
+        .unsampled
+        .filter(|it| it.is_large && it.weight >= it.counted / 10)?;
     let (profile, event) = (selection.profile, selection.chosen());
     let mut runs = profile.recordings.iter().map(|recording| &recording.run);
     let cause = if sum(profile, |it| it.progress.lost.max(it.progress.throttled)) > 0 {
         "samples were lost or throttled"
     } else if event.unit == Unit::Nanoseconds && runs.any(|run| run.kernel_refused) {
-        "it ran in the kernel, or in tasks too short to sample"
+        "it ran in the kernel, which `sampler doctor` says how to include, or in tasks too short to \
+         sample"
     } else {
         "it ran in tasks too short to sample; a higher -F catches more of them"
     };
@@ -33,18 +30,18 @@ fn about_unsampled(selection: &Selection<'_>, unsampled: Unsampled) -> Advice {
     };
     let text = format!(
         "{} of the run's {} has no samples, and {place}: {cause}",
-        share(unsampled.weight, unsampled.counted),
+        show_share(unsampled.weight, unsampled.counted),
         printable(&event.name)
     );
-    // Most programs spend a little in the kernel, and the row says enough of that.
-    if unsampled.weight >= unsampled.counted / 4 {
+    Some(if unsampled.weight >= unsampled.counted / 4 {
         Advice::Warning(text)
     } else {
         Advice::Note(text)
-    }
+    })
 }
 
-fn about_switches(LostSwitches { count, gap }: LostSwitches) -> Option<Advice> {
+pub fn about_switches(profile: &Profile) -> Option<Advice> {
+    let &LostSwitches { count, gap } = profile.get();
     let count = match count {
         0 if gap == 0 => return None,
         0 => "some".to_owned(),

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use crate::analyses::waits::LostSwitches;
 use crate::profile::{Cut, Profile, Recording};
 use crate::query::Selection;
-use crate::units::{percent, show_count};
+use crate::units::{show_count, show_share};
 
 pub fn to_json(selection: &Selection<'_>) -> Value {
     let (profile, quality, calls) = (
@@ -37,26 +37,19 @@ pub fn sum(profile: &Profile, field: impl Fn(&Recording) -> u64) -> u64 {
         .fold(0, u64::saturating_add)
 }
 
-/// Never rounds a little to nothing, or nearly all to all.
-pub fn share(part: u64, whole: u64) -> String {
-    match percent(part, whole) {
-        _ if part == 0 => "0%".to_owned(),
-        _ if part == whole => "100%".to_owned(),
-        ..0.1 => "under 0.1%".to_owned(),
-        share => format!("{:.1}%", share.min(99.9)),
-    }
-}
-
 /// One line, like `99.8% of stacks complete, 100% of samples named, none lost`.
 pub fn verdict(selection: &Selection<'_>) -> String {
     let (quality, samples) = (&selection.quality, selection.total().samples);
     let stacks = match quality.recovered {
         _ if quality.cut[Cut::NotRecorded as usize] == samples => "no stacks".to_owned(),
-        0 => format!("{} of stacks complete", share(quality.complete, samples)),
+        0 => format!(
+            "{} of stacks complete",
+            show_share(quality.complete, samples)
+        ),
         recovered => format!(
             "{} of stacks complete and {} recovered",
-            share(quality.complete, samples),
-            share(recovered, samples)
+            show_share(quality.complete, samples),
+            show_share(recovered, samples)
         ),
     };
     let lost = match sum(selection.profile, |recording| recording.progress.lost) {
@@ -65,10 +58,13 @@ pub fn verdict(selection: &Selection<'_>) -> String {
     };
     let unsampled = selection.unsampled.filter(|it| it.is_large);
     let unsampled = unsampled.map_or(String::new(), |it| {
-        format!("; {} of the run not sampled", share(it.weight, it.counted))
+        format!(
+            "; {} of the run not sampled",
+            show_share(it.weight, it.counted)
+        )
     });
     format!(
         "{stacks}, {} of samples named, {lost} lost{unsampled}",
-        share(samples - quality.unresolved(), samples)
+        show_share(samples - quality.unresolved(), samples)
     )
 }

@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::quality;
 use super::table::{Table, show_weight, unit_name};
+use crate::profile::Rate;
 use crate::query::Selection;
 use crate::text::printable;
 use crate::units::counted;
@@ -14,7 +15,17 @@ pub struct Report {
     pub header: Map<String, Value>,
     /// For people, before the tables: labels and their values.
     pub facts: Vec<(&'static str, String)>,
+    pub findings: Vec<Finding>,
     pub tables: Vec<Table>,
+    /// Like `facts`, after the tables.
+    pub last_facts: Vec<(&'static str, String)>,
+}
+
+/// What stands out in a profile, in a sentence. Both texts are safe to print.
+pub struct Finding {
+    pub text: String,
+    /// The command that digs deeper.
+    pub next: String,
 }
 
 impl Report {
@@ -25,7 +36,9 @@ impl Report {
         Self {
             header: header.into_iter().collect(),
             facts: Vec::new(),
+            findings: Vec::new(),
             tables: vec![table],
+            last_facts: Vec::new(),
         }
     }
 
@@ -35,8 +48,17 @@ impl Report {
             counted(total.samples, "sample"),
             show_weight(total.weight, event.unit),
         );
-        table.title += &format!(": {samples} of {}, {weight} in all", printable(&event.name));
+        let name = printable(&event.name);
+        table.title += &match event.rate {
+            // Its samples are only the rows that it is stored in.
+            Rate::Measured => format!(": {weight} of {name} time"),
+            _ => format!(": {samples} of {name}, {weight} in all"),
+        };
         let mut report = Self::plain(view, table);
+        let part = selection.describe_part();
+        report
+            .facts
+            .extend(part.map(|part| ("Filtered", format!("percentages are of {part}"))));
         report.set("event", json!(event.name));
         report.set("unit", json!(unit_name(event.unit)));
         report.set("samples", json!(total.samples));

@@ -12,6 +12,12 @@ pub struct Shape {
     pub by: By,
     /// Leave total costs out of the hotspots, which spares walking every stack.
     pub self_only: bool,
+    /// It is an extract, with only the columns and rows that matter.
+    pub is_brief: bool,
+    /// If there are any, the hotspots are grouped by these.
+    pub keys: Vec<SortKey>,
+    /// What a suggested command needs to read the same recording, as in ` -i FILE`.
+    pub input_flags: String,
     pub reverse: bool,
     /// The calls view lists these functions instead.
     pub uncalled: bool,
@@ -46,13 +52,46 @@ impl Choices for Sort {
     }
 }
 
-/// What the hotspot view groups by.
+/// One of the keys of `perf report --sort`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SortKey {
+    Pid,
+    Tid,
+    ThreadName,
+    Cpu,
+    Module,
+    Function,
+    File,
+    Line,
+}
+
+impl Choices for SortKey {
+    fn choices() -> Vec<Choice<Self>> {
+        let key = |value, name, aliases| Choice {
+            aliases,
+            ..Choice::new(value, name, "")
+        };
+        vec![
+            key(Self::Pid, "tgid", &[]),
+            key(Self::Tid, "pid", &["tid"]),
+            key(Self::ThreadName, "comm", &["command"]),
+            key(Self::Cpu, "cpu", &[]),
+            key(Self::Module, "dso", &[]),
+            key(Self::Function, "symbol", &["sym"]),
+            key(Self::File, "srcfile", &[]),
+            key(Self::Line, "srcline", &[]),
+        ]
+    }
+}
+
+/// What the hotspot view groups by, or for a name the views of processes and threads.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum By {
     #[default]
     Function,
     File,
     Line,
+    Name,
 }
 
 impl Choices for By {
@@ -61,6 +100,7 @@ impl Choices for By {
             Choice::new(Self::Function, "function", ""),
             Choice::new(Self::File, "file", ""),
             Choice::new(Self::Line, "line", ""),
+            Choice::new(Self::Name, "name", ""),
         ]
     }
 }

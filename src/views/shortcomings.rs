@@ -1,83 +1,131 @@
 //! What is missing from a report or doubtful in it, each with its remedy.
 
-use super::advice::Advice;
-use super::quality::{share, sum};
+use super::advice::{Advice, Shows};
+use super::quality::sum;
+use super::{activity, missing_names};
 use crate::profile::{
-    Cut, Engine, Frame, Imported, Module, ModuleKind, Placeholder, Rate, StackMode,
+    Cut, Engine, Frame, Imported, ModuleKind, Placeholder, Rate, StackMode, Unit,
 };
-use crate::query::{ModuleSamples, Selection};
+use crate::query::Selection;
 use crate::text::{os_text, printable};
-use crate::units::{counted, percent};
+use crate::units::{counted, percent, show_share};
 
 /// With fewer, a row of 50% is uncertain by more than 10 points either way.
 const ENOUGH_SAMPLES: u64 = 100;
 
-const DEBUG_INFO_REMEDY: &str = "build with -g (Rust: CARGO_PROFILE_RELEASE_DEBUG=true), or \
-                                 supply debug files with --symbols or DEBUGINFOD_URLS";
+/// In percent. What touches less than this changes no conclusion.
+const LEAST_SHARE: f64 = 1.0;
+const LEAST_KERNEL: f64 = 10.0;
 
-fn debug_info_remedy(module: &Module) -> &'static str {
-    match (module.is_copy, module.build_id.is_empty()) {
-        (false, _) => DEBUG_INFO_REMEDY,
-        (true, false) => {
-            "its file was gone, and memory only has the exported names; supply a copy of the file \
-             with --symbols"
-        }
-        (true, true) => {
-            "its file was gone, and memory only has the exported names; keep the file while it \
-             runs, or record as root"
-        }
+pub fn advise(selection: &Selection<'_>, shows: Shows) -> Vec<Advice> {
+    let mut advice = Vec::from_iter(selection.warnings.iter().cloned().map(Advice::Warning));
+    let (profile, event) = (selection.profile, selection.chosen());
+    let shows_waits = shows.waits || event.rate == Rate::Measured;
+    advice.extend(about_recordings(selection));
+    if shows.samples {
+        advice.extend(
+            super::missing_time::about_unsampled(selection).or_else(|| about_kernel(selection)),
+        );
+        advice.extend(about_amount(selection, shows));
     }
+    if shows.callers {
+        about_stacks(selection, &mut advice);
+    }
+    if shows.names {
+        missing_names::advise(selection, shows.lines, &mut advice);
+    }
+    if shows_waits || shows.findings {
+        advice.extend(super::missing_time::about_switches(profile));
+    }
+    if shows_waits {
+        about_waits(selection, &mut advice);
+    }
+    advice.extend(super::calls::problems(profile));
+    if shows.calls {
+        super::calls::advise(selection, &mut advice);
+    }
+    if shows.markers || selection.filters.uses_marks() {
+        advice.extend(super::marks::advise(profile));
+    }
+    if shows.lines && event.precision.is_some_and(|precision| precision < 2) {
+        advice.push(Advice::Note(format!(
+            "{} is not precise, so skid may blame a line just after the one that caused it; `-e \
+             cycles:P --stacks fp` is, on CPUs that can",
+            printable(&event.name)
+        )));
+    }
+    advice
 }
 
-/// `is_by_line` says that the report blames single lines or instructions.
-pub fn advise(selection: &Selection<'_>, is_by_line: bool) -> Vec<Advice> {
-    let mut advice: Vec<_> = selection
-        .warnings
-        .iter()
-        .cloned()
-        .map(Advice::Warning)
-        .collect();
-    advice.extend(about_recordings(selection));
-    advice.extend(super::missing_time::advise(selection));
-    about_stacks(selection, &mut advice);
-    about_names(selection, &mut advice);
-    about_waits(selection, &mut advice);
-    advice.extend(super::calls::problems(selection.profile));
-    super::calls::advise(selection, &mut advice);
-    advice.extend(super::marks::advise(selection.profile));
-    let (event, samples) = (selection.chosen(), selection.total().whole_samples());
-    let name = printable(&event.name);
-    if !selection.has_samples {
-        let why = "the program used too little of it while sampling was on, or is setuid";
-        advice.push(Advice::Warning(format!(
-            "there are no samples of {name}: {why}; run it for longer, or sample more often with \
-             -F"
-        )));
-    } else if selection.total().samples > 0
-        && samples < ENOUGH_SAMPLES
-        && !matches!(event.rate, Rate::Period(1) | Rate::Measured)
-    {
-        let text = format!(
-            "only {}, too few to trust the percentages; run for longer, or sample more often with \
-             -F",
+/// Of a program that mostly waited, more samples would tell no more.
+fn about_amount(selection: &Selection<'_>, shows: Shows) -> Option<Advice> {
+    let (event, total) = (selection.chosen(), selection.total());
+    let (name, samples) = (printable(&event.name), total.whole_samples());
+    let is_exact = matches!(event.rate, Rate::Period(1) | Rate::Measured);
+    let waited =
+        activity::hardly_ran(selection.profile).filter(|_| activity::is_cpu_time(selection));
+    let remedy = match (waited, selection.wait_event()) {
+        _ if selection.has_samples
+            && (total.samples == 0 || samples >= ENOUGH_SAMPLES || is_exact) =>
+        {
+            return None;
+        }
+        (Some(_), _) if shows.findings => return None,
+        (Some(_), Some(_)) => "it mostly waited: `sampler report --view waits` shows where",
+        (Some(_), None) => "it mostly waited: `sampler record --wall` shows where",
+        (None, _) if is_exact => "it never happened while sampling was on",
+        (None, _) if selection.has_samples => "run for longer, or sample more often with -F",
+        (None, _) => {
+            "the program used too little of it, or is setuid; run it for longer, or sample more often with -F"
+        }
+    };
+    Some(Advice::Warning(match selection.has_samples {
+        true => format!(
+            "only {}, too few to trust the percentages; {remedy}",
             counted(
                 samples,
-                if selection.total().runts > 0 {
+                if total.runts > 0 {
                     "whole sample"
                 } else {
                     "sample"
                 }
             )
-        );
-        advice.push(Advice::Warning(text));
-    }
-    if is_by_line && event.precision.is_some_and(|precision| precision < 2) {
-        advice.push(Advice::Note(format!(
-            "{name} is not precise, so skid may blame a line just after the one that caused it; \
-             `-e cycles:P --stacks fp` is, on CPUs that can"
-        )));
-    }
-    advice
+        ),
+        false => format!("there are no samples of {name}: {remedy}"),
+    }))
+}
+
+/// Only if the kernel's share is large, or unknown.
+fn about_kernel(selection: &Selection<'_>) -> Option<Advice> {
+    let (profile, event) = (selection.profile, selection.chosen());
+    let usage = activity::usage(profile);
+    // A clock counts the kernel's time even where it can't sample it.
+    let is_accounted = selection.unsampled.is_some() && event.unit == Unit::Nanoseconds;
+    let is_timer = profile
+        .recordings
+        .iter()
+        .any(|it| it.run.engine == Engine::Timer);
+    let share = match usage.kernel_percent() {
+        _ if !activity::lacks_kernel(profile) || event.rate == Rate::Measured => return None,
+        _ if !is_timer
+            && (is_accounted
+                || !(activity::is_cpu_time(selection) || event.precision.is_some())) =>
+        {
+            return None;
+        }
+        Some(share) if share < LEAST_KERNEL || usage.kernel_time < Some(50_000_000) => return None,
+        share => share.map_or(String::new(), |share| {
+            format!(" ({share:.0}% of the run's)")
+        }),
+    };
+    Some(Advice::Note(match is_timer {
+        true => format!(
+            "sampled with a timer, so time in the kernel{share} goes to its caller, with no kernel frames"
+        ),
+        false => format!(
+            "time in the kernel{share} is left out; `sampler doctor` says how to include it"
+        ),
+    }))
 }
 
 pub fn about_recordings(selection: &Selection<'_>) -> Vec<Advice> {
@@ -172,32 +220,12 @@ pub fn about_recordings(selection: &Selection<'_>) -> Vec<Advice> {
     if percent(
         skipped,
         selection.totals.iter().map(|cost| cost.samples).sum(),
-    ) >= 0.1
+    ) >= 2.0 * LEAST_SHARE
         && selection.warnings.is_empty()
     {
         advice.push(Advice::Note(format!(
             "the kernel skipped {}, as it does when its timer runs late; lower -F",
             counted(skipped, "sample")
-        )));
-    }
-    if profile
-        .recordings
-        .iter()
-        .any(|recording| recording.run.kernel_refused)
-        && selection.chosen().rate != Rate::Measured
-    {
-        advice.push(Advice::Note(
-            "time in the kernel is left out; `sampler doctor` says how to include it".to_owned(),
-        ));
-    }
-    if profile
-        .recordings
-        .iter()
-        .any(|recording| recording.run.engine == Engine::Timer)
-    {
-        advice.push(Advice::Note(format!(
-            "sampled with a timer: {}",
-            Engine::TIMER_LACKS
         )));
     }
     advice
@@ -210,7 +238,10 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         .filter(|&cut| cut != Cut::NotRecorded)
         .map(|cut| (quality.cut[cut as usize], cut));
     let cut: u64 = reasons.clone().map(|(count, _)| count).sum();
-    let Some((most, reason)) = reasons.max_by_key(|&(count, _)| count).filter(|_| cut > 0) else {
+    let Some((most, reason)) = reasons
+        .max_by_key(|&(count, _)| count)
+        .filter(|_| percent(cut, samples) >= LEAST_SHARE)
+    else {
         return;
     };
     let used_frame_pointers = selection
@@ -246,15 +277,11 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         _ => "build that code with unwind tables, or run generated code with frame pointers",
     };
     let mostly = if most < cut { "mostly " } else { "" };
-    advice.push(Advice::sized(
-        cut,
-        samples,
-        format!(
-            "{} of stacks are cut ({mostly}{}); {remedy}",
-            share(cut, samples),
-            reason.reason()
-        ),
-    ));
+    advice.push(Advice::Warning(format!(
+        "{} of stacks are cut ({mostly}{}); {remedy}",
+        show_share(cut, samples),
+        reason.reason()
+    )));
 }
 
 fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
@@ -280,102 +307,22 @@ fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         ),
     ] {
         let part = selection.quality.placeholders[placeholder as usize];
-        advice.extend(
-            (percent(part, whole) >= 2.0).then(|| {
-                Advice::Note(format!("{} of this time {explanation}", share(part, whole)))
-            }),
-        );
+        advice.extend((percent(part, whole) >= 2.0).then(|| {
+            Advice::Note(format!(
+                "{} of this time {explanation}",
+                show_share(part, whole)
+            ))
+        }));
     }
     let is_forbidden = |frame: &Frame| {
         profile.modules[frame.module.index()].kind == ModuleKind::NoStack
             && frame.address == Placeholder::Forbidden as u64
     };
-    if selection.wait_event().is_some() && profile.frames.iter().any(is_forbidden) {
+    if profile.frames.iter().any(is_forbidden) {
         advice.push(Advice::Warning(
             "the system forbade reading the stacks of some waits; their durations are exact, and \
              `sampler doctor` says how to get the rest"
                 .to_owned(),
         ));
-    }
-}
-
-fn about_names(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
-    let (profile, quality, samples) = (
-        selection.profile,
-        &selection.quality,
-        selection.total().samples,
-    );
-    let mut order: Vec<_> = (0..profile.modules.len()).collect();
-    let names = |modules: &[usize]| {
-        let names: Vec<_> = modules
-            .iter()
-            .take(3)
-            .map(|&index| profile.modules[index].name().to_string())
-            .collect();
-        names.join(", ") + if modules.len() > 3 { " and others" } else { "" }
-    };
-    order.sort_by_key(|&index| std::cmp::Reverse(quality.modules[index].unnamed));
-    let mut by_remedy = indexmap::IndexMap::<_, Vec<_>>::new();
-    for index in order
-        .iter()
-        .copied()
-        .filter(|&index| quality.modules[index].unnamed > 0)
-    {
-        let remedy = match profile.modules[index].kind {
-            ModuleKind::File => debug_info_remedy(&profile.modules[index]),
-            ModuleKind::Jit => {
-                "have the runtime write a perf map: node --perf-basic-prof, python -X perf, or for \
-                 Java `record --java-options always`, with --kill or `jcmd PID Compiler.perfmap` \
-                 if it outlives the recording"
-            }
-            ModuleKind::Kernel
-            | ModuleKind::UnreadFile
-            | ModuleKind::Vdso
-            | ModuleKind::Unknown
-            | ModuleKind::NoStack
-            | ModuleKind::Instrumentation => "`sampler report --view module` says why",
-        };
-        by_remedy.entry(remedy).or_default().push(index);
-    }
-    for (remedy, modules) in by_remedy {
-        let unnamed = modules
-            .iter()
-            .map(|&index| quality.modules[index].unnamed)
-            .sum();
-        let text = format!(
-            "{} of samples are in code without names ({}); {remedy}",
-            share(unnamed, samples),
-            names(&modules)
-        );
-        advice.push(Advice::sized(unnamed, samples, text));
-    }
-    let lacks_lines = |&index: &usize| {
-        let ModuleSamples { all, unnamed } = quality.modules[index];
-        let has_lines = profile.name_sources[index]
-            .as_ref()
-            .is_some_and(|source| source.has_lines);
-        profile.modules[index].kind == ModuleKind::File
-            && !has_lines
-            && unnamed == 0
-            && percent(all, samples) >= 5.0
-    };
-    let mut without_lines = indexmap::IndexMap::<_, Vec<_>>::new();
-    for index in order.iter().copied().filter(lacks_lines) {
-        let remedy = debug_info_remedy(&profile.modules[index]);
-        without_lines.entry(remedy).or_default().push(index);
-    }
-    for (remedy, modules) in without_lines {
-        advice.push(Advice::Note(format!(
-            "no source lines or inlined functions for {}; {remedy}",
-            names(&modules)
-        )));
-    }
-    for (module, source) in profile.modules.iter().zip(&profile.name_sources) {
-        let problems = source.iter().flat_map(|source| &source.problems);
-        advice.extend(
-            problems.map(|problem| {
-                Advice::Warning(format!("{}: {}", module.name(), printable(problem)))
-            }),
-        );
     }
 }

@@ -1,14 +1,15 @@
-//! The summary view: what was run and how well it was measured, then the top of the other views.
+//! The summary view: what stands out, the top of the other views, and how well it was measured.
 
 use jiff::tz::TimeZone;
 use serde_json::json;
 
 use super::costs::ratios;
+use super::findings::Findings;
 use super::report::Report;
 use super::shape::Shape;
-use super::table::{Style, show_weight, unit_name};
-use super::{groups, hotspot, quality};
-use crate::profile::{Event, Profile, Rate, Recording, Unit};
+use super::table::{Style, Table, show_weight, unit_name};
+use super::{activity, groups, hotspot, quality, waits};
+use crate::profile::{Engine, Event, Profile, Rate, Unit};
 use crate::query::Selection;
 use crate::text::{os_text, printable};
 use crate::units::{counted, show_count, show_nanoseconds};
@@ -37,54 +38,29 @@ fn count(profile: &Profile, event: usize) -> Option<Total> {
     })
 }
 
-/// The CPU time of all the tasks, and how many CPUs that kept busy. An event that follows tasks is
-/// enabled while they run.
-pub fn cpu_time(profile: &Profile) -> Option<(u64, f64)> {
-    let in_one = |recording: &Recording| {
-        recording
-            .progress
-            .counts
-            .first()
-            .filter(|_| recording.run.follows_tasks)
-            .map(|count| count.wanted)
-    };
-    let time = profile
-        .recordings
-        .iter()
-        .map(in_one)
-        .try_fold(0_u64, |sum, time| Some(sum.saturating_add(time?)))?;
-    Some((time, time as f64 / profile.elapsed().max(1) as f64))
-}
-
 fn describe_event(selection: &Selection<'_>, index: usize) -> String {
     let (event, cost) = (&selection.profile.events[index], selection.totals[index]);
     let rate = match event.rate {
-        Rate::Measured => {
-            return format!(
-                "{}: {}, measured from context switches",
-                event.name,
-                show_nanoseconds(cost.weight)
-            );
-        }
+        Rate::Measured => return "wait and wall: measured from context switches".to_owned(),
         Rate::Hertz(frequency) => format!("at {} Hz", show_count(frequency)),
         Rate::Period(period) => format!("one every {}", show_weight(period, event.unit)),
     };
-    let exact =
-        count(selection.profile, index).map_or(String::new(), |Total { count, is_scaled }| {
-            let count = if event.unit == Unit::Count {
-                show_count(count)
-            } else {
-                show_nanoseconds(count)
-            };
-            format!(
-                "; counted {count} in the whole run{}",
-                if is_scaled {
-                    " (multiplexed, scaled)"
-                } else {
-                    ""
-                }
-            )
-        });
+    // The CPU time has been given.
+    let exact = count(selection.profile, index).filter(|_| event.unit == Unit::Count);
+    let exact = exact.map_or(String::new(), |Total { count, is_scaled }| {
+        let how = if is_scaled {
+            " (multiplexed, scaled)"
+        } else {
+            ""
+        };
+        format!("; counted {} in the whole run{how}", show_count(count))
+    });
+    let is_timer = selection.profile.recordings[0].run.engine == Engine::Timer;
+    let exact = if is_timer {
+        ", by a timer".to_owned()
+    } else {
+        exact
+    };
     format!(
         "{}: {} {rate}{exact}",
         printable(&event.name),
@@ -92,6 +68,32 @@ fn describe_event(selection: &Selection<'_>, index: usize) -> String {
     )
 }
 
+/// With the one figure of CPU time that the summary gives: that of the samples where they have it,
+/// so that every other view agrees.
+fn describe_time(selection: &Selection<'_>) -> String {
+    let (profile, total) = (selection.profile, selection.total());
+    let (elapsed, sampled) = (profile.elapsed(), activity::sampled_time(profile));
+    let mut text = show_nanoseconds(elapsed);
+    if sampled < elapsed {
+        text += &format!(", sampled for {}", show_nanoseconds(sampled));
+    }
+    let is_clock = selection.chosen().unit == Unit::Nanoseconds && activity::is_cpu_time(selection);
+    let time = match activity::cpu_time(profile) {
+        _ if !selection.filters.keeps_all_work() => None,
+        Some(_) if is_clock && total.samples >= 20 => Some(total.weight),
+        counted => counted.map(|(time, _)| time),
+    };
+    text.extend(time.map(|time| {
+        let cpus = time as f64 / sampled.max(1) as f64;
+        format!(
+            ", with {} of CPU time: {cpus:.2} CPUs busy on average",
+            show_nanoseconds(time)
+        )
+    }));
+    text
+}
+
+/// The first two say what ran and for how long, and the others how it was measured.
 pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
     let profile = selection.profile;
     let run = &profile.recordings[0].run;
@@ -102,12 +104,6 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
         [only] => os_text(&only.path).to_string(),
         all => counted(all.len() as u64, "file"),
     };
-    let busy = cpu_time(profile).map_or(String::new(), |(time, cpus)| {
-        format!(
-            ", with {} of CPU time: {cpus:.2} CPUs busy on average",
-            show_nanoseconds(time)
-        )
-    });
     let machine = if run.kernel.bytes().is_empty() {
         String::new()
     } else {
@@ -115,13 +111,16 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
     };
     let mut facts = vec![
         ("Target", run.target.to_string()),
+        ("Elapsed", describe_time(selection)),
         (
             "Recorded",
             format!("{}{machine}, in {files}", started.strftime("%F %T")),
         ),
-        ("Elapsed", show_nanoseconds(profile.elapsed()) + &busy),
     ];
-    facts.extend((0..profile.events.len()).map(|index| {
+    let is_told = |&index: &usize| {
+        profile.events[index].name != Event::WAIT || profile.events[index].rate != Rate::Measured
+    };
+    facts.extend((0..profile.events.len()).filter(is_told).map(|index| {
         (
             if index == 0 { "Events" } else { "" },
             describe_event(selection, index),
@@ -150,13 +149,63 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
     facts
 }
 
-pub fn summary(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
-    let profile = selection.profile;
+/// The answer first. A table that has one row to give says nothing, unless that is the answer.
+pub fn extracts(
+    selection: &Selection<'_>,
+    leads_with_waits: bool,
+    rows: usize,
+    shape: &Shape,
+) -> Vec<Table> {
     let top = |rows| Shape {
-        limit: shape.limit.or(shape.for_people.then_some(rows)),
+        limit: shape.limit.or(Some(rows)),
+        is_brief: true,
         ..shape.clone()
     };
-    let mut report = Report::of("summary", selection, hotspot::hotspots(selection, &top(10)));
+    let profile = selection.profile;
+    let waits = || waits::table(&waits::main_rows(selection), selection, &top(5));
+    let mut tables = vec![(hotspot::hotspots(selection, &top(rows)), "hotspot")];
+    if leads_with_waits {
+        tables.insert(0, (waits(), "waits"));
+    }
+    if !shape.self_only {
+        tables.push((groups::processes(selection, &top(5)), "process"));
+        if profile.threads.len() > profile.processes.len() {
+            tables.push((groups::threads(selection, &top(5)), "thread"));
+        }
+        tables.push((groups::modules(selection, &top(5)), "module"));
+    }
+    let is_placeholder = |table: &Table| {
+        table.height() == 2
+            && selection
+                .unsampled
+                .is_some_and(|it| it.is_large && it.is_kept)
+    };
+    tables.retain(|(table, view)| match *view {
+        "hotspot" | "waits" => table.height() > 0,
+        _ => table.height() > 1 && !is_placeholder(table),
+    });
+    let with_footer = |(mut table, view): (Table, &str)| {
+        table.footer = table.footer.map(|_| format!("more with --view {view}"));
+        table
+    };
+    tables.into_iter().map(with_footer).collect()
+}
+
+pub fn summary(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Report> {
+    let profile = selection.profile;
+    if shape.for_people {
+        let mut report = Report::of("summary", selection, Table::default());
+        let (findings, mut facts) = (
+            Findings::of(selection, &shape.input_flags),
+            facts(selection),
+        );
+        report.last_facts = facts.split_off(2);
+        report.facts.splice(..0, facts);
+        report.tables = extracts(selection, findings.leads_with_waits, 10, shape);
+        report.findings = findings.list;
+        return Ok(report);
+    }
+    let mut report = Report::of("summary", selection, hotspot::hotspots(selection, shape));
     let event = |(index, event): (usize, &Event)| {
         let (cost, count) = (selection.totals[index], count(profile, index));
         json!({
@@ -171,7 +220,7 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Repor
     report.set("target", json!(profile.recordings[0].run.target.decoded()));
     report.set("engine", json!(profile.recordings[0].run.engine.name()));
     report.set("elapsed", json!(profile.elapsed()));
-    let (time, cpus) = cpu_time(profile).unzip();
+    let (time, cpus) = activity::cpu_time(profile).unzip();
     report.set("cpu_time", json!(time));
     report.set("busy_cpus", json!(cpus));
     report.set(
@@ -180,24 +229,5 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Repor
     );
     report.set("calls", super::calls::to_json(selection));
     report.set("markers", super::marks::to_json(profile));
-    if shape.for_people {
-        report.facts = facts(selection);
-        report.tables.insert(0, groups::modules(selection, &top(5)));
-        if profile.threads.len() > profile.processes.len() {
-            report.tables.insert(0, groups::threads(selection, &top(5)));
-        }
-        report
-            .tables
-            .insert(0, groups::processes(selection, &top(5)));
-        for table in &mut report.tables {
-            table
-                .title
-                .truncate(table.title.find(':').unwrap_or(table.title.len()));
-            table.footer = table
-                .footer
-                .take()
-                .map(|footer| footer.replace("--limit 0", "its own --view"));
-        }
-    }
     Ok(report)
 }

@@ -14,6 +14,12 @@ pub enum Cell {
     Text(Text),
     /// A name after a prefix that is never shortened.
     Indented(String, Text),
+    /// A text, and a brief form for where it doesn't fit. Both follow a prefix, as above.
+    Abridged {
+        prefix: String,
+        whole: Text,
+        brief: Text,
+    },
     Integer(i128),
     Real(f64),
     Flag(bool),
@@ -76,6 +82,8 @@ pub enum Style {
     Ratio,
     /// A percentage drawn to scale.
     Bar,
+    /// A text that is a drawing. It is dropped, but never shortened.
+    Chart,
 }
 
 pub struct Column {
@@ -268,4 +276,15 @@ pub fn show_weight(weight: u64, unit: Unit) -> String {
         Unit::Nanoseconds => show_nanoseconds(weight),
         Unit::Count => show_magnitude(weight),
     }
+}
+
+/// `name.c:12`, or as much of that as is known.
+pub fn short_place(file: Option<&Text>, line: u32) -> Option<Text> {
+    let name = file?.base_name();
+    Some(match line {
+        0 => name,
+        _ => [name.bytes(), format!(":{line}").as_bytes()]
+            .concat()
+            .into(),
+    })
 }

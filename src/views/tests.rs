@@ -221,7 +221,7 @@ fn every_shortcoming_is_told_with_its_remedy() {
             "{:#?}",
             advise(
                 &Selection::new(&profile, &filters, Apart::Nothing).unwrap(),
-                false
+                Shows::STACKS
             )
         )
     };
@@ -282,7 +282,7 @@ fn ratios_need_enough_samples_and_multiplexed_events_are_scaled() {
         "{:?}",
         advise(
             &Selection::new(&profile, &Filters::default(), Apart::Nothing).unwrap(),
-            true
+            Shows::LINES
         )
     );
     assert!(

@@ -116,6 +116,7 @@ fn commands_that_threads_hold_at_once_start_one_by_one() {
         arguments: vec!["true".into()],
         environment: Vec::new(),
         user: None,
+        is_recorded: true,
     };
     for _ in 0..30 {
         let children = std::thread::scope(|scope| {

@@ -2,12 +2,14 @@
 
 mod parse;
 mod pmu;
+mod tracepoints;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use perf_event_open_sys::bindings as sys;
 
 use self::pmu::Pmu;
+use self::tracepoints::Tracepoints;
 use crate::profile::{Rate, Unit};
 use crate::records::event_names;
 
@@ -21,6 +23,8 @@ pub struct EventSpec {
     pub modes: Option<Modes>,
     pub precision: Precision,
     pub rate: Option<Rate>,
+    /// Events with the same number were in one pair of braces, and are counted at the same moments.
+    pub group: Option<usize>,
 }
 
 /// Without `:p` it is 0. PEBS and IBS give a program counter that is older than the registers and
@@ -43,6 +47,8 @@ pub struct Encoding {
     pub config: [u64; 4],
     /// `None` is every CPU.
     pub cpus: Option<Vec<u32>>,
+    /// See [`Pmu::readers`].
+    pub readers: Option<Vec<u32>>,
 }
 
 impl EventSpec {
@@ -51,10 +57,22 @@ impl EventSpec {
         catalog.parse(&[name.to_owned()]).ok()?.pop()
     }
 
+    fn is_of_kind(&self, kind: u32) -> bool {
+        self.encodings.iter().all(|encoding| encoding.kind == kind)
+    }
+
+    pub fn is_tracepoint(&self) -> bool {
+        self.is_of_kind(sys::PERF_TYPE_TRACEPOINT)
+    }
+
     pub fn is_hardware(&self) -> bool {
-        self.encodings
-            .iter()
-            .any(|encoding| encoding.kind != sys::PERF_TYPE_SOFTWARE)
+        !self.is_of_kind(sys::PERF_TYPE_SOFTWARE) && !self.is_tracepoint()
+    }
+
+    /// Which of the kernel's software events it is.
+    pub fn software_number(&self) -> Option<u32> {
+        let config = self.encodings.first()?.config[0];
+        (self.is_of_kind(sys::PERF_TYPE_SOFTWARE)).then_some(config as u32)
     }
 
     /// Whether the CPU's own counters count it.
@@ -71,27 +89,22 @@ impl EventSpec {
 
     /// Whether it only ever happens while the kernel runs.
     pub fn is_in_kernel(&self) -> bool {
-        let scheduling = [
-            sys::PERF_COUNT_SW_CONTEXT_SWITCHES,
-            sys::PERF_COUNT_SW_CPU_MIGRATIONS,
-            sys::PERF_COUNT_SW_CGROUP_SWITCHES,
-        ];
-        let is_scheduling =
-            |encoding: &Encoding| scheduling.map(u64::from).contains(&encoding.config[0]);
-        !self.is_hardware() && self.encodings.iter().all(is_scheduling)
+        // The tracepoints of system calls fire with the user's registers.
+        (self.is_tracepoint() && !self.name.starts_with("syscalls:"))
+            || matches!(
+                self.software_number(),
+                Some(
+                    sys::PERF_COUNT_SW_CONTEXT_SWITCHES
+                        | sys::PERF_COUNT_SW_CPU_MIGRATIONS
+                        | sys::PERF_COUNT_SW_CGROUP_SWITCHES
+                )
+            )
     }
 
     pub fn unit(&self) -> Unit {
-        let clocks = [sys::PERF_COUNT_SW_CPU_CLOCK, sys::PERF_COUNT_SW_TASK_CLOCK].map(u64::from);
-        let is_clock = !self.is_hardware()
-            && self
-                .encodings
-                .iter()
-                .all(|encoding| clocks.contains(&encoding.config[0]));
-        if is_clock {
-            Unit::Nanoseconds
-        } else {
-            Unit::Count
+        match self.software_number() {
+            Some(sys::PERF_COUNT_SW_CPU_CLOCK | sys::PERF_COUNT_SW_TASK_CLOCK) => Unit::Nanoseconds,
+            _ => Unit::Count,
         }
     }
 }
@@ -99,6 +112,8 @@ impl EventSpec {
 /// The events that can be named on this machine. Whether one works is only known by trying it.
 pub struct Catalog {
     pmus: Vec<Pmu>,
+    /// Where tracefs may be.
+    mounts: Vec<PathBuf>,
 }
 
 impl Catalog {
@@ -109,7 +124,13 @@ impl Catalog {
     fn read(devices: &Path) -> Self {
         Self {
             pmus: Pmu::read_all(devices),
+            mounts: tracepoints::MOUNTS.map(PathBuf::from).into(),
         }
+    }
+
+    /// The error says why there are none.
+    pub fn tracepoints(&self) -> Result<Vec<String>, String> {
+        Ok(Tracepoints::find(&self.mounts)?.matching("*", "*"))
     }
 
     /// Each event's spelling and its kind.
@@ -140,7 +161,7 @@ impl Catalog {
             return vec![Encoding {
                 kind,
                 config: [config, 0, 0, 0],
-                cpus: None,
+                ..Encoding::default()
             }];
         }
         let on_core = |pmu: &Pmu| {
@@ -155,6 +176,7 @@ impl Catalog {
                 kind,
                 config: [config, 0, 0, 0],
                 cpus: pmu.cpus.clone(),
+                readers: None,
             }
         };
         cores.map(on_core).collect()

@@ -1,14 +1,23 @@
-//! Parses perf's event syntax: `NAME[/TERMS/][:MODIFIERS]` and `PMU/TERMS/[MODIFIERS]`, separated
-//! by commas.
+//! Parses perf's event syntax: `NAME[/TERMS/][:MODIFIERS]`, `PMU/TERMS/[MODIFIERS]`,
+//! `SUBSYSTEM:TRACEPOINT` and `{GROUP}[:MODIFIERS]`, separated by commas.
+
+use perf_event_open_sys::bindings as sys;
 
 use super::pmu::Pmu;
+use super::tracepoints::Tracepoints;
 use super::{Catalog, Encoding, EventSpec, Modes, Precision};
 use crate::profile::Rate;
 use crate::records::event_names;
 use crate::text::printable;
 use crate::units::parse_count;
 
-const MOST_EVENTS: usize = 64;
+/// Each sampled event takes room in the rings, and a column.
+const MOST_SAMPLED: usize = 64;
+/// Enough for every system call.
+const MOST_COUNTED: usize = 1024;
+
+/// All of perf's, of which only some are taken.
+const MODIFIERS: &str = "ukhIGHpPSDWebR";
 
 /// The terms that say how to sample, and not what.
 #[derive(Default)]
@@ -20,21 +29,29 @@ struct Settings {
 impl Catalog {
     /// Parses every list that the user gave. An error ends with a hint.
     pub fn parse(&self, lists: &[String]) -> Result<Vec<EventSpec>, String> {
+        self.parse_at_most(MOST_SAMPLED, lists)
+    }
+
+    /// Like [`Self::parse`], for events that are only counted.
+    pub fn parse_counted(&self, lists: &[String]) -> Result<Vec<EventSpec>, String> {
+        self.parse_at_most(MOST_COUNTED, lists)
+    }
+
+    fn parse_at_most(&self, most: usize, lists: &[String]) -> Result<Vec<EventSpec>, String> {
         let mut events = Vec::new();
         let mut names = Vec::new();
-        for text in lists.iter().flat_map(|list| split(list)) {
-            let mut event = self
-                .event(&text)
-                .map_err(|problem| format!("event `{}`: {problem}", printable(&text)))?;
-            names.push(event.name.clone());
-            if let repeats @ 2.. = names.iter().filter(|name| **name == event.name).count() {
-                event.name += &format!("#{repeats}");
-            }
-            events.push(event);
-            if events.len() > MOST_EVENTS {
-                return Err(format!(
-                    "more than {MOST_EVENTS} events\nhint: record them in several runs"
-                ));
+        for (position, text) in lists.iter().flat_map(|list| split(list)).enumerate() {
+            for mut event in self.item(&text, position)? {
+                names.push(event.name.clone());
+                if let repeats @ 2.. = names.iter().filter(|name| **name == event.name).count() {
+                    event.name += &format!("#{repeats}");
+                }
+                events.push(event);
+                if events.len() > most {
+                    return Err(format!(
+                        "more than {most} events\nhint: take them in several runs"
+                    ));
+                }
             }
         }
         if events.is_empty() {
@@ -45,9 +62,34 @@ impl Catalog {
         Ok(events)
     }
 
-    fn event(&self, text: &str) -> Result<EventSpec, String> {
+    /// An event or a group, at this position of the lists.
+    fn item(&self, text: &str, position: usize) -> Result<Vec<EventSpec>, String> {
+        let about = |text: &str, problem| format!("event `{}`: {problem}", printable(text));
+        let Some((members, modifiers)) = text.strip_prefix('{').and_then(|it| it.split_once('}'))
+        else {
+            return self
+                .events(text, "")
+                .map_err(|problem| about(text, problem));
+        };
+        let mut events = Vec::new();
+        for member in split(members) {
+            let found = self.events(&member, modifiers.trim_start_matches(':'));
+            events.extend(found.map_err(|problem| about(&member, problem))?);
+        }
+        events
+            .iter_mut()
+            .for_each(|event| event.group = Some(position));
+        Ok(events)
+    }
+
+    /// Several for a glob of tracepoints. `shared` are the modifiers of its group.
+    fn events(&self, text: &str, shared: &str) -> Result<Vec<EventSpec>, String> {
         if text.contains(['{', '}']) {
-            return Err("groups aren't supported\nhint: list the events without braces".to_owned());
+            return Err(
+                "its braces don't match\nhint: write a group as in '{cycles,instructions}', \
+                        in quotes for the shell"
+                    .to_owned(),
+            );
         }
         let (head, terms, modifiers) = match text.splitn(3, '/').collect::<Vec<_>>()[..] {
             [head, terms, modifiers] => (head, terms, modifiers),
@@ -60,7 +102,13 @@ impl Catalog {
             _ => (text, "", ""),
         };
         let (head, early_modifiers) = head.split_once(':').unwrap_or((head, ""));
-        let modifiers = [early_modifiers, modifiers.trim_start_matches(':')].concat();
+        let (second, rest) = early_modifiers
+            .split_once(':')
+            .unwrap_or((early_modifiers, ""));
+        let is_tracepoint = event_names::find(head).is_none()
+            && second.contains(|letter| !MODIFIERS.contains(letter));
+        let early_modifiers = if is_tracepoint { rest } else { early_modifiers };
+        let modifiers = [early_modifiers, modifiers.trim_start_matches(':'), shared].concat();
         let mut settings = Settings::default();
         let mut own_terms = Vec::new();
         for term in terms.split(',').filter(|term| !term.is_empty()) {
@@ -80,30 +128,56 @@ impl Catalog {
                 _ => own_terms.push(term),
             }
         }
-        let (name, encodings) = self.encode(head, &own_terms)?;
+        let found = match (is_tracepoint, own_terms.first()) {
+            (true, Some(term)) => return Err(no_such_term(term)),
+            (true, None) => self.tracepoints_named(head, second)?,
+            (false, _) => vec![self.encode(head, &own_terms)?],
+        };
         let (modes, precision) = parse_modifiers(&modifiers)?;
-        let name = settings.name.unwrap_or_else(|| {
-            if modifiers.is_empty() {
-                name
-            } else {
-                format!("{name}:{modifiers}")
-            }
-        });
-        Ok(EventSpec {
-            name,
+        let event = |(name, encodings)| EventSpec {
+            name: settings.name.clone().unwrap_or_else(|| match &*modifiers {
+                "" => name,
+                modifiers => format!("{name}:{modifiers}"),
+            }),
             encodings,
             modes,
             precision,
             rate: settings.rate,
-        })
+            group: None,
+        };
+        Ok(found.into_iter().map(event).collect())
+    }
+
+    fn tracepoints_named(
+        &self,
+        subsystem: &str,
+        name: &str,
+    ) -> Result<Vec<(String, Vec<Encoding>)>, String> {
+        let tracepoints = Tracepoints::find(&self.mounts)?;
+        let names = tracepoints.matching(subsystem, name);
+        if names.is_empty() {
+            let all = tracepoints.matching("*", "*").into_iter();
+            let near = nearest(&format!("{subsystem}:{name}"), all);
+            return Err(format!(
+                "no such tracepoint\nhint: {}`sampler events tracepoint` lists them",
+                near.map_or(String::new(), |near| format!("did you mean `{near}`? "))
+            ));
+        }
+        let encode = |name: String| {
+            let encoding = Encoding {
+                kind: sys::PERF_TYPE_TRACEPOINT,
+                config: [tracepoints.id(&name)?, 0, 0, 0],
+                ..Encoding::default()
+            };
+            Ok((name, vec![encoding]))
+        };
+        names.into_iter().map(encode).collect()
     }
 
     fn encode(&self, head: &str, terms: &[&str]) -> Result<(String, Vec<Encoding>), String> {
         if let Some((kind, config)) = event_names::find(head) {
             if let Some(term) = terms.first() {
-                return Err(format!(
-                    "it has no term `{term}`\nhint: it takes period=N, freq=HZ and name=TEXT"
-                ));
+                return Err(no_such_term(term));
             }
             return Ok((
                 event_names::canonical(head).unwrap_or(head).to_owned(),
@@ -155,16 +229,7 @@ impl Catalog {
             .into_iter()
             .map(|(name, _)| name.split('/').nth(1).unwrap_or(&name).to_owned());
         let lower = head.to_lowercase();
-        let scored = listed.map(|name| {
-            (
-                strsim::normalized_damerau_levenshtein(&lower, &name.to_lowercase()),
-                name,
-            )
-        });
-        match scored
-            .filter(|(score, _)| *score >= 0.55)
-            .max_by(|a, b| a.0.total_cmp(&b.0))
-        {
+        match nearest(head, listed) {
             _ if lower == "cpu" && self.cores().count() == 0 => "this machine has no hardware \
                                                                  counters\nhint: use cpu-clock, \
                                                                  or a machine that exposes its PMU"
@@ -172,7 +237,7 @@ impl Catalog {
             _ if lower == "stalls" => "there are two kinds\nhint: name stalled-cycles-frontend or \
                                        stalled-cycles-backend"
                 .to_owned(),
-            Some((_, near)) => format!(
+            Some(near) => format!(
                 "no such event\nhint: did you mean `{near}`? `sampler events` lists them all"
             ),
             None => {
@@ -185,12 +250,29 @@ impl Catalog {
     }
 }
 
-/// Commas between slashes belong to an event's terms.
+fn no_such_term(term: &str) -> String {
+    format!(
+        "it has no term `{}`\nhint: it takes period=N, freq=HZ and name=TEXT",
+        printable(term)
+    )
+}
+
+fn nearest(typed: &str, names: impl Iterator<Item = String>) -> Option<String> {
+    let typed = typed.to_lowercase();
+    let score = |name: &str| strsim::normalized_damerau_levenshtein(&typed, &name.to_lowercase());
+    let scored = names.map(|name| (score(&name), name));
+    let best = scored.max_by(|a, b| a.0.total_cmp(&b.0));
+    best.filter(|(score, _)| *score >= 0.55)
+        .map(|(_, name)| name)
+}
+
+/// Commas between slashes belong to an event's terms, and those between braces to a group.
 fn split(list: &str) -> Vec<String> {
-    let mut is_inside = false;
+    let (mut is_in_terms, mut is_in_group) = (false, false);
     let separates = |character| {
-        is_inside ^= character == '/';
-        character == ',' && !is_inside
+        is_in_terms ^= character == '/';
+        is_in_group = character == '{' || (is_in_group && character != '}');
+        character == ',' && !is_in_terms && !is_in_group
     };
     list.split(separates)
         .map(|item| item.split_whitespace().collect::<String>())
@@ -254,11 +336,19 @@ fn with_terms(pmu: &Pmu, terms: &[&str]) -> Result<Encoding, String> {
         kind: pmu.kind,
         config,
         cpus: pmu.cpus.clone(),
+        readers: pmu.readers.clone(),
     })
 }
 
 fn parse_modifiers(text: &str) -> Result<(Option<Modes>, Precision), String> {
     let count = |letter| text.matches(letter).count();
+    if count('S') > 0 {
+        return Err(
+            "the members of a group aren't read at its leader's samples\nhint: leave out \
+                    the :S; each is then sampled, and reports give their ratios"
+                .to_owned(),
+        );
+    }
     if text.contains(|letter| !"ukpP".contains(letter)) || count('p') > 3 {
         return Err(
             "unknown modifier\nhint: use :u for user code, :k for the kernel, and :p to :ppp for \
@@ -418,6 +508,59 @@ mod tests {
     }
 
     #[test]
+    fn a_group_shares_its_modifiers_and_keeps_commas_of_terms() {
+        let events = parse("cs,{cycles:p, cpu/event=1,umask=2/}:u,{branches,branch-misses}");
+        let events = events.unwrap();
+        let found: Vec<_> = events.iter().map(|it| (&*it.name, it.group)).collect();
+        let wanted = [
+            ("context-switches", None),
+            ("cycles:pu", Some(1)),
+            ("cpu/event=1,umask=2/:u", Some(1)),
+            ("branches", Some(2)),
+            ("branch-misses", Some(2)),
+        ];
+        assert_eq!(found, wanted);
+    }
+
+    #[test]
+    fn tracepoints_are_found_by_name_and_by_glob() {
+        let (root, mut catalog) = machine(&[]);
+        catalog.mounts = vec![root.path().join("tracing")];
+        let parse = |text: &str| catalog.parse(&[text.to_owned()]);
+        assert!(
+            parse("sched:sched_switch")
+                .unwrap_err()
+                .contains("mount -t tracefs")
+        );
+        for (name, id) in [
+            ("sched/sched_switch", "300\n"),
+            ("sched/sched_waking", "1\n"),
+        ] {
+            let folder = root.path().join("tracing/events").join(name);
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join("id"), id).unwrap();
+            fs::write(folder.with_file_name("enable"), "0").unwrap();
+        }
+        let events = parse("sched:*,sched:sched_switch:k/period=5/").unwrap();
+        let found: Vec<_> = (events.iter())
+            .map(|it| (&*it.name, it.encodings[0].config[0], it.rate))
+            .collect();
+        let wanted = [
+            ("sched:sched_switch", 300, None),
+            ("sched:sched_waking", 1, None),
+            ("sched:sched_switch:k", 300, Some(Rate::Period(5))),
+        ];
+        assert_eq!(found, wanted);
+        // The id 1 is also that of task-clock.
+        assert!(events[1].unit() == crate::profile::Unit::Count && !events[1].is_hardware());
+        let error = parse("sched:sched_swich").unwrap_err();
+        assert!(
+            error.contains("did you mean `sched:sched_switch`"),
+            "{error}"
+        );
+    }
+
+    #[test]
     fn mistakes_are_explained() {
         for (text, advice) in [
             ("cache-mises", "did you mean `cache-misses`"),
@@ -427,6 +570,9 @@ mod tests {
             ("cycles:x", "unknown modifier"),
             ("cycles/period=0/", "above zero"),
             (",", "empty"),
+            ("{cycles,instructions", "braces"),
+            ("{cycles,instructions}:S", "leave out the :S"),
+            ("cache-mises:u", "did you mean `cache-misses`"),
         ] {
             let error = parse(text).unwrap_err();
             assert!(error.contains(advice), "{text}: {error}");
@@ -436,7 +582,7 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn every_refusal_has_a_hint(text in "(cpu|cycles|r|/|,|:|=|u|p|0x|1|period|event|LLC|-|miss|é|\\.\\.){0,9}") {
+        fn every_refusal_has_a_hint(text in "(cpu|cycles|r|/|,|:|=|u|p|0x|1|period|event|LLC|-|miss|\\{|\\}|é|\\.\\.){0,9}") {
             prop_assert!(parse(&text).map_or_else(
                 |error| error.contains("\nhint: "),
                 |events| !events.is_empty()

@@ -12,10 +12,12 @@ pub struct Pmu {
     /// It counts for the CPU cores themselves.
     pub is_core: bool,
     pub cpus: Option<Vec<u32>>,
+    /// For one that a whole package shares: the one CPU of each that reads it.
+    pub readers: Option<Vec<u32>>,
     folder: PathBuf,
 }
 
-fn names_in(folder: &Path) -> Vec<String> {
+pub fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries
         .filter_map(|entry| entry.file_name().into_string().ok())
@@ -33,14 +35,16 @@ impl Pmu {
                 .trim()
                 .parse()
                 .ok()?;
-            let cpus = fs::read_to_string(folder.join("cpus"))
-                .ok()
-                .map(|list| parse_list(&list).unwrap_or_default().0);
+            let [cpus, readers] = ["cpus", "cpumask"].map(|file| {
+                let list = fs::read_to_string(folder.join(file)).ok()?;
+                Some(parse_list(&list).unwrap_or_default().0)
+            });
             Some(Self {
                 is_core: name == "cpu" || cpus.is_some(),
                 name,
                 kind,
                 cpus,
+                readers,
                 folder,
             })
         };

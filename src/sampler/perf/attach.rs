@@ -5,10 +5,11 @@ use nix::errno::Errno;
 use rustc_hash::FxHashSet;
 
 use super::Perf;
-use crate::records::{Batch, Record};
-use crate::sampler::proc;
+use crate::records::{Batch, Input, Record, Stamp};
+use crate::sampler::options::Options;
 use crate::sampler::refusal::{self, Facts, Reach};
 use crate::sampler::syscalls::Scope;
+use crate::sampler::{command_line, proc};
 
 /// How often to look again for threads that appeared while we were attaching.
 const MOST_RESCANS: usize = 8;
@@ -17,7 +18,12 @@ impl Perf {
     /// Opens the events on every thread of the processes and their descendants. Threads that start
     /// meanwhile inherit them if their creator had been reached, and are found by the next scan if
     /// not.
-    pub(super) fn attach(&mut self, roots: &[i32], notes: &mut Vec<String>) -> Result<()> {
+    pub(super) fn attach(
+        &mut self,
+        roots: &[i32],
+        options: &Options,
+        notes: &mut Vec<String>,
+    ) -> Result<()> {
         let (mut covered, mut processes, mut denied) =
             (FxHashSet::default(), Vec::new(), FxHashSet::default());
         let mut early = Batch::default();
@@ -43,7 +49,8 @@ impl Perf {
                 self.first_reporters.get_or_insert_default();
             }
             for (pid, tid) in threads {
-                match self.open_on(Scope::Task(tid), Scope::Task(tid)) {
+                let scope = Scope::Task(tid);
+                match self.open_on(scope, options.samples_thread(tid).then_some(scope)) {
                     Ok(()) | Err(Errno::ESRCH) => {}
                     Err(Errno::EACCES | Errno::EPERM) if !roots.contains(&pid) => {
                         denied.insert(pid);
@@ -71,6 +78,15 @@ impl Perf {
     pub(super) fn describe(&mut self, processes: &[i32]) {
         for &pid in processes {
             proc::describe(pid, |input| self.backlog.push(input));
+            let stamp = Stamp {
+                pid,
+                tid: pid,
+                ..Stamp::default()
+            };
+            self.backlog.push(Input {
+                stamp,
+                record: command_line::describe(pid),
+            });
         }
     }
 }

@@ -63,10 +63,13 @@ pub enum Unusable {
     Silent,
     /// It opens, but only happens in the kernel, which is left out.
     InKernel,
+    /// It is counted for a whole package of cores, and so for no task.
+    Shared,
 }
 
 impl Unusable {
-    fn explain(self, event: &EventSpec) -> String {
+    /// `verb` is what was to be done with it.
+    pub fn explain(self, verb: &str, event: &EventSpec, options: &Options) -> String {
         let (name, facts) = (&event.name, Facts::gather());
         let with_kernel = event.modes.map(|modes| modes.kernel);
         let refusal = match self {
@@ -87,10 +90,13 @@ impl Unusable {
                 let Refusal { cause, fix } =
                     refusal::diagnose(Errno::EACCES, Reach::Kernel, &facts);
                 let cause = format!("it only happens in the kernel, and {cause}");
-                Refusal::new(
-                    cause,
-                    format!("{fix}; --wall records every wait without either"),
-                )
+                match options.wall {
+                    true => Refusal::new(cause, format!("leave it out, or {fix}")),
+                    false => Refusal::new(
+                        cause,
+                        format!("{fix}; `record --wall` has every wait without either"),
+                    ),
+                }
             }
             Self::Refused(_) if event.precision != Precision::Level(0) => {
                 return format!(
@@ -105,6 +111,9 @@ impl Unusable {
                     errno.desc()
                 );
             }
+            Self::Shared => {
+                Refusal::new("all the cores of a package share its counter", "add --all")
+            }
             Self::Silent => {
                 return format!(
                     "{name} is not supported on this machine: its counters open, but never \
@@ -112,7 +121,7 @@ impl Unusable {
                 );
             }
         };
-        refusal.after(&format!("can't sample {name}"))
+        refusal.after(&format!("can't {verb} {name}"))
     }
 }
 
@@ -122,6 +131,8 @@ pub struct Chosen {
     pub parts: Vec<Prepared>,
     /// It is only there for a ratio to the first event.
     pub is_companion: bool,
+    /// See [`EventSpec::group`].
+    pub group: Option<usize>,
 }
 
 impl Chosen {
@@ -225,10 +236,15 @@ impl Chooser {
         options: &Options,
         notes: &mut Vec<String>,
     ) -> Result<Chosen, Unusable> {
-        let wanted = options.rate_of(spec).unwrap_or(DEFAULT_RATE);
+        let usual = if spec.is_tracepoint() {
+            Rate::Period(1)
+        } else {
+            DEFAULT_RATE
+        };
+        let wanted = options.rate_of(spec).unwrap_or(usual);
         let (rate, cap) = capped(wanted, spec.unit());
         let parts = self.prepare(spec, rate, options.stacks)?;
-        if rate != wanted {
+        if rate != wanted && wanted != Options::HIGHEST_RATE {
             notes.push(format!(
                 "sampling {} at {} Hz, the most that the kernel allows \
                  (kernel.perf_event_max_sample_rate)",
@@ -254,6 +270,7 @@ impl Chooser {
             },
             parts,
             is_companion: false,
+            group: spec.group,
         })
     }
 
@@ -264,7 +281,7 @@ impl Chooser {
         notes: &mut Vec<String>,
     ) -> Result<Chosen> {
         self.choose_one(spec, options, notes)
-            .map_err(|reason| anyhow!(reason.explain(spec)))
+            .map_err(|reason| anyhow!(reason.explain("sample", spec, options)))
     }
 
     /// Only the default may fall back to another event.
@@ -285,7 +302,7 @@ impl Chooser {
             Err(Unusable::Silent) => "the hardware counters here never fire",
             Err(_) => "no hardware counters here",
         };
-        setup.fallback = Some(format!("{lack}, so sampling cpu-clock"));
+        setup.fallback = Some(format!("{lack}, so cpu-clock was sampled"));
         Ok(vec![self.choose_named(
             &specs[2],
             options,

@@ -221,7 +221,13 @@ impl Abilities {
             }
             // A software event that reports its period ignores a fixed one, and samples every
             // occurrence.
-            Rate::Period(period) => attributes.__bindgen_anon_1.sample_period = period,
+            Rate::Period(period) => {
+                attributes.__bindgen_anon_1.sample_period = period;
+                // Some tracepoints count nanoseconds, and would have a sample for each.
+                if period == 1 && event.is_tracepoint() {
+                    attributes.sample_type |= u64::from(sys::PERF_SAMPLE_PERIOD);
+                }
+            }
             Rate::Measured => {}
         }
         if stacks != StackMode::None {
@@ -282,6 +288,7 @@ mod tests {
             modes: None,
             precision,
             rate: None,
+            group: None,
         }
     }
 

@@ -4,7 +4,9 @@ mod attach;
 mod budget;
 mod choice;
 mod clock;
+mod commands;
 mod counters;
+mod counting;
 mod fine;
 mod outsiders;
 mod ring;
@@ -21,13 +23,15 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use nix::errno::Errno;
 use rustc_hash::FxHashMap;
 
 pub use self::budget::LARGEST_STACK;
 pub use self::choice::{Chooser, Unusable, machine_allowed, own_tasks_allowed};
 pub use self::clock::perf_clock_now;
+use self::commands::Commands;
+pub use self::counting::{Counters, Opener};
 use self::outsiders::Outsiders;
 use self::rings::{Drained, Lane, Rings};
 use self::short_tasks::ShortTasks;
@@ -46,7 +50,6 @@ use super::syscalls::{Counter, Scope};
 use crate::machine;
 use crate::profile::{Count, Event, Rate};
 use crate::records::{self, Batch, Input, Record, Stamp};
-use crate::text::os_text;
 
 /// How often to look for blocked threads. A wait that is longer than this gets a stack.
 const WAIT_TICK: Duration = Duration::from_millis(1);
@@ -85,6 +88,7 @@ pub struct Perf {
     /// What happened before the first drain.
     backlog: Batch,
     trimmer: Trimmer,
+    commands: Commands,
     /// The losses that the rings have reported, by lane.
     reported_loss: [u64; 3],
     watcher: Option<Watcher>,
@@ -92,16 +96,6 @@ pub struct Perf {
     hotplug: Option<Hotplug>,
     outsiders: Option<Outsiders>,
     is_on: bool,
-}
-
-fn sampled_cpus(target: &Target, online: &[u32]) -> Result<Vec<u32>> {
-    let Target::Machine(Some(chosen)) = target else {
-        return Ok(online.to_vec());
-    };
-    if let Some(cpu) = chosen.iter().find(|cpu| !online.contains(cpu)) {
-        bail!("CPU {cpu} is not online\nhint: /sys/devices/system/cpu/online lists those that are");
-    }
-    Ok(chosen.clone())
 }
 
 fn refused(errno: Errno, target: &Target) -> anyhow::Error {
@@ -116,7 +110,7 @@ fn refused(errno: Errno, target: &Target) -> anyhow::Error {
 impl Perf {
     pub fn open(target: &Target, options: &Options) -> Result<(Self, Setup)> {
         let online = cpus::online()?;
-        let sampled = sampled_cpus(target, &online)?;
+        let sampled = cpus::of_target(target, &online)?;
         let scope = if target.follows_tasks() {
             Scope::Task(0)
         } else {
@@ -155,11 +149,13 @@ impl Perf {
             first_reporters: None,
             counted_twice: vec![0; setup.events.len()],
             short_tasks: ShortTasks::new(&setup.events, machine::monotonic_now())
-                .filter(|_| target.follows_tasks()),
+                .filter(|_| target.follows_tasks() && options.threads.is_empty())
+                .filter(|_| options.events.iter().all(|event| event.group.is_none())),
             fine: FxHashMap::default(),
             gap: Gap::None,
             backlog,
             trimmer: Trimmer::default(),
+            commands: Commands::default(),
             reported_loss: [0; 3],
             watcher,
             hotplug: (!has_chosen_cpus).then(|| Hotplug::new(online, !target.follows_tasks())),
@@ -168,11 +164,11 @@ impl Perf {
         };
         match target {
             Target::Launched(pid) => perf
-                .open_on(Scope::Task(*pid), Scope::Task(*pid))
+                .open_on(Scope::Task(*pid), Some(Scope::Task(*pid)))
                 .map_err(|errno| refused(errno, target))?,
-            Target::Processes(pids) => perf.attach(pids, &mut setup.notes)?,
+            Target::Processes(pids) => perf.attach(pids, options, &mut setup.notes)?,
             Target::Machine(_) => perf
-                .open_on(scope, scope)
+                .open_on(scope, Some(scope))
                 .map_err(|errno| refused(errno, target))?,
             Target::Cgroup(path) => perf.open_on_cgroup(path, target)?,
         }
@@ -183,33 +179,38 @@ impl Perf {
     }
 
     fn open_on_cgroup(&mut self, path: &Path, target: &Target) -> Result<()> {
-        let hint = "hint: name a folder of the cgroup2 mount, as in /sys/fs/cgroup/system.slice";
-        let folder = File::open(path)
-            .map_err(|error| anyhow!("can't open the cgroup {}: {error}\n{hint}", os_text(path)))?;
+        let folder = File::open(path).map_err(|error| refusal::of_cgroup(path, error))?;
         // A process can map its code before it joins the group, so every process is tracked.
-        self.open_on(Scope::Everyone, Scope::Cgroup(folder.as_raw_fd()))
+        self.open_on(Scope::Everyone, Some(Scope::Cgroup(folder.as_raw_fd())))
             .map_err(|errno| match errno {
                 Errno::EBADF | Errno::ENOENT | Errno::EINVAL => {
-                    anyhow!(
-                        "{} is not a cgroup that can be sampled\n{hint}",
-                        os_text(path)
-                    )
+                    refusal::of_cgroup(path, "it is not a cgroup that can be sampled")
                 }
                 other => refused(other, target),
             })
     }
 
-    fn open_on(&mut self, tracked: Scope, sampled: Scope) -> Result<(), Errno> {
+    /// Without a scope to sample, only mappings and tasks are followed.
+    fn open_on(&mut self, tracked: Scope, sampled: Option<Scope>) -> Result<(), Errno> {
+        // By group and CPU: its position in `open`.
+        let mut leaders = FxHashMap::<_, usize>::default();
         // The tracker comes last, so that a child whose fork it reports has inherited everything
         // else.
-        for (index, Template { prepared, lane, .. }) in self.templates.iter().enumerate().rev() {
-            let scope = if *lane == Lane::Tasks {
-                tracked
-            } else {
-                sampled
+        for index in (1..self.templates.len()).chain([0]) {
+            let Template {
+                prepared,
+                lane,
+                group,
+                ..
+            } = &self.templates[index];
+            let Some(scope) = (*lane == Lane::Tasks).then_some(tracked).or(sampled) else {
+                continue;
             };
             for &cpu in &prepared.cpus {
-                let counter = Counter::open(prepared.attributes, scope, cpu)?;
+                let leader =
+                    group.map(|group| *leaders.entry((group, cpu)).or_insert(self.open.len()));
+                let leader = leader.and_then(|at| Some(&self.open.get(at)?.counter));
+                let counter = Counter::open_in(leader, prepared.attributes, scope, Some(cpu))?;
                 self.rings.connect(&counter, *lane, cpu)?;
                 self.ids.insert(counter.id()?, index);
                 if *lane == Lane::Tasks && prepared.attributes.enable_on_exec() == 0 {
@@ -268,6 +269,7 @@ impl Perf {
                     first_reporters.retain(|&(tid, ..), _| tid != reporter);
                 }
             }
+            self.commands.follow(&input, &mut accept);
             if let Some(short_tasks) = &mut self.short_tasks
                 && !short_tasks.keeps(&mut input, is_fine)
             {
@@ -319,7 +321,8 @@ impl Perf {
             None => accept(input),
         };
         self.backlog.drain(&mut pass);
-        self.read_rings(horizon, pass);
+        self.read_rings(horizon, &mut pass);
+        self.commands.end_round(horizon, &mut pass);
         watcher
             .iter_mut()
             .for_each(|watcher| watcher.end_round(&mut accept));
@@ -349,6 +352,8 @@ impl Source for Perf {
             .open
             .iter()
             .filter(|open| self.templates[open.template].lane != Lane::Tasks)
+            // A group starts when its leader does, which was opened first.
+            .rev()
         {
             // This only fails for an event whose CPU has gone.
             let _ = open.counter.set_enabled(enabled);

@@ -18,6 +18,7 @@ pub struct Template {
     pub prepared: Prepared,
     pub lane: Lane,
     pub layout: Layout,
+    pub group: Option<usize>,
 }
 
 /// `events` are the sampled ones. Of the default, all but the first are companions.
@@ -70,6 +71,7 @@ pub fn list(
             cpus: online.to_vec(),
         },
         lane,
+        group: None,
     };
     let mut templates = vec![everywhere(abilities.tracker(), Lane::Tasks)];
     for (
@@ -78,6 +80,7 @@ pub fn list(
             event,
             parts,
             is_companion,
+            group,
         },
     ) in chosen.into_iter().enumerate()
     {
@@ -92,6 +95,7 @@ pub fn list(
                 prepared,
                 lane: Lane::Samples,
                 layout,
+                group,
             });
         }
     }
@@ -102,9 +106,10 @@ pub fn list(
     );
     let is_launched = matches!(target, Target::Launched(_));
     for Template { prepared, lane, .. } in &mut templates {
+        let is_inherited = options.threads.is_empty() || *lane == Lane::Tasks;
         prepared
             .attributes
-            .set_inherit(target.follows_tasks().into());
+            .set_inherit((target.follows_tasks() && is_inherited).into());
         prepared.attributes.set_enable_on_exec(
             (is_launched && (options.from_exec || *lane == Lane::Tasks)).into(),
         );

@@ -38,7 +38,7 @@ impl Trimmer {
     }
 }
 
-fn stack_pointer(sample: &Sample<'_>) -> Option<u64> {
+pub fn stack_pointer(sample: &Sample<'_>) -> Option<u64> {
     let bit = (0..64).find(|&bit| Arch::HOST.register_from_perf(bit) == Some(Arch::HOST.sp()))?;
     sample
         .registers

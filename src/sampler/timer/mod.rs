@@ -134,11 +134,13 @@ fn choose_events(options: &Options, notes: &mut Vec<String>) -> (Vec<Event>, u64
         Rate::Measured => u64::MAX,
     };
     if period(rate) < period(Rate::Hertz(HIGHEST_HERTZ)) {
+        notes.extend((rate != Options::HIGHEST_RATE).then(|| {
+            format!(
+                "sampling at {} Hz, the most that the timer engine does",
+                show_count(HIGHEST_HERTZ)
+            )
+        }));
         rate = Rate::Hertz(HIGHEST_HERTZ);
-        notes.push(format!(
-            "sampling at {} Hz, the most that the timer engine does",
-            show_count(HIGHEST_HERTZ)
-        ));
     }
     let event = |name: &str| Event {
         name: name.to_owned(),
@@ -214,11 +216,9 @@ impl Timer {
             .extend(options.wall.then(Event::waits).into_iter().flatten());
 
         let is_whole_run = matches!(target, Target::Launched(_)) && options.from_exec;
-        let shared = Arc::new(Shared::new(Targets::new(
-            discovery,
-            options.wall,
-            is_whole_run,
-        ))?);
+        let mut targets = Targets::new(discovery, options.wall, is_whole_run);
+        targets.chosen.clone_from(&options.threads);
+        let shared = Arc::new(Shared::new(targets)?);
         let (theirs, stacks) = (shared.clone(), options.stacks);
         let tracing = std::thread::Builder::new()
             .name("timer".into())

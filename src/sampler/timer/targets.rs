@@ -11,6 +11,7 @@ use super::task::{Activity, Program, State, TaskFiles, Usage};
 use super::timeline::{Observation, Timeline};
 use crate::machine;
 use crate::records::{Input, Record, Stamp};
+use crate::sampler::command_line::{self, Schedule};
 use crate::sampler::proc::{self, SystemCall};
 use crate::sampler::{blocked, markers};
 use crate::text::Text;
@@ -49,6 +50,7 @@ pub struct Process {
     threads: FxHashSet<i32>,
     /// The time of the record of its fork or its latest exec.
     announced: u64,
+    command: Schedule,
 }
 
 /// What a look at a thread found.
@@ -69,6 +71,8 @@ pub struct Targets {
     pub cpu_time: u64,
     pub is_on: bool,
     pub is_wall: bool,
+    /// If there are any, no other thread is followed.
+    pub chosen: Vec<i32>,
     /// Whether the first tasks to be found have only run while sampling was on.
     is_whole_run: bool,
     has_ended_while_on: bool,
@@ -94,6 +98,7 @@ impl Targets {
             cpu_time: 0,
             is_on: false,
             is_wall,
+            chosen: Vec::new(),
             is_whole_run,
             has_ended_while_on: false,
             ticks: 0,
@@ -210,6 +215,7 @@ impl Targets {
             && parentage.pid as u32 != std::process::id();
         let is_new_process = !self.processes.contains_key(&parentage.pid);
         if self.threads.contains_key(&tid)
+            || !(self.chosen.is_empty() || self.chosen.contains(&tid))
             || (is_new_process && !is_descendant && !self.discovery.is_root_or_orphan(parentage))
         {
             return false;
@@ -319,8 +325,46 @@ impl Targets {
                 mappings,
                 threads: FxHashSet::default(),
                 announced: stamp.time,
+                command: Schedule::default(),
             },
         );
+        let (arguments, parent) = (
+            Text::default(),
+            Some(parentage.parent).filter(|&pid| pid > 0),
+        );
+        self.queue
+            .push(leader, Record::Command { arguments, parent });
+        self.read_command(stamp.tid, parentage.pid);
+    }
+
+    /// If that is due, and the process still runs the program that we know of.
+    fn read_command(&mut self, tid: i32, pid: i32) {
+        let time = machine::monotonic_now();
+        let Some(process) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|it| it.command.is_due(time))
+        else {
+            return;
+        };
+        process.command.note_reading(time);
+        let arguments = command_line::arguments_of(tid);
+        let program = || TaskFiles::open(pid, tid).ok()?.state()?.program;
+        if let Some(arguments) = arguments.filter(|_| program() == process.program) {
+            let stamp = Stamp {
+                time,
+                pid,
+                tid: pid,
+                cpu: 0,
+            };
+            self.queue.push(
+                stamp,
+                Record::Command {
+                    arguments,
+                    parent: None,
+                },
+            );
+        }
     }
 
     fn remove(&mut self, tid: i32, now: u64) {
@@ -402,6 +446,7 @@ impl Targets {
             return Look::Skipped;
         };
         thread.quiet = u32::from(activity == Activity::Blocked);
+        self.read_command(tid, pid);
         match activity {
             Activity::Runnable => return Look::Runnable,
             Activity::Blocked => self.found_blocked(tid, pid),
@@ -462,7 +507,7 @@ impl Targets {
             },
         );
         (process.mappings, process.announced) = (Mappings::default(), stamp.time);
-        process.mappings.is_stale = true;
+        (process.mappings.is_stale, process.command) = (true, Schedule::default());
         // The exec has ended the old program's other threads, and the new one may have some
         // already.
         for other in process.threads.extract_if(|&tid| tid != pid) {

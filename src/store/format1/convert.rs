@@ -82,7 +82,6 @@ pub fn progress(progress: disk::Progress) -> Progress {
     let imported =
         imported.map(|disk::Imported { is_whole, skipped }| Imported { is_whole, skipped });
     Progress {
-        start: 0,
         elapsed,
         lost,
         lost_task_records,
@@ -91,6 +90,7 @@ pub fn progress(progress: disk::Progress) -> Progress {
         later_runs,
         counts,
         imported,
+        ..Progress::default()
     }
 }
 

@@ -8,14 +8,15 @@ mod switches;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 
 pub use self::blocks::{Block, disassemble};
 pub use self::print::{write_json, write_text};
 use self::source::Line;
 pub use self::source::{SourceMap, Sources};
 use super::advice::Advice;
-use super::hotspot::short_place;
+use super::hotspot::hottest;
+use super::table::short_place;
 use crate::address::LinkAddress;
 use crate::pattern::Pattern;
 use crate::profile::{FileId, FrameId, FunctionId};
@@ -48,7 +49,8 @@ pub struct Usage {
 }
 
 pub struct Request<'a> {
-    pub function: &'a Pattern,
+    /// `None` is the top hotspot.
+    pub function: Option<&'a Pattern>,
     /// Which of several candidates, from 1.
     pub nth: Option<usize>,
     pub sources: &'a [SourceMap],
@@ -91,8 +93,16 @@ pub fn annotate(
 }
 
 fn choose(selection: &Selection<'_>, request: &Request<'_>) -> Result<(FunctionId, Usage)> {
-    let (profile, pattern) = (selection.profile, request.function);
-    let mut candidates: Vec<_> = usages(selection, pattern).into_iter().collect();
+    let profile = selection.profile;
+    let Some(pattern) = request.function else {
+        let top = hottest(selection);
+        let is_top = (0..profile.functions.len()).map(|index| top == Some(FunctionId::new(index)));
+        return usages(selection, &Vec::from_iter(is_top))
+            .pop_first()
+            .context("no function has samples\nhint: `sampler report` says what was recorded");
+    };
+    let matches = matching(profile, std::slice::from_ref(pattern));
+    let mut candidates: Vec<_> = usages(selection, &matches).into_iter().collect();
     let is_exact = |id| {
         [selection.name(id), selection.bare_name(id)]
             .iter()
@@ -173,12 +183,16 @@ pub fn usages_in_any_event(
 }
 
 /// Whatever `--inline` says, a function is found wherever it was inlined.
-fn usages(selection: &Selection<'_>, pattern: &Pattern) -> BTreeMap<FunctionId, Usage> {
+fn usages(selection: &Selection<'_>, matches: &[bool]) -> BTreeMap<FunctionId, Usage> {
     let profile = selection.profile;
-    let matches = matching(profile, std::slice::from_ref(pattern));
     let (mut usages, mut seen) = (BTreeMap::<_, Usage>::new(), Vec::new());
     selection.stacks.for_each(|stack| {
         seen.clear();
+        let charged = if selection.filters.mine {
+            selection.stacks.charged(stack.frames)
+        } else {
+            0
+        };
         for (depth, &frame) in stack.frames.iter().enumerate() {
             // A function inlined into itself is charged to its outermost line, like any other
             // inlined code.
@@ -194,7 +208,7 @@ fn usages(selection: &Selection<'_>, pattern: &Pattern) -> BTreeMap<FunctionId, 
                 }
                 in_frame.push(location.function);
                 let usage = usages.entry(location.function).or_default();
-                let own = if depth == 0 {
+                let own = if depth == charged {
                     stack.cost
                 } else {
                     Cost::default()

@@ -6,11 +6,12 @@ use serde_json::{Value, json};
 
 use super::Annotation;
 use crate::query::{Cost, Selection};
+use crate::shorten::wrap;
 use crate::text::printable;
 use crate::units::{counted, percent};
-use crate::views::hotspot::short_place;
 use crate::views::render::{self, Screen, bar};
 use crate::views::report::Report;
+use crate::views::table::short_place;
 use crate::views::table::{Table, show_weight};
 
 /// Percentages are of the function's own cost, except that those which include callees are of its
@@ -131,10 +132,15 @@ pub fn write_text(
     );
     let (own_share, total_share) = (percent(own.weight, whole), percent(total.weight, whole));
     let costs = format!(
-        "{samples} of {}, {weight}: {own_share:.1}% of the profile, {total_share:.1}% with callees",
-        printable(&event.name)
+        "{samples} of {}, {weight}: {own_share:.1}% of {}, {total_share:.1}% with callees",
+        printable(&event.name),
+        selection
+            .describe_part()
+            .unwrap_or_else(|| "the profile".to_owned())
     );
-    writeln!(output, "{}", screen.fit(&costs))?;
+    for line in wrap(&costs, screen.width.unwrap_or(usize::MAX)) {
+        writeln!(output, "{line}")?;
+    }
     let mut row = |heat: Option<Cost>, text: String| {
         let gauge = heat.map_or(String::new(), |cost| {
             format!(

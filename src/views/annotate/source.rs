@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::LineCosts;
-use crate::profile::{FileId, Fingerprint, Function, Profile, SourceFile};
+use crate::profile::{FileId, Fingerprint, Function, ModuleKind, Profile, SourceFile};
 use crate::query::Cost;
 use crate::text::{Text, os_text};
 use crate::views::advice::Advice;
@@ -96,10 +96,7 @@ impl<'a> Sources<'a> {
         let mut lines = Vec::new();
         for file in files {
             let (texts, doubts) = self.files.entry(file).or_insert_with(|| {
-                let (built, mut doubts) = (
-                    profile.modules[function.module.index()].modified,
-                    Vec::new(),
-                );
+                let (built, mut doubts) = (Built::of(profile, function), Vec::new());
                 let content = read(&profile.files[file.index()], built, self.maps, &mut doubts)
                     .unwrap_or_default();
                 let lines = content
@@ -190,10 +187,41 @@ fn with_context(sampled: &[u32], start: Option<u32>, texts: &[Text]) -> Vec<u32>
     numbers
 }
 
-/// `built` is when the binary was last modified.
+/// When a function's source was compiled, in nanoseconds since 1970.
+#[derive(Clone, Copy)]
+struct Built {
+    time: i64,
+    /// What happened then, and what to do if the source has changed since.
+    event: &'static str,
+    remedy: &'static str,
+}
+
+impl Built {
+    /// A runtime compiles what it runs as it goes.
+    fn of(profile: &Profile, function: &Function) -> Self {
+        let module = &profile.modules[function.module.index()];
+        match module.kind {
+            ModuleKind::Jit => Self {
+                time: profile.started() as i64,
+                event: "it was recorded",
+                remedy: "record again",
+            },
+            _ => Self {
+                time: module.modified,
+                event: "the binary was built",
+                remedy: "rebuild and record again",
+            },
+        }
+    }
+}
+
 fn read(
     source: &SourceFile,
-    built: i64,
+    Built {
+        time: built,
+        event,
+        remedy,
+    }: Built,
     maps: &[SourceMap],
     advice: &mut Vec<Advice>,
 ) -> Option<Vec<u8>> {
@@ -224,14 +252,13 @@ fn read(
             // A copy is always newer, and the user has vouched for this one.
             None if candidate != path => {
                 advice.push(Advice::Warning(format!(
-                    "{name} may have changed: it is newer than the binary, and the recording has \
+                    "{name} may have changed: it was written after {event}, and the recording has \
                      no checksum of it"
                 )));
                 return Some(content);
             }
             None => doubt.get_or_insert(format!(
-                "{name} has changed since the binary was built, so its text isn't shown; rebuild \
-                 and record again"
+                "{name} has changed since {event}, so its text isn't shown; {remedy}"
             )),
         };
     }

@@ -15,7 +15,7 @@ use anyhow::Result;
 use base64::Engine;
 
 pub use self::code::Wanted;
-use super::advice::Advice;
+pub use self::tables::Remarks;
 use crate::query::Selection;
 use crate::symbolize::Search;
 
@@ -66,7 +66,7 @@ pub struct Page {
 impl Page {
     pub fn new(
         selection: &Selection<'_>,
-        advice: &[Advice],
+        remarks: &Remarks<'_>,
         wanted: &Wanted<'_>,
         search: &Search,
     ) -> Result<Self> {
@@ -80,7 +80,7 @@ impl Page {
         );
         let tables = serde_json::to_vec(&tables::describe(
             selection,
-            advice,
+            remarks,
             wanted,
             &packed,
             &code,

@@ -7,23 +7,31 @@ use serde_json::{Value, json};
 use super::Wanted;
 use super::code::Code;
 use super::samples::Packed;
-use crate::profile::{Event, Function, FunctionId, ModuleId, Thread};
-use crate::query::{Item, Selection};
+use crate::profile::{Event, Function, FunctionId, Life, ModuleId, ProcessId, Thread};
+use crate::query::{Item, Selection, is_runtime};
 use crate::shorten::shorten;
 use crate::views::advice::Advice;
+use crate::views::commands::Commands;
 use crate::views::costs::{ENOUGH_FOR_A_RATIO, Ratio, ratios};
+use crate::views::findings::Findings;
 use crate::views::origin::Origin;
 use crate::views::table::{Style, unit_name};
-use crate::views::{call_graph, quality, summary, waits};
+use crate::views::{activity, call_graph, quality, summary};
 
 /// A longer name is also given in a form without its generic arguments, for tables and the flame
 /// graph.
 const LONGEST_NAME: usize = 72;
 
+/// What is said of the profile as a whole.
+pub struct Remarks<'a> {
+    pub findings: Findings,
+    pub advice: &'a [Advice],
+}
+
 /// `web/profile.js` has the type of each part.
 pub fn describe(
     selection: &Selection<'_>,
-    advice: &[Advice],
+    Remarks { findings, advice }: &Remarks<'_>,
     wanted: &Wanted<'_>,
     packed: &Packed,
     code: &Code,
@@ -99,7 +107,7 @@ pub fn describe(
             "file": function.and_then(|it| it.file),
             "line": function.map_or(0, |it| it.line),
             "origin": Origin::of(selection, id).name(),
-            "isRuntime": waits::is_runtime(selection, id),
+            "isRuntime": is_runtime(profile, id),
             "wait": cause.map(|it| json!({
                 "kind": it.kind.name(),
                 "object": it.object.as_ref().map(ToString::to_string),
@@ -126,6 +134,29 @@ pub fn describe(
             "isIdle": is_idle,
         })
     };
+    let commands = Commands::of(profile);
+    let process = |index| {
+        let (id, process) = (ProcessId::new(index), &profile.processes[index]);
+        let life = profile
+            .life_of(id)
+            .filter(|_| selection.filters.keeps_process(process));
+        let span = life.map(|life| profile.span_of(life));
+        json!({
+            "pid": process.pid,
+            "name": process.name.to_string(),
+            "label": life.map_or_else(|| process.name.clone(), |life| commands.brief(life)).to_string(),
+            "command": life.and_then(Life::command_line).map(|line| line.to_string()),
+            "ppid": life.map(|life| life.ppid).filter(|&pid| pid > 0),
+            "start": span.as_ref().map(|span| span.start),
+            "elapsed": span.map(|span| span.end - span.start),
+        })
+    };
+    let mut facts = summary::facts(selection);
+    facts.extend(
+        selection
+            .describe_part()
+            .map(|part| ("Filtered", format!("this page has {part}"))),
+    );
     let ratio = |ratio: Ratio| {
         let is_percent = ratio.style == Style::Percent;
         json!({
@@ -139,8 +170,10 @@ pub fn describe(
     Ok(json!({
         "target": profile.recordings[0].run.target.to_string(),
         "elapsed": profile.elapsed(),
-        "busyCpus": summary::cpu_time(profile).map(|(_, cpus)| cpus),
-        "facts": summary::facts(selection),
+        "busyCpus": activity::cpu_time(profile).map(|(_, cpus)| cpus),
+        "facts": facts,
+        "findings": findings.list.iter().map(|it| json!({ "text": it.text, "next": it.next })).collect::<Value>(),
+        "leadsWithWaits": findings.leads_with_waits,
         "quality": quality::to_json(selection),
         "advice": advice.iter().map(|it| json!({
             "text": it.text(),
@@ -155,10 +188,7 @@ pub fn describe(
         "waitEvent": selection.wait_event(),
         "wallEvent": Event::find_measured(&profile.events, Event::WALL),
         "ratios": ratios(&profile.events).into_iter().map(ratio).collect::<Value>(),
-        "processes": profile.processes.iter().map(|it| json!({
-            "pid": it.pid,
-            "name": it.name.to_string(),
-        })).collect::<Value>(),
+        "processes": (0..profile.processes.len()).map(process).collect::<Value>(),
         "threads": profile.threads.iter().zip(idle).map(thread).collect::<Value>(),
         "modules": (0..profile.modules.len()).map(module).collect::<Value>(),
         "files": profile.files.iter().map(|file| file.path.to_string()).collect::<Value>(),

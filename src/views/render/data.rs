@@ -52,7 +52,9 @@ impl Serialize for Cell {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         match self {
             Self::Null => serializer.serialize_none(),
-            Self::Text(text) | Self::Indented(_, text) => serializer.serialize_str(&text.decoded()),
+            Self::Text(text) | Self::Indented(_, text) | Self::Abridged { whole: text, .. } => {
+                serializer.serialize_str(&text.decoded())
+            }
             Self::Integer(number) => serializer.serialize_i128(*number),
             Self::Real(number) => serializer.serialize_f64(rounded(*number)),
             Self::Pairs(pairs) => serializer.collect_map(
@@ -94,6 +96,14 @@ pub fn json(report: &Report, output: &mut dyn Write) -> io::Result<()> {
     writeln!(output, "\n  ]\n}}")
 }
 
+pub fn json_line(report: &Report, output: &mut dyn Write) -> io::Result<()> {
+    let (mut document, table) = (report.header.clone(), &report.tables[0]);
+    let rows = Vec::from_iter((0..table.height()).map(|index| Row(table, index)));
+    document.insert("rows".to_owned(), serde_json::to_value(rows)?);
+    write_json(&document, output)?;
+    writeln!(output)
+}
+
 /// A spreadsheet runs text that starts like a formula, unless a quote comes first.
 fn inert(text: &str) -> String {
     let quote = if text.starts_with(['=', '+', '-', '@', '\t', '\r']) {
@@ -104,22 +114,26 @@ fn inert(text: &str) -> String {
     format!("{quote}{}", printable_except(text, &['\t']))
 }
 
-pub fn csv(table: &Table, output: &mut dyn Write) -> io::Result<()> {
+pub fn csv(table: &Table, with_header: bool, output: &mut dyn Write) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(output);
     let plain_error = |error: csv::Error| match error.into_kind() {
         csv::ErrorKind::Io(error) => error,
         other => io::Error::other(format!("{other:?}")),
     };
-    writer
-        .write_record(table.columns.iter().map(|column| inert(&column.name)))
-        .map_err(plain_error)?;
+    if with_header {
+        writer
+            .write_record(table.columns.iter().map(|column| inert(&column.name)))
+            .map_err(plain_error)?;
+    }
     for index in 0..table.height() {
         let fields = table
             .columns
             .iter()
             .map(|column| match &column.cells[index] {
                 Cell::Null => String::new(),
-                Cell::Text(text) | Cell::Indented(_, text) => inert(&text.decoded()),
+                Cell::Text(text) | Cell::Indented(_, text) | Cell::Abridged { whole: text, .. } => {
+                    inert(&text.decoded())
+                }
                 Cell::Integer(number) => number.to_string(),
                 Cell::Real(number) => rounded(*number).to_string(),
                 Cell::Pairs(pairs) => inert(&crate::views::table::join_pairs(pairs)),

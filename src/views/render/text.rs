@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use anstyle::AnsiColor;
 use unicode_width::UnicodeWidthStr;
 
-use crate::shorten::{cut, shorten};
-use crate::views::report::Report;
+use crate::shorten::{cut, shorten, wrap};
+use crate::views::report::{Finding, Report};
 use crate::views::table::{Cell, Column, Style, Table, show_weight};
 
 const BAR_WIDTH: usize = 10;
@@ -14,6 +14,12 @@ const BAR_WIDTH: usize = 10;
 /// Without a terminal nothing is shortened, but one long name shouldn't push every other row's end
 /// away.
 const WIDEST_PADDING: usize = 60;
+
+/// About what the other columns of a table of processes take.
+const BESIDE_A_COMMAND: usize = 60;
+
+/// Figures are dropped before the names of a table get less than this together.
+const ROOM_FOR_NAMES: usize = 36;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Screen {
@@ -52,16 +58,38 @@ struct ColumnText<'a> {
     heading: &'a str,
     style: Style,
     cells: Vec<(&'a str, String)>,
+    /// Whether the end of a text says least, as in a command line.
+    is_prose: bool,
     width: usize,
 }
 
 impl<'a> ColumnText<'a> {
-    fn new(column: &'a Column) -> Self {
+    fn new(column: &'a Column, screen: Screen) -> Self {
         let text = |cell: &'a Cell| match (cell, column.style) {
             // Rows that stand for no task have a pid below 0.
             (Cell::Null, _) | (Cell::Integer(..0), Style::Id) => ("", String::new()),
             (Cell::Text(text), _) => ("", text.to_string()),
             (Cell::Indented(guide, text), _) => (guide.as_str(), text.to_string()),
+            (
+                Cell::Abridged {
+                    prefix,
+                    whole,
+                    brief,
+                },
+                _,
+            ) => {
+                let whole = whole.to_string();
+                let is_long =
+                    |width: usize| prefix.width() + whole.width() + BESIDE_A_COMMAND > width;
+                (
+                    prefix.as_str(),
+                    if screen.width.is_some_and(is_long) {
+                        brief.to_string()
+                    } else {
+                        whole
+                    },
+                )
+            }
             (&Cell::Integer(number), Style::Weight(unit)) => ("", show_weight(number as u64, unit)),
             (&Cell::Integer(number), Style::Exact) => ("", crate::units::show_count(number as u64)),
             (Cell::Integer(number), _) => ("", number.to_string()),
@@ -81,6 +109,10 @@ impl<'a> ColumnText<'a> {
         Self {
             heading: &column.name,
             style: column.style,
+            is_prose: column
+                .cells
+                .iter()
+                .any(|cell| matches!(cell, Cell::Abridged { .. })),
             width: if width == 0 {
                 0
             } else {
@@ -100,7 +132,7 @@ impl<'a> ColumnText<'a> {
                     .collect();
             }
             let room = self.width.saturating_sub(prefix.width());
-            text = if text.contains(", ") && self.style == Style::Aside {
+            text = if self.is_prose || (text.contains(", ") && self.style == Style::Aside) {
                 cut(&text, room)
             } else {
                 shorten(&text, room)
@@ -110,7 +142,7 @@ impl<'a> ColumnText<'a> {
         let painted = screen.paint(Screen::DIM, &prefix) + &screen.paint(color, &text);
         if matches!(
             self.style,
-            Style::Name | Style::Aside | Style::Plain | Style::Bar
+            Style::Name | Style::Aside | Style::Plain | Style::Bar | Style::Chart
         ) {
             painted + &padding
         } else {
@@ -151,6 +183,7 @@ fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> 
         let last = |style| columns.iter().rposition(|column| column.style == style);
         let Some(dropped) = last(Style::Aside)
             .or(last(Style::Bar))
+            .or(last(Style::Chart))
             .filter(|_| excess(columns) > 0)
         else {
             break;
@@ -163,12 +196,12 @@ fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> 
                 .map_or(column.width, |(_, width)| *width);
         }
     }
-    let spare = |column: &ColumnText<'_>| {
-        if column.style == Style::Name {
-            column.width.saturating_sub(16)
-        } else {
-            0
-        }
+    let spare = |columns: &[ColumnText<'_>]| {
+        let names = columns.iter().filter(|column| column.style == Style::Name);
+        names
+            .map(|column| column.width)
+            .sum::<usize>()
+            .saturating_sub(ROOM_FOR_NAMES)
     };
     let is_figure = |column: &ColumnText<'_>| {
         matches!(
@@ -177,7 +210,7 @@ fn fit<'a>(columns: &mut Vec<ColumnText<'a>>, available: usize) -> Vec<&'a str> 
         )
     };
     let mut hidden = Vec::new();
-    while excess(columns) > columns.iter().map(spare).sum()
+    while excess(columns) > spare(columns)
         && let Some(last @ 2..) = columns.iter().rposition(is_figure)
     {
         hidden.insert(0, columns.remove(last).heading);
@@ -191,7 +224,7 @@ pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io:
     let mut columns: Vec<_> = table
         .columns
         .iter()
-        .map(ColumnText::new)
+        .map(|column| ColumnText::new(column, screen))
         .filter(|column| column.width > 0)
         .collect();
     if screen.width.is_none() {
@@ -214,7 +247,7 @@ pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io:
     (0..table.height()).try_for_each(|row| {
         let cell = |column: &ColumnText<'_>| {
             let color = match column.style {
-                Style::Bar => Screen::HEAT,
+                Style::Bar | Style::Chart => Screen::HEAT,
                 Style::Aside => Screen::DIM,
                 _ => anstyle::Style::new(),
             };
@@ -234,30 +267,66 @@ pub fn write_table(table: &Table, screen: Screen, output: &mut dyn Write) -> io:
     }
 }
 
-pub fn write(report: &Report, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
-    for (label, value) in &report.facts {
-        let rest = Screen {
-            width: screen.width.map(|width| width.saturating_sub(10)),
-            ..screen
-        };
-        writeln!(
-            output,
-            "{} {}",
-            screen.paint(Screen::BOLD, &format!("{label:9}")),
-            rest.fit(value)
-        )?;
+/// The command that digs deeper has a line of its own, and is never cut.
+pub fn write_findings(
+    findings: &[Finding],
+    screen: Screen,
+    output: &mut dyn Write,
+) -> io::Result<()> {
+    for Finding { text, next } in findings {
+        for line in wrap(text, screen.width.unwrap_or(usize::MAX)) {
+            writeln!(output, "{}", screen.paint(Screen::BOLD, &line))?;
+        }
+        writeln!(output, "  {} {next}", screen.paint(Screen::DIM, "see:"))?;
     }
-    for table in report
+    Ok(())
+}
+
+fn write_facts(facts: &[(&str, String)], screen: Screen, output: &mut dyn Write) -> io::Result<()> {
+    for &(label, ref value) in facts {
+        let room = screen
+            .width
+            .map_or(usize::MAX, |width| width.saturating_sub(10));
+        // A command line can fill a screen.
+        let lines = if label == "Target" {
+            vec![cut(value, room)]
+        } else {
+            wrap(value, room)
+        };
+        for (index, line) in lines.iter().enumerate() {
+            let label = if index == 0 { label } else { "" };
+            writeln!(
+                output,
+                "{} {line}",
+                screen.paint(Screen::BOLD, &format!("{label:9}"))
+            )?;
+        }
+    }
+    Ok(())
+}
+
+pub fn write(report: &Report, screen: Screen, output: &mut dyn Write) -> io::Result<()> {
+    write_facts(&report.facts, screen, output)?;
+    if !report.findings.is_empty() {
+        writeln!(output)?;
+        write_findings(&report.findings, screen, output)?;
+    }
+    let is_alone = report.facts.is_empty() && report.tables.len() == 1;
+    let tables = report
         .tables
         .iter()
-        .filter(|table| table.height() > 0 || report.facts.is_empty())
-    {
-        let gap = if report.facts.is_empty() { "" } else { "\n" };
-        writeln!(
-            output,
-            "{gap}{}",
-            screen.paint(Screen::BOLD, &screen.fit(&table.title))
-        )?;
+        .filter(|table| table.height() > 0 || is_alone);
+    for (index, table) in tables.enumerate() {
+        if index > 0 || !report.facts.is_empty() {
+            writeln!(output)?;
+        }
+        if !table.title.is_empty() {
+            writeln!(
+                output,
+                "{}",
+                screen.paint(Screen::BOLD, &screen.fit(&table.title))
+            )?;
+        }
         write_table(table, screen, output)?;
         if let Some(footer) = &table.footer {
             writeln!(
@@ -267,5 +336,8 @@ pub fn write(report: &Report, screen: Screen, output: &mut dyn Write) -> io::Res
             )?;
         }
     }
-    Ok(())
+    if !report.last_facts.is_empty() {
+        writeln!(output)?;
+    }
+    write_facts(&report.last_facts, screen, output)
 }

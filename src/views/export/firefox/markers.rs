@@ -1,29 +1,32 @@
-//! Spans and points, as the profiler's markers.
+//! Spans, points and the lives of processes, as the profiler's markers.
 
 use std::collections::BTreeMap;
 use std::io;
 
+use rustc_hash::FxHashSet;
 use serde_json::{Value, json};
 
 use super::tables::milliseconds;
 use crate::analyses::marks::Trace;
-use crate::profile::ThreadId;
+use crate::profile::{Life, Profile, ThreadId};
 use crate::query::Selection;
 use crate::records::MarkKind;
 use crate::text::Text;
 use crate::views::export::json::Object;
 use crate::views::table::join_pairs;
 
-/// A position in the trace.
 #[derive(Clone, Copy)]
-pub enum Marker {
+pub enum Marker<'a> {
+    /// These two are positions in the trace.
     Span(usize),
     Point(usize),
+    Process(&'a Life),
 }
 
 pub struct Markers<'a> {
+    profile: &'a Profile,
     trace: &'a Trace,
-    pub by_thread: BTreeMap<ThreadId, Vec<Marker>>,
+    pub by_thread: BTreeMap<ThreadId, Vec<Marker<'a>>>,
 }
 
 impl<'a> Markers<'a> {
@@ -51,9 +54,29 @@ impl<'a> Markers<'a> {
             }
         }
         Ok(Self {
+            profile: selection.profile,
             trace: &marked.trace,
             by_thread,
         })
+    }
+
+    /// The profiler has no field for a command line, so the first of each process's `threads` gets
+    /// a marker with it.
+    pub fn add_processes(&mut self, threads: impl Iterator<Item = ThreadId>) {
+        let mut seen = FxHashSet::default();
+        for thread in threads {
+            let process = self.profile.threads[thread.index()].process;
+            if let Some(life) = self
+                .profile
+                .life_of(process)
+                .filter(|_| seen.insert(process))
+            {
+                self.by_thread
+                    .entry(thread)
+                    .or_default()
+                    .push(Marker::Process(life));
+            }
+        }
     }
 
     /// `string` gives a text's position among the thread's strings.
@@ -67,36 +90,38 @@ impl<'a> Markers<'a> {
             self.trace,
             self.by_thread.get(&thread).map_or(&[][..], Vec::as_slice),
         );
-        let name = |marker: &Marker| match *marker {
+        let name = |marker: &Marker<'a>| match *marker {
             Marker::Span(index) => trace.label(&trace.spans[index]),
             Marker::Point(index) => trace.text(trace.points[index].name),
+            Marker::Process(life) => &life.name,
         };
-        let start = |marker: &Marker| match *marker {
-            Marker::Span(index) => trace.spans[index].start,
-            Marker::Point(index) => trace.points[index].time,
-        };
-        let spans = || {
-            markers.iter().map(|marker| {
-                if let &Marker::Span(index) = marker {
-                    Some(index)
-                } else {
-                    None
+        // When each starts, and unless it is a point when it ends.
+        let times = || {
+            markers.iter().map(|marker| match *marker {
+                Marker::Span(index) => (trace.spans[index].start, Some(trace.spans[index].end)),
+                Marker::Point(index) => (trace.points[index].time, None),
+                Marker::Process(life) => {
+                    let span = self.profile.span_of(life);
+                    (span.start, Some(span.end))
                 }
             })
+        };
+        let data = |marker: &Marker<'_>| match *marker {
+            Marker::Span(index) => self.data(index),
+            Marker::Point(_) => Value::Null,
+            Marker::Process(life) => json!({
+                "type": "Process",
+                "command": life.command_line().as_ref().unwrap_or(&life.name).to_string(),
+                "parent": if life.ppid > 0 { life.ppid.to_string() } else { "unknown".to_owned() },
+            }),
         };
         table.field("length", markers.len())?;
         table.list("category", markers.iter().map(|_| 0))?;
         table.list("name", markers.iter().map(name).map(string))?;
-        table.list("phase", spans().map(|span| u8::from(span.is_some())))?;
-        table.list("startTime", markers.iter().map(start).map(milliseconds))?;
-        table.list(
-            "endTime",
-            spans().map(|span| span.map(|index| milliseconds(trace.spans[index].end))),
-        )?;
-        table.list(
-            "data",
-            spans().map(|span| span.map(|index| self.data(index))),
-        )
+        table.list("phase", times().map(|(_, end)| u8::from(end.is_some())))?;
+        table.list("startTime", times().map(|(start, _)| milliseconds(start)))?;
+        table.list("endTime", times().map(|(_, end)| end.map(milliseconds)))?;
+        table.list("data", markers.iter().map(data))
     }
 
     fn data(&self, index: usize) -> Value {

@@ -20,6 +20,7 @@ use super::timeline::{Moment, Timeline, by_thread};
 use crate::profile::{Module, Rate, ThreadId, Unit};
 use crate::query::Selection;
 use crate::text::{Text, hex};
+use crate::views::commands::Commands;
 
 const VERSION: u32 = 54;
 /// A wait as long as the run becomes about this many samples.
@@ -69,10 +70,19 @@ pub fn firefox(
                 "format": "string",
                 "searchable": true,
             }))),
+        }, {
+            "name": "Process", "display": ["marker-chart", "marker-table"],
+            "tableLabel": "{marker.data.command}", "chartLabel": "{marker.data.command}",
+            "data": (["command", "parent"].map(|key| json!({
+                "key": key,
+                "label": key,
+                "format": "string",
+                "searchable": true,
+            }))),
         }],
     });
     let mut threads = by_thread(selection)?;
-    let markers = Markers::of(selection).map_err(io::Error::other)?;
+    let mut markers = Markers::of(selection).map_err(io::Error::other)?;
     let sampled: FxHashSet<_> = threads.iter().map(|&(thread, _)| thread).collect();
     let only_marked = markers
         .by_thread
@@ -81,6 +91,7 @@ pub fn firefox(
     threads.extend(only_marked.map(|&thread| (thread, Timeline::default())));
     // The profiler can't load a profile without threads.
     threads.extend((threads.is_empty() && !profile.threads.is_empty()).then(Default::default));
+    markers.add_processes(threads.iter().map(|&(thread, _)| thread));
     let mut programs = FxHashMap::<_, BTreeSet<_>>::default();
     for &(thread, _) in &threads {
         programs
@@ -91,6 +102,7 @@ pub fn firefox(
     let step = ((interval * 1e6) as u64)
         .max(profile.elapsed() / PIECES)
         .max(1);
+    let commands = Commands::of(profile);
     let write_thread = |(thread, mut timeline): (ThreadId, Timeline), output: &mut dyn Write| {
         if selection.chosen().rate == Rate::Measured && !as_samples {
             timeline = Timeline::sorted(timeline.iter().flat_map(|moment| pieces(moment, step)));
@@ -114,7 +126,8 @@ pub fn firefox(
             object.object("samples", |table| {
                 tables.samples(selection, &timeline, as_samples, table)
             })?;
-            tables.finish(selection, thread, object)
+            let label = commands.label(profile.threads[thread.index()].process);
+            tables.finish(selection, thread, &label, object)
         })
     };
     json::object(output, |file| {

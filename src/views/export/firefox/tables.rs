@@ -129,6 +129,7 @@ impl Tables {
         mut self,
         selection: &Selection<'_>,
         id: ThreadId,
+        label: &Text,
         object: &mut Object<'_>,
     ) -> io::Result<()> {
         let (thread, process) = (
@@ -140,16 +141,21 @@ impl Tables {
             table.list("prefix", self.stacks.iter().map(|(prefix, _)| prefix))?;
             table.list("frame", self.stacks.iter().map(|(_, frame)| frame))
         })?;
+        let life = selection.profile.life_of(thread.process);
+        let span = life.map(|life| selection.profile.span_of(life));
+        let start = milliseconds(span.as_ref().map_or(0, |span| span.start));
+        let end = span.filter(|_| life.is_some_and(|life| life.end.is_some()));
+        let end = end.map(|span| milliseconds(span.end));
         object.fields(json!({
             "name": thread.name.to_string(),
             "tid": thread.tid,
             "isMainThread": thread.tid == process.pid,
-            "processName": process.name.to_string(),
+            "processName": label.to_string(),
             "processType": "default",
-            "processStartupTime": 0,
-            "processShutdownTime": null,
-            "registerTime": 0,
-            "unregisterTime": null,
+            "processStartupTime": start,
+            "processShutdownTime": end,
+            "registerTime": start,
+            "unregisterTime": end,
             "pausedRanges": [],
             "nativeSymbols": {
                 "length": 0,
