@@ -77,11 +77,9 @@ pub fn summarize(profile: &Profile, written: &Written<'_>) -> Result<()> {
     };
     let mut output = io::LineWriter::new(io::stderr());
     let _ = render::write_findings(&findings.list, screen, &mut output);
-    // A handful of samples beside a finding would only distract from it.
-    let has_answer = findings.leads_with_waits || findings.list.is_empty() || samples >= 20;
-    let tables = views::extracts(&selection, findings.leads_with_waits, 5, &shape);
+    let tables = views::extracts(&selection, &findings, 5, &shape);
     let mut remarks = Vec::new();
-    if let Some(table) = tables.first().filter(|_| has_answer) {
+    if let Some(table) = tables.first() {
         let _ = render::write_table(table, screen, &mut output);
         remarks.extend((!findings.leads_with_waits).then(|| views::verdict(&selection)));
     }

@@ -1,10 +1,10 @@
 //! Reads what a process was started with, or the title that it has written over that.
 
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::Read;
 
 use super::proc;
-use crate::cursor::Cursor;
 use crate::records::Record;
 use crate::text::Text;
 
@@ -59,14 +59,13 @@ fn tidy(bytes: &[u8]) -> Option<Text> {
     })
 }
 
-/// Finds them in a copy of a main thread's stack that begins at `sp` and reaches its top. That
-/// serves for a process that ended before it could be asked.
+/// Finds them in a copy of a main thread's stack that begins at `sp`. That serves for a process that
+/// ended before it could be asked.
 ///
-/// The kernel puts there: their number, a pointer to each and a null, the same for the variables,
-/// the auxiliary vector, the strings, the program's path, and 8 zeros.
+/// The kernel puts at the top: their number, a pointer to each and a null, the same for the
+/// variables, the auxiliary vector, and the strings. A copy can end a few bytes short of the top.
 pub fn arguments_on_stack(sp: u64, stack: &[u8]) -> Option<Text> {
-    let strings = stack.strip_suffix(&[0; 9])?;
-    let path = sp.checked_add(strings.iter().rposition(|&byte| byte == 0)? as u64 + 1)?;
+    let page_size = [nix::libc::AT_PAGESZ, crate::machine::page_size() as u64];
     let aligned = stack.get(sp.wrapping_neg() as usize % 8..)?;
     let words = Vec::from_iter(
         aligned
@@ -75,24 +74,21 @@ pub fn arguments_on_stack(sp: u64, stack: &[u8]) -> Option<Text> {
             .iter()
             .map(|word| u64::from_ne_bytes(*word)),
     );
-    let mut at = words
-        .windows(2)
-        .rposition(|pair| pair == [nix::libc::AT_EXECFN, path])?;
+    let mut at = words.windows(2).rposition(|pair| pair == page_size)?;
     // No type of the vector is 0, and no address as low as they are.
     while (1..256).contains(words.get(at.checked_sub(2)?)?) {
         at -= 2;
     }
     let end = words[..at - 1].iter().rposition(|&word| word == 0)?;
     let count = (1..end).find(|&count| words[end - count - 1] == count as u64)?;
-    let argument = |&address: &u64| {
-        let start = usize::try_from(address.checked_sub(sp)?).ok()?;
-        Some(Cursor(stack.get(start..)?).c_string())
-    };
-    let arguments: Vec<_> = words[end - count..end]
-        .iter()
-        .map(argument)
-        .collect::<Option<_>>()?;
-    tidy(&arguments.join(&0))
+    let (mut arguments, mut next) = (Vec::new(), words[end - count]);
+    for &address in &words[end - count..end] {
+        let rest = stack.get(usize::try_from(address.checked_sub(sp)?).ok()?..);
+        let argument = CStr::from_bytes_until_nul(rest.filter(|_| address == next)?).ok()?;
+        arguments.extend(argument.to_bytes_with_nul());
+        next += argument.count_bytes() as u64 + 1;
+    }
+    tidy(&arguments)
 }
 
 #[cfg(test)]
@@ -119,8 +115,16 @@ mod tests {
             arguments_on_stack(sp, copy),
             Some(arguments_of(us).unwrap())
         );
-        assert_eq!(arguments_on_stack(sp, &copy[..copy.len() - 100]), None);
-        assert_eq!(arguments_on_stack(sp + 8, copy), None);
+        assert_eq!(
+            arguments_on_stack(sp, &copy[..copy.len() - 60]),
+            arguments_of(us)
+        );
+        let first = arguments_of(us).unwrap().bytes().to_vec();
+        let at = copy
+            .windows(first.len())
+            .position(|part| part == first)
+            .unwrap();
+        assert_eq!(arguments_on_stack(sp, &copy[..at + 3]), None);
     }
 
     #[test]

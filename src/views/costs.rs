@@ -258,8 +258,11 @@ pub fn table<'a, K>(
         }
         if has_total && has_waits && !shape.is_brief && selection.chosen().rate != Rate::Measured {
             let style = Style::Weight(Unit::Nanoseconds);
+            // Every function is preempted for a moment now and then.
+            let least_wait = Event::find_measured(events, Event::WALL)
+                .map_or(0, |wall| selection.totals[usize::from(wall)].weight / 1000);
             builder = builder.column("Waiting", style, |row| {
-                Some(row.total_wait).filter(|&wait| wait > 0)
+                Some(row.total_wait).filter(|&wait| wait > least_wait)
             });
         }
         for ratio in &ratios {

@@ -18,12 +18,12 @@ const LEAST_SAMPLES: u64 = 100;
 /// In percent of the CPU time.
 const LEAST_OVERHEAD: f64 = 25.0;
 /// The same for one that has the top hotspot, which then needs explaining.
-const LEAST_AT_THE_TOP: f64 = 10.0;
+const LEAST_AT_THE_TOP: f64 = 5.0;
 const ONE_THREAD: f64 = 80.0;
-/// Where the kernel isn't sampled, its time is put down to faults or to switches if it has one for
-/// every so many nanoseconds. That is about what one costs on a virtual machine.
-const TIME_OF_A_FAULT: u64 = 5_000;
-const TIME_OF_A_SWITCH: u64 = 10_000;
+/// Where the kernel isn't sampled, faults or switches are worth naming if it has one for every so
+/// many nanoseconds of its time. That is two or three times what one costs on a virtual machine.
+const TIME_OF_A_FAULT: u64 = 10_000;
+const TIME_OF_A_SWITCH: u64 = 25_000;
 /// So many processes that start and end make a build.
 const LEAST_OF_A_BUILD: usize = 8;
 /// An overhead is looked for among this many frames from the leaf.
@@ -50,8 +50,8 @@ impl Overhead {
     fn of(profile: &Profile, function: &Function) -> Option<Self> {
         const FAULTS: &str =
             "asm_exc_page_fault exc_page_fault page_fault do_page_fault do_mem_abort";
-        const SCHEDULER: &str =
-            "schedule __schedule finish_task_switch try_to_wake_up do_sched_yield";
+        const SCHEDULER: &str = "schedule __schedule finish_task_switch do_sched_yield try_to_wake_up \
+                                 wake_up_q __wake_up __wake_up_sync_key __wake_up_common_lock";
         const ALLOCATOR: &str = "malloc calloc realloc free cfree memalign posix_memalign aligned_alloc \
                                  _int_malloc _int_free __rust_alloc __rust_dealloc __rust_realloc runtime.mallocgc";
         const PREFIXES: [&str; 8] = [
@@ -279,7 +279,12 @@ impl Finder<'_> {
             else {
                 continue;
             };
-            add(&mut leaves, leaf, cost.weight);
+            // What has no samples is no hotspot.
+            add(
+                &mut leaves,
+                leaf,
+                if cost.samples > 0 { cost.weight } else { 0 },
+            );
             let outermost = |overhead| {
                 functions
                     .iter()
@@ -353,10 +358,15 @@ impl Finder<'_> {
                     self.about_waits(),
                 ),
             };
-            let text = format!(
-                "{} in {place}: {share:.0}% of the CPU time{explanation}.",
-                much(share)
-            );
+            let text = match share < LEAST_OVERHEAD {
+                true => format!(
+                    "The top function is the scheduler's: {share:.0}% of the CPU time{explanation}."
+                ),
+                false => format!(
+                    "{} in {place}: {share:.0}% of the CPU time{explanation}.",
+                    much(share)
+                ),
+            };
             Some(Finding { text, next })
         };
         std::iter::zip(Overhead::ALL, &paid)
@@ -383,31 +393,33 @@ impl Finder<'_> {
             return None;
         }
         let (faults, switches) = (usage.faults()?, usage.switches?);
-        let (place, count, next) = match (
+        let reaches = [
             faults.saturating_mul(TIME_OF_A_FAULT),
             switches.saturating_mul(TIME_OF_A_SWITCH),
-        ) {
-            (of_faults, of_switches) if of_faults.max(of_switches) < time => return None,
-            (of_faults, of_switches) if of_switches > of_faults => (
-                "the scheduler",
-                format!("{} context switches", show_magnitude(switches)),
+        ];
+        let (what, count, next) = match (reaches, profile.recordings[0].run.engine) {
+            _ if reaches.iter().all(|&reach| reach < time) => return None,
+            ([of_faults, of_switches], _) if of_switches > of_faults => (
+                "whose scheduler switches threads",
+                switches,
                 self.about_waits(),
             ),
-            _ => {
-                let next = match profile.recordings[0].run.engine {
-                    Engine::Perf => self.record("-e page-faults"),
-                    Engine::Timer => self.report("--view hotspot --mine"),
-                };
-                (
-                    "page faults",
-                    format!("{} of them", show_magnitude(faults)),
-                    next,
-                )
-            }
+            (_, Engine::Perf) => (
+                "which handles a page fault",
+                faults,
+                self.record("-e page-faults"),
+            ),
+            (_, Engine::Timer) => (
+                "which handles a page fault",
+                faults,
+                self.report("--view hotspot --mine"),
+            ),
         };
         let text = format!(
-            "{} in the kernel, probably in {place}: {share:.0}% of the CPU time, with {count}.",
-            much(share)
+            "{} in the kernel ({share:.0}% of the CPU time), {what} {} times: once in {} of its time.",
+            much(share),
+            show_magnitude(count),
+            show_nanoseconds(time / count)
         );
         Some(Finding { text, next })
     }

@@ -1,5 +1,6 @@
 //! What to say of time that a recording knows to have passed, but can't explain.
 
+use super::activity;
 use super::advice::Advice;
 use super::quality::sum;
 use crate::analyses::waits::LostSwitches;
@@ -7,6 +8,9 @@ use crate::profile::{Placeholder, Profile, Unit};
 use crate::query::Selection;
 use crate::text::printable;
 use crate::units::{show_count, show_nanoseconds, show_share};
+
+/// The most nanoseconds for which a counter runs, and can't fire, around a context switch.
+const LOST_AT_A_SWITCH: u64 = 10_000;
 
 /// Most programs spend a little in the kernel, and the row says enough of that.
 pub fn about_unsampled(selection: &Selection<'_>) -> Option<Advice> {
@@ -20,6 +24,8 @@ pub fn about_unsampled(selection: &Selection<'_>) -> Option<Advice> {
     } else if event.unit == Unit::Nanoseconds && runs.any(|run| run.kernel_refused) {
         "it ran in the kernel, which `sampler doctor` says how to include, or in tasks too short to \
          sample"
+    } else if activity::usage(profile).switches > Some(unsampled.weight / LOST_AT_A_SWITCH) {
+        "it went to switching between threads, where no sample can strike"
     } else {
         "it ran in tasks too short to sample; a higher -F catches more of them"
     };

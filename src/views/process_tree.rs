@@ -9,7 +9,7 @@ use anyhow::{Result, bail};
 use rustc_hash::FxHashMap;
 
 use super::commands::Commands;
-use super::costs::cost_fields;
+use super::costs::{cost_fields, weight_heading};
 use super::report::Report;
 use super::shape::Shape;
 use super::table::{Builder, Style, Table};
@@ -209,7 +209,7 @@ fn chain(nodes: &[Node<'_>], commands: &Commands<'_>, whole: u64) -> Table {
         ..Shape::default()
     };
     Builder::new(
-        "The chain that it waited on, judged by when each started and ended: its longest steps",
+        "The chain that it waited on, inferred from starts and ends",
         &steps,
         &shape,
     )
@@ -258,9 +258,11 @@ pub fn process_tree(selection: &Selection<'_>, shape: &Shape) -> Result<Report> 
         .both("start", "Start", time, |row| row.node.span.start)
         .both("elapsed", "Elapsed", time, |row| row.node.elapsed())
         .field("on_chain", |row| row.node.held_up)
-        .column(&super::costs::weight_heading(selection), weight, |row| {
-            Some(row.node.total.weight).filter(|&it| it > 0)
-        })
+        .column(
+            &weight_heading(selection).replace("Time", "CPU time"),
+            weight,
+            |row| Some(row.node.total.weight).filter(|&it| it > 0),
+        )
         .column("█ is on the chain", Style::Chart, |row| {
             chart(row.node, whole)
         })

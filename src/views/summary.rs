@@ -152,7 +152,7 @@ pub fn facts(selection: &Selection<'_>) -> Vec<(&'static str, String)> {
 /// The answer first. A table that has one row to give says nothing, unless that is the answer.
 pub fn extracts(
     selection: &Selection<'_>,
-    leads_with_waits: bool,
+    findings: &Findings,
     rows: usize,
     shape: &Shape,
 ) -> Vec<Table> {
@@ -164,7 +164,14 @@ pub fn extracts(
     let profile = selection.profile;
     let waits = || waits::table(&waits::main_rows(selection), selection, &top(5));
     let mut tables = vec![(hotspot::hotspots(selection, &top(rows)), "hotspot")];
-    if leads_with_waits {
+    match selection.total().whole_samples() {
+        _ if findings.list.is_empty() || selection.chosen().rate == Rate::Measured => {}
+        // Beside a finding, a handful of samples would only distract.
+        ..20 => tables.clear(),
+        few @ ..100 => tables[0].0.title += &format!(", from only {few} samples"),
+        _ => {}
+    }
+    if findings.leads_with_waits {
         tables.insert(0, (waits(), "waits"));
     }
     if !shape.self_only {
@@ -201,7 +208,7 @@ pub fn summary(selection: &Selection<'_>, shape: &Shape) -> anyhow::Result<Repor
         );
         report.last_facts = facts.split_off(2);
         report.facts.splice(..0, facts);
-        report.tables = extracts(selection, findings.leads_with_waits, 10, shape);
+        report.tables = extracts(selection, &findings, 10, shape);
         report.findings = findings.list;
         return Ok(report);
     }

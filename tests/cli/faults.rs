@@ -168,7 +168,7 @@ fn awful_paths_and_names_stay_text_in_every_output() {
     let scratch = Scratch::after(
         r#"name=$'a b\n\xff\e[31m<&"'; mkdir "$name"; cp "$F/split.c" "$name/$name.c"
         cc -O2 -g -I"$F" "$name/$name.c" -o "$name/$name"; sampler record --wall -o "$name/data" -- "./$name/$name" 300 2> said
-        eval "$(sed -n 's/^Next: \(.*\)   or .*/\1/p' said)" | grep Share
+        eval "$(sed -n 's/^Next: \(.*\)   or .*/\1/p' said)" | grep Hotspots
         for command in report 'report --view module --format csv' 'report --by line --format json' 'annotate half --asm' \
             'flamegraph -o -' 'html -o -' 'export --format '{folded,firefox,speedscope}; do
             sampler $command -i "$name/data" > shown; [ -s shown ]; cat shown

@@ -11,6 +11,7 @@ const INIT: &str = r#"#!/bin/busybox sh
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t devtmpfs none /dev
 echo 'nobody:x:65534:65534::/out:/bin/sh' > /etc/passwd; chmod 777 /out /tmp; cd /out
 su nobody -c 'sampler record -e cycles -o refused -- /steps' 2> paranoid.txt
+su nobody -c 'sampler stat --format json -o accounts.json -- /steps' 2> /dev/null
 su nobody -c 'sampler record -F 2000 -o timer.data -- /steps' 2> timer.txt
 for mode in waits transfers signals; do su nobody -c "sampler record -F 2000 -o $mode.data -- /touchy $mode 250" > $mode.txt 2> $mode.log; done
 su nobody -c 'sampler record -q -F 2000 -o dd.data -- dd if=/dev/zero of=/dev/null bs=4M count=100' 2> dd.txt
@@ -23,6 +24,10 @@ sampler events --format json > events.json
 sampler record -q -o default.data -- /steps
 sampler record -q -o period.data -e cycles:u,instructions:u -c 1000000 -- /steps
 sampler record -q -o shared.data -e cycles,$(seq -s, 8 | sed 's/[0-9]/instructions/g') -F 200 -- /steps
+sampler stat --format json -o stat.json -e '{cycles:u,instructions:u}' -- /steps
+sampler stat --format json -o shared.json -e $(seq -s, 12 | sed 's/[0-9]\+/instructions:u/g') -- /steps
+sampler stat -e "{$(seq -s, 12 | sed 's/[0-9]\+/instructions/g')}" -- /steps 2> group.txt
+sampler record -q -o group.data -e '{cycles,instructions}' -- /steps
 sampler annotate half --asm -i default.data > annotate.txt
 sampler record -q -o chain.data -- /chain
 for mode in signal vdso plt; do sampler record -q -o $mode.data -- /tricky $mode; done
@@ -89,6 +94,39 @@ fn check_timer(scratch: &Scratch) {
         .expect(&[CHAIN]);
 }
 
+/// `instructions` is what a recording counted of the same program in user code.
+fn check_stat(scratch: &Scratch, instructions: f64) {
+    let rows = |name: &str| {
+        scratch.json(&format!("cat {name}.json"))["rows"]
+            .as_array()
+            .unwrap()
+            .clone()
+    };
+    let pair = rows("stat");
+    assert!(
+        (pair[1].number("count") / instructions - 1.0).abs() < 1e-3,
+        "{pair:?}"
+    );
+    assert!(
+        (0.95..1.05).contains(&pair[1].number("ratio")) && pair[1]["running_percent"] == 100.0,
+        "{pair:?}"
+    );
+    for row in rows("shared") {
+        let scaled = row.number("count") / instructions;
+        assert!(
+            row.number("running_percent") < 80.0 && (0.9..1.1).contains(&scaled),
+            "{row}"
+        );
+    }
+    assert!(
+        scratch
+            .ok("cat group.txt")
+            .stdout
+            .contains("make the group smaller")
+    );
+    assert!(rows("accounts")[0].number("count") > 1e8);
+}
+
 #[test]
 #[ignore = "needs the emulated machine that .ci/guest prepares"]
 fn hardware_events_on_aarch64() {
@@ -112,7 +150,12 @@ fn hardware_events_on_aarch64() {
         text("annotate.txt")
     );
 
-    for input in ["-i default.data", "-i user.data", "-i period.data"] {
+    for input in [
+        "-i default.data",
+        "-i user.data",
+        "-i period.data",
+        "-i group.data",
+    ] {
         let report = scratch.report(&format!("--view hotspot {input}"));
         let (shares, top) = (scratch.shares(input), &report["rows"][0]);
         let cpi = top
@@ -138,6 +181,7 @@ fn hardware_events_on_aarch64() {
     }
     let exact = scratch.report("-i period.data")["events"][1].clone();
     println!("{exact}");
+    check_stat(&scratch, exact.number("count"));
     assert_eq!(
         exact.number("samples"),
         (exact.number("count") / 1e6).floor()

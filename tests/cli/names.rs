@@ -133,9 +133,7 @@ fn a_stripped_binary_is_named_later_and_elsewhere() {
         ))
         .stderr;
     assert!(
-        said.contains("without names (chain)")
-            && said.contains("-g")
-            && said.contains("CARGO_PROFILE_RELEASE_DEBUG"),
+        said.contains("without names (chain)") && said.contains("-g") && said.contains("--symbols"),
         "{said}"
     );
     assert!(names_from(&scratch, "").contains("stripped"));

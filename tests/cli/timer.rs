@@ -43,9 +43,12 @@ fn it_takes_over_without_a_flag_and_says_so_once() {
         scratch.shares("").expect(&SPLIT, 7.0);
         scratch.stacks("").expect(&[";_start;", ";main;"]);
     }
+    assert!(scratch.ok("sampler report").stdout.contains("by a timer"));
+    let in_kernel =
+        format!("{TIMED}; build overheads.c; timed -q -- ./overheads kernel; sampler report");
     assert_eq!(
         scratch
-            .ok("sampler report")
+            .ok(&in_kernel)
             .stderr
             .matches("no kernel frames")
             .count(),
