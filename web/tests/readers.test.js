@@ -100,3 +100,26 @@ test("speedscope gets threads, names and units", async (t) => {
   const { weight } = hotspot("half");
   assert.ok((await page.locator("tr", { hasText: "half" }).innerText()).includes(`${(weight / 1e6).toFixed(2)}ms`));
 });
+
+test("speedscope reads the text of `script` as perf's", async (t) => {
+  sh("sampler script > perf.txt");
+  const browser = await launch();
+  t.after(() => browser.close());
+  const page = await browser.newPage();
+  await page.goto(pathToFileURL(join(import.meta.dirname, "../node_modules/speedscope/dist/release/index.html")).href);
+  await page.setInputFiles("input[type=file]", join(folder, "perf.txt"));
+  await page
+    .getByText(/^(split|chain|sh) \(pid: \d+/)
+    .first()
+    .waitFor();
+  await page.getByText("Sandwich").click();
+  await page.locator("tr", { hasText: "__libc_start_main" }).first().waitFor();
+});
+
+test("the Firefox Profiler gets each process's command line", (t) => {
+  const cli = (words) => sh(`PROFILER_CLI_SESSION_DIR=sessions profiler-cli ${words}`);
+  sh("sampler export --format firefox -o processes.json");
+  cli("load processes.json");
+  t.after(() => cli("stop"));
+  assert.match(cli("profile info"), /split 400/);
+});
