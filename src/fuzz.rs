@@ -165,6 +165,7 @@ fn show(profile: &Profile, choice: usize) -> bool {
         &Search::default(),
     ));
     drop(views::flamegraph(&selection, false, output));
+    drop(views::blame_graph(&selection, output));
     drop(views::export::script(&selection, output));
     for export in [
         views::export::pprof,

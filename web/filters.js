@@ -114,7 +114,7 @@ export function filterBar(everything) {
     timeFilter("to", "to", duration),
   ];
   const idle = make("input", { type: "checkbox", onchange: () => go({ idle: idle.checked ? 1 : null }) });
-  const hasIdle = threads.some(({ isIdle }) => isIdle);
+  const hasIdle = everything.profile.samples.isIdle.includes(1);
   const clear = clearButton();
   fill(
     part("filters"),

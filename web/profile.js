@@ -18,6 +18,7 @@ import { unpackSpans } from "./spans.js";
  * @property {number} line
  * @property {string} origin
  * @property {boolean} isRuntime
+ * @property {boolean} isGeneric a wait in it is put down to its caller
  * @property {{ kind: string, object: string | null } | null} wait
  * @property {Code | null} code
  *
@@ -46,7 +47,7 @@ import { unpackSpans } from "./spans.js";
  * @property {number | null} wallEvent
  * @property {{ name: string, dividend: number, divisor: number, isPercent: boolean, least: number }[]} ratios
  * @property {ProcessInfo[]} processes
- * @property {{ process: number, tid: number, name: string, isIdle: boolean }[]} threads
+ * @property {{ process: number, tid: number, name: string }[]} threads
  * @property {{ name: string, path: string, names: string }[]} modules
  * @property {string[]} files
  * @property {FunctionInfo[]} functions
@@ -57,6 +58,7 @@ import { unpackSpans } from "./spans.js";
  * @property {import("./calls.js").Edge[] | null} edges
  * @property {import("./spans.js").PackedSpans} packedSpans
  * @property {{ event: number, thread: number, node: number, weight: number }[]} unsampled weights without a sample
+ * @property {{ thread: number, start: number, length: number, text: string }[]} stalls the rare long waits
  * @property {number} nodeCount
  * @property {number} sampleCount
  *
@@ -109,7 +111,7 @@ function readSamples(read, { sampleCount, waitEvent, wallEvent }) {
     time[index] = microseconds * 1000 + (isMeasured(event[index]) ? nanoseconds[measured++] : 0);
   }
   const [thread, cpu, stack, span] = [0, 1, 2, 3].map(() => new Int32Array(read(sampleCount)));
-  // A CPU or a span is stored as its number plus one, and 0 is none. The last two columns have an entry for each wait.
+  // A CPU or a span is stored as its number plus one, and 0 is none. The last three columns have an entry for each wait.
   return {
     time,
     event,
@@ -120,6 +122,7 @@ function readSamples(read, { sampleCount, waitEvent, wallEvent }) {
     weight: read(sampleCount),
     waits: read(waitCount),
     longest: read(waitCount),
+    isIdle: read(waitCount),
   };
 }
 

@@ -134,9 +134,16 @@ export function waitRows({ profile: { calls, callOf, leafCall, functions, waitEv
   tally.events[waitEvent ?? -1]?.stacks.weights.forEach((weight, stack) => {
     const wait = weight > 0 && functions[calls.key[callOf[stack]]].wait;
     if (!wait) return;
-    let node = leafCall[stack];
-    while (node > 0 && functions[calls.key[node]].isRuntime) node = calls.parent[node];
-    const [key, kind, object] = [calls.key[node || leafCall[stack]], wait.kind, wait.object ?? ""];
+    /** The innermost function of the stack that passes a test. @param {(it: typeof functions[0]) => boolean} passes */
+    const find = (passes) => {
+      let node = leafCall[stack];
+      while (node > 0 && !passes(functions[calls.key[node]])) node = calls.parent[node];
+      return node;
+    };
+    const node = find((it) => !it.isRuntime && !it.isGeneric) || find((it) => !it.isRuntime) || leafCall[stack];
+    // Waiting for a CPU strikes anywhere, so it has one row, under its own label.
+    const key = calls.key[wait.kind === "preempted" ? callOf[stack] : node];
+    const [kind, object] = [wait.kind, wait.object ?? ""];
     const id = `${key} ${kind} ${object}`;
     const row = rows.get(id) ?? { key, kind, object, own: 0, total: 0, count: 0, longest: 0 };
     row.total = row.own += weight;

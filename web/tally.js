@@ -54,9 +54,7 @@ export function tallySamples(profile, state) {
   const event = state.event ?? profile.event;
   const isKept = Uint8Array.from(profile.threads, (_, index) => Number(keepsThread(profile, state, index)));
   const spans = keptSpans(profile.spans, state);
-  const isApart = Uint8Array.from(profile.threads, ({ isIdle }) =>
-    Number(isIdle && !state.idle && state.thread === null && !spans),
-  );
+  const setsIdleApart = !state.idle && state.thread === null && !spans;
   const [from, to] = [(state.from ?? 0) * 1000, (state.to ?? Infinity) * 1000];
   const [cpu, module] = [(state.cpu ?? -2) + 1, state.module ?? -1];
   /** By event, for those that have any. @type {(EventSums | undefined)[]} */
@@ -70,7 +68,7 @@ export function tallySamples(profile, state) {
   const preempted = new Float64Array(isKept.length);
   const isPreempted = profile.functions.map(({ wait }) => wait?.kind === "preempted");
 
-  /** Idle threads keep their rows in the tables of tasks. @param {number} kind @param {number} at @param {number} weight */
+  /** Idle waits still count in the tables of tasks. @param {number} kind @param {number} at @param {number} weight */
   const add = (kind, at, weight, isSetApart = false) => {
     const sums = (events[kind] ??= open());
     const isRunt = weight < runtLimits[kind];
@@ -98,11 +96,13 @@ export function tallySamples(profile, state) {
       add(kind, at, weight);
       continue;
     }
-    add(kind, at, weight, isApart[thread] === 1);
-    add(wallEvent ?? kind, at, weight, isApart[thread] === 1);
+    const isApart = setsIdleApart && samples.isIdle[wait] === 1;
+    add(kind, at, weight, isApart);
+    add(wallEvent ?? kind, at, weight, isApart);
     if (isPreempted[calls.key[callOf[stack]]]) preempted[thread] += weight;
-    if (isApart[thread]) continue;
-    waits[stack] += samples.waits[wait];
+    if (isApart) continue;
+    // The later part of a wait counts if the earlier ones are cut off.
+    waits[stack] += samples.waits[wait] || Number(from > 0 && time <= from);
     longest[stack] = Math.max(longest[stack], samples.longest[wait]);
   }
   // What has no samples has no place or time either, so any filter on those leaves it out.

@@ -10,6 +10,7 @@ import { go } from "./state.js";
 import { keepsThread } from "./tally.js";
 import { runningEvent, samplesByThread, stacksWithSelection, trackMaker } from "./tracks.js";
 
+const [STALL_WIDTH, STALL_HEIGHT] = [5, 6];
 const [LABEL_WIDTH, RULER_HEIGHT, TRACK_HEIGHT, RIGHT_MARGIN] = [190, 22, 28, 16];
 
 class Timeline {
@@ -111,6 +112,22 @@ class Timeline {
     for (const thread of missing) this.tracks.set(thread, trackOf(this.positions[thread]));
   }
 
+  /**
+   * Where each of a thread's stalls is marked. A mark is never too narrow to see.
+   * @param {number} thread
+   * @returns {[left: number, width: number, stall: { start: number, length: number, text: string }][]}
+   */
+  stallsOf(thread) {
+    const [from, to] = this.span;
+    return this.scene.profile.stalls
+      .filter((it) => it.thread === thread && it.start < to && it.start + it.length > from)
+      .map((stall) => {
+        const [left, right] = [Math.max(from, stall.start), Math.min(to, stall.start + stall.length)];
+        const width = Math.max(STALL_WIDTH, this.xOf(right) - this.xOf(left));
+        return [this.xOf((left + right) / 2) - width / 2, width, stall];
+      });
+  }
+
   /** @param {import("./canvas.js").Sheet} sheet */
   paint(sheet) {
     const { pen, top, height, colour } = sheet;
@@ -148,6 +165,8 @@ class Timeline {
         }
         pen.fill();
       });
+      pen.fillStyle = colour("warning");
+      for (const [left, width] of this.stallsOf(thread)) pen.fillRect(left, bottom - tall, width, STALL_HEIGHT);
       const { name, tid, process } = profile.threads[thread];
       const { pid, label } = profile.processes[process];
       pen.fillStyle = colour(state.thread === thread ? "accent" : "ink");
@@ -241,6 +260,8 @@ class Timeline {
       ]);
     const { name, tid, process } = profile.threads[thread];
     const lines = [`${name} (${tid})`, `in ${profile.processes[process].label} (${profile.processes[process].pid})`];
+    const [, , stall] = this.stallsOf(thread).find(([left, width]) => x >= left - 1 && x <= left + width + 1) ?? [];
+    if (stall) lines.push(`stalled for ${showTime(stall.length)} at ${showTime(stall.start)}, in ${stall.text}`);
     const [track, at] = [this.tracks.get(thread), Math.floor(x - LABEL_WIDTH)];
     if (track && at >= 0 && at < this.columns) {
       const [{ name, unit }, whole] = [

@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use super::recorder::Plan;
 use super::target::Subject;
 use super::{console, output, reading};
+use crate::profile::Event;
 use crate::query::{Apart, Selection};
 use crate::text::os_text;
 use crate::views::{self, Shows};
@@ -25,6 +26,9 @@ pub struct Flags {
     /// Start from each hotspot, with its callers below it
     #[arg(long)]
     reverse: bool,
+    /// Draw the waits, with the stack of the thread that caused each on top; needs `record --wall`
+    #[arg(long, conflicts_with_all = ["reverse", "event"])]
+    blame: bool,
     #[command(flatten)]
     reading: reading::Flags,
     /// Record this command first; the recording isn't kept
@@ -33,7 +37,7 @@ pub struct Flags {
 }
 
 pub fn run(flags: Flags) -> Result<()> {
-    let filters = flags.reading.filters();
+    let mut filters = flags.reading.filters();
     let profile = if flags.command.is_empty() {
         flags.reading.open()?
     } else {
@@ -42,7 +46,11 @@ pub fn run(flags: Flags) -> Result<()> {
             command: flags.command,
             ..Subject::default()
         };
-        let outcome = Plan::new(subject, filters.event.as_slice())?.record()?;
+        let is_measured = |event: &String| [Event::WAIT, Event::WALL].contains(&event.as_str());
+        let sampled = filters.event.clone().filter(|event| !is_measured(event));
+        let mut plan = Plan::new(subject, sampled.as_slice())?;
+        plan.options.wall = flags.blame || sampled != filters.event || !filters.busy.is_empty();
+        let outcome = plan.record()?;
         if outcome.status != 0 {
             console::warn(&format!("the command ended with status {}", outcome.status));
         }
@@ -52,9 +60,13 @@ pub fn run(flags: Flags) -> Result<()> {
                 .context("the recording can't be read back")?,
         )?
     };
+    filters.event = filters
+        .event
+        .or(flags.blame.then(|| Event::WAIT.to_owned()));
     let selection = Selection::new(&profile, &filters, Apart::Nothing)?;
-    output::to_path(&flags.output, |output| {
-        views::flamegraph(&selection, flags.reverse, output)
+    output::to_path(&flags.output, |output| match flags.blame {
+        true => views::blame_graph(&selection, output),
+        false => views::flamegraph(&selection, flags.reverse, output),
     })?;
     console::advise(&views::advise(&selection, Shows::STACKS));
     console::advise(views::about_secrets(&profile, "its title", false).as_slice());

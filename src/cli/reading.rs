@@ -1,5 +1,6 @@
 //! The flags that every reading command shares.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
@@ -46,7 +47,7 @@ pub struct Flags {
     /// Show recovered stacks as cut
     #[arg(long)]
     no_recover: bool,
-    /// Include the waits of threads that sat idle for the whole run
+    /// Include the waits that are only for work to come
     #[arg(long)]
     idle: bool,
     /// Also look for binaries and debug files here
@@ -86,6 +87,9 @@ pub struct Flags {
     /// Keep this stretch: since the start (2s..5s) or by the clock (14:32..14:35)
     #[arg(long, value_name = "FROM..TO", help_heading = "Filters")]
     time: Vec<TimeRange>,
+    /// Keep the stretches in which this many threads were busy; needs `record --wall`
+    #[arg(long, value_name = "LIST", value_parser = parse_list, help_heading = "Filters")]
+    busy: Vec<NumberList>,
     /// Keep the stacks that pass through this function
     #[arg(long, value_name = "FUNCTION", help_heading = "Filters")]
     focus: Vec<Pattern>,
@@ -108,11 +112,13 @@ pub struct Flags {
     slower_than: Option<std::time::Duration>,
 }
 
+/// In order.
 pub fn numbers(lists: &[NumberList]) -> Vec<u32> {
-    lists
+    let all: BTreeSet<_> = lists
         .iter()
         .flat_map(|list| list.0.iter().copied())
-        .collect()
+        .collect();
+    all.into_iter().collect()
 }
 
 /// What a later command needs to find the recording at `path`.
@@ -186,6 +192,7 @@ impl Flags {
             cpus: numbers(&self.cpu),
             modules: self.module.clone(),
             times: self.time.clone(),
+            busy: numbers(&self.busy),
             focus: self.focus.clone(),
             hide: self.hide.clone(),
             spans: self.span.clone(),

@@ -106,7 +106,7 @@ pub struct Flags {
     )]
     period: Option<u64>,
     /// Also record where threads wait, and for what
-    #[arg(long, alias = "off-cpu", conflicts_with_all = ["all", "cgroup"], help_heading = "Sampling")]
+    #[arg(long, alias = "off-cpu", conflicts_with_all = ["cpu", "cgroup"], help_heading = "Sampling")]
     wall: bool,
     /// Also count every call; a module's level is all-functions, exports or minimal
     #[arg(

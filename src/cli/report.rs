@@ -130,7 +130,7 @@ pub fn parse_percent(text: &str) -> Result<f64, String> {
 impl Flags {
     /// A flag that belongs to one view implies it.
     fn view(&self) -> Result<View, WrongCall> {
-        let owners: [(bool, &str, &[&str]); 10] = [
+        let owners: [(bool, &str, &[&str]); 11] = [
             (self.by.is_some_and(|by| by != By::Name), "by", &["hotspot"]),
             (self.by == Some(By::Name), "by name", &["process", "thread"]),
             (self.reverse, "reverse", &["tree"]),
@@ -147,6 +147,7 @@ impl Flags {
                 "sort with perf's keys",
                 &["hotspot"],
             ),
+            (self.sort.sort == Sort::Max, "sort max", &["waits", "blame"]),
             (self.sum, "sum", &["points"]),
             (
                 self.min_percent.is_some(),
@@ -193,6 +194,7 @@ pub fn run(mut flags: Flags) -> Result<()> {
         keys: flags.sort.keys,
         input_flags: flags.reading.input_flags(),
         is_brief: false,
+        keeps_idle: flags.reading.filters().keeps_idle(),
         limit: flags
             .limit
             .map(|limit| if limit == 0 { usize::MAX } else { limit })

@@ -29,8 +29,8 @@ pub trait Analysis {
 
     fn sampled(&mut self, sample: &Sampled, context: &mut Context) {}
 
-    /// The thread is about to exit, or its process to start another program.
-    fn thread_ends(&mut self, stamp: Stamp, context: &mut Context) {}
+    /// The thread is about to exit, or with `is_exec` to start another program.
+    fn thread_ends(&mut self, stamp: Stamp, is_exec: bool, context: &mut Context) {}
 
     /// Comes at least once a second. What has been pushed by its end survives a kill.
     fn flush(&mut self, now: u64, context: &mut Context) {}

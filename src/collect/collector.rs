@@ -142,7 +142,10 @@ impl Collector {
             _ => return,
         };
         for tid in ending {
-            self.each(|analysis, context| analysis.thread_ends(Stamp { tid, ..stamp }, context));
+            let is_exec = *record != Record::Exit && tid == stamp.tid;
+            self.each(|analysis, context| {
+                analysis.thread_ends(Stamp { tid, ..stamp }, is_exec, context)
+            });
         }
     }
 

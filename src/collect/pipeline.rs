@@ -153,6 +153,8 @@ impl Consumer for Pipeline {
         let is_switch = matches!(input.record, Record::SwitchIn | Record::SwitchOut { .. });
         let (dropped, limit) = match input.record {
             _ if is_switch => (&mut self.dropped.switches, 2 * QUEUE_BYTES),
+            // Without them a wait only lacks its culprit.
+            Record::Clue(_) if self.queued.load(Relaxed) > QUEUE_BYTES => return,
             // These are few, and say what to make of the others.
             Record::Sampling(_) | Record::Data(_) => (&mut self.dropped.task_records, usize::MAX),
             Record::Sample(_) => (&mut self.dropped.samples, QUEUE_BYTES),

@@ -52,6 +52,37 @@ impl Tasks {
         self.processes.get(&pid)?.threads.get(&tid)
     }
 
+    pub fn thread_name(&self, pid: i32, tid: i32) -> Option<&Text> {
+        Some(&self.thread(pid, tid)?.name)
+    }
+
+    pub fn process_name(&self, pid: i32) -> Option<&Text> {
+        Some(&self.processes.get(&pid)?.name)
+    }
+
+    /// 0 if it isn't known.
+    pub fn parent_of(&self, pid: i32) -> i32 {
+        self.processes
+            .get(&pid)
+            .map_or(0, |process| process.lifetime.ppid)
+    }
+
+    /// Whether it is one of the kernel's threads, which have no code of their own.
+    pub fn is_kernels(&self, pid: i32) -> bool {
+        self.processes.get(&pid).is_some_and(|it| {
+            it.space.count() == 0 && !it.is_starting && (pid == 2 || it.lifetime.ppid == 2)
+        })
+    }
+
+    /// Those that haven't ended.
+    pub fn pids(&self) -> Vec<i32> {
+        let living = self
+            .processes
+            .iter()
+            .filter(|(_, it)| it.threads.values().any(|thread| thread.exited.is_none()));
+        living.map(|(&pid, _)| pid).filter(|&pid| pid > 0).collect()
+    }
+
     /// Whether it has been announced. It may have just exited.
     pub fn has_thread(&self, pid: i32, tid: i32) -> bool {
         self.thread(pid, tid).is_some()

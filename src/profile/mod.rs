@@ -38,4 +38,4 @@ pub use stacks::{Children, Cut, Ending, Join, Node, Verdict};
 pub use tables::{
     Caveat, NamesRestart, ProcessName, ProcessRow, TABLE_STREAMS, ThreadName, ThreadRow,
 };
-pub use waits::{Cause, Wait, WaitKind};
+pub use waits::{Blame, Cause, Doing, Wait, WaitKind};

@@ -51,6 +51,8 @@ pub struct Filters {
     pub cpus: Vec<u32>,
     pub modules: Vec<Pattern>,
     pub times: Vec<TimeRange>,
+    /// Keep the stretches in which this many threads were busy. In order.
+    pub busy: Vec<u32>,
     pub focus: Vec<Pattern>,
     pub hide: Vec<Pattern>,
     pub spans: Vec<Pattern>,
@@ -61,7 +63,7 @@ pub struct Filters {
     /// Charge what isn't the user's own code to its nearest caller that is.
     pub mine: bool,
     pub no_recover: bool,
-    /// Keep the waits of threads that sat idle for the whole run.
+    /// Keep the waits that are only for work to come.
     pub with_idle: bool,
     /// One run of a repeated command.
     pub run: Option<Range<u64>>,
@@ -111,6 +113,7 @@ impl Filters {
             + self.threads.len()
             + self.cpus.len()
             + self.times.len()
+            + self.busy.len()
             + self.focus.len()
             + self.hide.len()
             == 0
@@ -122,7 +125,7 @@ impl Filters {
         let of_tasks =
             self.pids.len() + self.processes.len() + self.tids.len() + self.threads.len();
         let of_places = self.cpus.len() + self.modules.len() + self.focus.len();
-        of_tasks + of_places + self.times.len() == 0 && !self.uses_marks()
+        of_tasks + of_places + self.times.len() + self.busy.len() == 0 && !self.uses_marks()
     }
 
     /// Those that leave work out, as they would be typed, with a space before each.
@@ -145,6 +148,7 @@ impl Filters {
             each("cpu", &list(&self.cpus)),
             each("module", &self.modules),
             each("time", &self.times),
+            each("busy", &list(&self.busy)),
             each("focus", &self.focus),
             each("span", &self.spans),
             each("request", &self.requests),

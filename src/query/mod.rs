@@ -1,10 +1,13 @@
 //! Plain settings in, the sums that they keep out. Every view, export and page starts from a
 //! [`Selection`].
 
+mod busy;
+mod chains;
 mod counts;
 mod filters;
 mod functions;
 mod idle;
+mod manners;
 mod marked;
 mod mismatches;
 mod ownership;
@@ -16,10 +19,12 @@ mod steps;
 mod tally;
 mod time_range;
 mod unsampled;
+mod waiters;
+mod waiting;
 
 pub use filters::{Filters, Inline};
 pub use functions::{function_labels, matching};
-pub use idle::idle_threads;
+pub use manners::{Manner, Manners};
 pub use marked::Marked;
 pub use mismatches::{nearest, unmatched};
 pub use ownership::{is_installed, is_runtime, is_system_source};
@@ -30,3 +35,4 @@ pub use steps::Item;
 pub use tally::{Apart, Cost, Key};
 pub use time_range::TimeRange;
 pub use unsampled::Unsampled;
+pub use waiters::{Waiter, Waiters};

@@ -79,7 +79,7 @@ fn is_interpreter(module: &Module) -> bool {
 
 /// For code without source files, whose names are all that there is to go by.
 fn has_library_name(function: &Function) -> bool {
-    const PREFIXES: &str = "hashbrown:: rayon:: rayon_core:: crossbeam_ tokio:: mio:: futures_ parking_lot \
+    const PREFIXES: &str = "hashbrown:: crossbeam_ parking_lot mio:: futures_ \
                             boost:: absl:: tbb:: _start java. javax. jdk. sun. Ljava/ System. \
                             Microsoft. Builtin: BytecodeHandler: Interpreter StubRoutines";
     let name = function.name.decoded();
@@ -130,8 +130,8 @@ pub(super) fn own_functions(profile: &Profile) -> Vec<bool> {
     with(&|module| is_file(module) && !is_system_library(module))
 }
 
-/// Whether a function only carries out a wait for its caller: it belongs to the C, C++, Rust or Go
-/// runtime.
+/// Whether a function only carries out a wait for its caller: it belongs to a language's runtime, or
+/// to a library of threads.
 pub fn is_runtime(profile: &Profile, id: FunctionId) -> bool {
     let Some(function) = profile.functions.get(id.index()) else {
         return true;
@@ -146,6 +146,9 @@ pub fn is_runtime(profile: &Profile, id: FunctionId) -> bool {
         "libc++",
         "libgcc",
         "librt",
+        "libgomp",
+        "libomp",
+        "libiomp",
     ];
     let prefixes = [
         "std::",
@@ -153,6 +156,14 @@ pub fn is_runtime(profile: &Profile, id: FunctionId) -> bool {
         "alloc::",
         "<std::",
         "<core::",
+        "rayon::",
+        "rayon_core::",
+        "<rayon",
+        "tokio::",
+        "<tokio::",
+        "mio::",
+        "parking_lot",
+        "crossbeam_",
         "runtime.",
         "syscall.",
         "internal/",

@@ -1,26 +1,31 @@
 //! The filters that look at a sample or a span, as opposed to a stack.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::OnceLock;
 
 use anyhow::Result;
 
+use super::busy::{Busy, is_ready};
 use super::filters::{Filters, allows};
-use super::idle::idle_threads;
 use super::marked::Marked;
-use crate::profile::{Profile, Rate, Sample, ThreadId};
+use super::waiting::Waiting;
+use crate::profile::{Profile, Rate, Sample, ThreadId, Wait};
 
 pub struct SampleFilter<'a> {
     profile: &'a Profile,
     threads: Vec<bool>,
     /// Sorted.
     cpus: Vec<u32>,
-    times: Vec<Range<u64>>,
+    /// In order and apart. `None` is all the time.
+    times: Option<Vec<Range<u64>>>,
+    /// Only with `--busy`.
+    busy: Option<Busy>,
     run: Range<u64>,
     /// By event: whether a sample is a stretch of time that starts with it.
     is_measured: Vec<bool>,
-    /// By thread: whether its waits are left out.
-    set_apart: Vec<bool>,
+    pub waiting: Waiting,
+    keeps_idle: bool,
     /// Read only when a filter or a view needs it.
     marked: OnceLock<Marked>,
 }
@@ -40,22 +45,36 @@ impl<'a> SampleFilter<'a> {
         };
         let mut cpus = filters.cpus.clone();
         cpus.sort_unstable();
+        let threads: Vec<_> = (0..profile.threads.len()).map(keeps_thread).collect();
+        let mut times = Some(filters.stretches(profile.started(), profile.elapsed()))
+            .filter(|it| !it.is_empty());
+        let busy = (!filters.busy.is_empty())
+            .then(|| Busy::of(profile, &threads))
+            .transpose()?;
+        if let Some(Busy { stretches, .. }) = &busy {
+            let wanted = stretches
+                .iter()
+                .filter(|(_, count)| filters.busy.binary_search(count).is_ok());
+            times = Some(
+                wanted
+                    .flat_map(|(stretch, _)| overlaps(times.as_deref(), stretch.clone()))
+                    .collect(),
+            );
+        }
         Ok(Self {
             profile,
-            threads: (0..profile.threads.len()).map(keeps_thread).collect(),
+            threads,
             cpus,
-            times: filters.stretches(profile.started(), profile.elapsed()),
+            times,
+            busy,
             run: filters.run.clone().unwrap_or(0..u64::MAX),
             is_measured: profile
                 .events
                 .iter()
                 .map(|event| event.rate == Rate::Measured)
                 .collect(),
-            set_apart: if filters.keeps_idle() {
-                vec![false; profile.threads.len()]
-            } else {
-                idle_threads(profile)?
-            },
+            waiting: Waiting::of(profile)?,
+            keeps_idle: filters.keeps_idle(),
             marked: if filters.uses_marks() {
                 Marked::new(profile, filters)?.into()
             } else {
@@ -64,9 +83,17 @@ impl<'a> SampleFilter<'a> {
         })
     }
 
-    /// How many threads' waits are set apart.
-    pub fn idle_count(&self) -> u64 {
-        self.set_apart.iter().filter(|&&is_idle| is_idle).count() as u64
+    /// For each number of the threads that it keeps: for how long so many were busy.
+    pub fn parallelism(&self) -> Result<BTreeMap<u32, u64>> {
+        let mut sums = BTreeMap::new();
+        for (stretch, count) in Busy::of(self.profile, &self.threads)?.stretches {
+            let stretch = stretch.start..stretch.end.min(self.profile.elapsed());
+            for part in overlaps(self.times.as_deref(), stretch) {
+                let sum: &mut u64 = sums.entry(count).or_default();
+                *sum = sum.saturating_add(part.end - part.start);
+            }
+        }
+        Ok(sums)
     }
 
     pub(super) fn span_warnings(&self) -> Vec<String> {
@@ -92,20 +119,39 @@ impl<'a> SampleFilter<'a> {
     }
 
     fn keeps_stretch(&self, thread: ThreadId, stretch: Range<u64>) -> bool {
-        let overlaps = |range: &Range<u64>| range.start <= stretch.end && stretch.start < range.end;
         self.threads[thread.index()]
             && self.run.contains(&stretch.start)
-            && allows(&self.times, overlaps)
+            && self
+                .kept_of(stretch.start..stretch.end.saturating_add(1))
+                .next()
+                .is_some()
+    }
+
+    fn kept_of(&self, stretch: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+        overlaps(self.times.as_deref(), stretch)
     }
 
     /// Where the part of a sample that was kept begins.
     pub(super) fn kept_start(&self, sample: &Sample) -> u64 {
-        let starts = self
-            .times
-            .iter()
-            .filter(|range| range.end > sample.time)
-            .map(|range| range.start.max(sample.time));
-        starts.min().unwrap_or(sample.time)
+        let first = self.kept_of(sample.time..self.end_of(sample)).next();
+        first.map_or(sample.time, |part| part.start)
+    }
+
+    /// A wait that `--time` cuts is still one wait, of its whole length.
+    #[inline]
+    pub(super) fn kept_wait(&self, sample: &Sample) -> Option<Wait> {
+        let wait = self.waiting.whole(sample)?;
+        let is_first_kept = || {
+            self.kept_of(sample.time.saturating_sub(1)..sample.time)
+                .next()
+                .is_none()
+        };
+        Some(Wait {
+            count: wait
+                .count
+                .max((wait.count == 0 && self.times.is_some() && is_first_kept()).into()),
+            ..wait
+        })
     }
 
     pub(super) fn end_of(&self, sample: &Sample) -> u64 {
@@ -120,7 +166,7 @@ impl<'a> SampleFilter<'a> {
 
     #[inline]
     pub(super) fn is_set_apart(&self, sample: &Sample) -> bool {
-        sample.wait.is_some() && self.set_apart[sample.thread.index()]
+        !self.keeps_idle && self.waiting.is_idle(sample)
     }
 
     /// Measured time counts for as much of it as lies within `--time`.
@@ -134,23 +180,36 @@ impl<'a> SampleFilter<'a> {
                 .get()
                 .is_none_or(|marked| marked.keeps(sample.thread, sample.time))
             && !self.is_set_apart(sample);
-        if !is_kept || self.times.is_empty() {
+        if !is_kept || self.times.is_none() {
             return is_kept.then_some(sample.weight);
         }
-        if !self.is_measured[usize::from(sample.event)] {
-            return self
-                .times
-                .iter()
-                .any(|range| range.contains(&sample.time))
-                .then_some(sample.weight);
+        // A thread that spins isn't busy, so what it runs isn't what the busy ones do.
+        if self
+            .busy
+            .as_ref()
+            .is_some_and(|busy| busy.is_spinning(sample.stack) && is_ready(self.profile, sample))
+        {
+            return None;
         }
-        let end = self.end_of(sample);
-        let overlaps = self.times.iter().map(|range| {
-            range
-                .end
-                .min(end)
-                .saturating_sub(range.start.max(sample.time))
-        });
-        Some(overlaps.fold(0, u64::saturating_add).min(sample.weight)).filter(|&weight| weight > 0)
+        let kept = self
+            .kept_of(sample.time..self.end_of(sample))
+            .map(|part| part.end - part.start)
+            .reduce(u64::saturating_add)?;
+        Some(if self.is_measured[usize::from(sample.event)] {
+            kept
+        } else {
+            sample.weight
+        })
     }
+}
+
+/// The parts of `stretch` that lie within `times`, which are in order and apart.
+fn overlaps(times: Option<&[Range<u64>]>, stretch: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    const ALWAYS: &[Range<u64>] = std::slice::from_ref(&(0..u64::MAX));
+    let times = times.unwrap_or(ALWAYS);
+    let later = times[times.partition_point(|range| range.end <= stretch.start)..].iter();
+    let parts = later.take_while(move |range| range.start < stretch.end);
+    parts
+        .map(move |range| range.start.max(stretch.start)..range.end.min(stretch.end))
+        .filter(|part| !part.is_empty())
 }

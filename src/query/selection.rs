@@ -10,6 +10,7 @@ use super::sample_filter::SampleFilter;
 use super::stacks::Stacks;
 use super::tally::{Apart, Cost, Tally};
 use super::unsampled::{self, Unsampled};
+use super::waiters::Waiters;
 use crate::profile::{Event, Function, FunctionId, Module, ModuleId, Profile, Sample};
 use crate::text::{Text, printable};
 use crate::units::show_share;
@@ -23,6 +24,8 @@ pub struct Selection<'a> {
     /// Its samples' weight before that.
     pub whole: u64,
     pub filters: Filters,
+    /// How many threads have waits that were set apart as idle.
+    pub idle_threads: u64,
     /// By event.
     pub totals: Vec<Cost>,
     pub quality: Quality,
@@ -45,6 +48,7 @@ impl<'a> Selection<'a> {
             cpus,
             span,
             wholes,
+            idle_threads,
         } = Tally::of(profile, &filter, apart)?;
         unsampled::add_rows(profile, filters, apart, &mut entries);
         let event = match &filters.event {
@@ -77,6 +81,7 @@ impl<'a> Selection<'a> {
             has_samples,
             whole: wholes[event].unwrap_or(0),
             filters: filters.clone(),
+            idle_threads: idle_threads.len() as u64,
             totals,
             quality,
             unsampled: Unsampled::of(profile, filters, event as u16),
@@ -99,6 +104,10 @@ impl<'a> Selection<'a> {
 
     pub fn total(&self) -> Cost {
         self.totals[usize::from(self.event)]
+    }
+
+    pub fn waiters(&self) -> Waiters<'a> {
+        Waiters::new(self.profile, &self.stacks, &self.filter.waiting)
     }
 
     /// What the percentages are of, if the filters leave anything out.
@@ -132,6 +141,7 @@ impl<'a> Selection<'a> {
                 visit(&Sample {
                     weight,
                     time: self.filter.kept_start(sample),
+                    wait: self.filter.kept_wait(sample),
                     ..*sample
                 });
             }

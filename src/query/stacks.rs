@@ -71,6 +71,20 @@ impl<'a> Stacks<'a> {
         )
     }
 
+    /// Root first, and never empty.
+    pub fn path_of(&self, stack: StackId) -> Vec<Location> {
+        let (frames, mut path) = (
+            Vec::from_iter(self.profile.frames_of(stack, self.recover)),
+            Vec::new(),
+        );
+        self.steps.expand(
+            &frames,
+            self.profile.verdict(stack, self.recover),
+            &mut path,
+        );
+        path
+    }
+
     /// The position among `frames` of the one that has the self cost: the first that is shown.
     pub fn charged(&self, frames: &[FrameId]) -> usize {
         let is_shown = |&frame: &FrameId| !self.steps.of_frame(frame).is_empty();

@@ -1,5 +1,6 @@
 //! Streams over the samples on every core, and sums those that differ only in time.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::ops::{AddAssign, Range};
 
@@ -23,6 +24,8 @@ pub struct Cost {
     /// How many waits there were, and the longest.
     pub waits: u64,
     pub longest: u64,
+    /// When that began.
+    pub began: u64,
 }
 
 impl Cost {
@@ -38,7 +41,9 @@ impl AddAssign for Cost {
         self.samples = self.samples.saturating_add(other.samples);
         self.weight = self.weight.saturating_add(other.weight);
         self.waits = self.waits.saturating_add(other.waits);
-        self.longest = self.longest.max(other.longest);
+        if (other.longest, Reverse(other.began)) > (self.longest, Reverse(self.began)) {
+            (self.longest, self.began) = (other.longest, other.began);
+        }
     }
 }
 
@@ -52,6 +57,7 @@ pub struct Key {
     pub event: u16,
     /// Only for time spent waiting.
     pub cause: Option<CauseId>,
+    pub is_idle: bool,
 }
 
 /// What is kept apart besides stacks and processes. Each multiplies the entries, so only its own
@@ -83,6 +89,8 @@ pub struct Tally {
     pub cpus: BTreeSet<u32>,
     pub span: Range<u64>,
     pub wholes: Vec<Option<u64>>,
+    /// The threads that have waits which were set apart as idle.
+    pub idle_threads: BTreeSet<ThreadId>,
 }
 
 /// Most stacks are met with only one key, which is found without hashing.
@@ -162,6 +170,7 @@ impl Tally {
             firsts: vec![0; profile.stack_count()],
             ..Sums::default()
         };
+        let mut idle_threads = BTreeSet::new();
         let runt_limits = profile.runt_limits();
         let (mut cpus, mut recent_cpus) = (BTreeSet::new(), [None; 256]);
         let (mut earliest, mut latest, mut wholes) =
@@ -172,11 +181,11 @@ impl Tally {
             }
             (earliest, latest) = (earliest.min(sample.time), latest.max(filter.end_of(sample)));
             let whole = wholes[usize::from(sample.event)].get_or_insert(0);
-            *whole = whole.saturating_add(if filter.is_set_apart(sample) {
-                0
-            } else {
-                sample.weight
-            });
+            if filter.is_set_apart(sample) {
+                idle_threads.insert(sample.thread);
+                return;
+            }
+            *whole = whole.saturating_add(sample.weight);
             if let Some(weight) = filter.kept_weight(sample) {
                 let key = Key {
                     stack: sample.stack,
@@ -184,10 +193,12 @@ impl Tally {
                     cpu: if apart.has_cpus() { sample.cpu } else { 0 },
                     event: sample.event,
                     cause: sample.cause(),
+                    is_idle: filter.waiting.is_idle(sample),
                 };
-                let (waits, longest) = sample
-                    .wait
-                    .map_or((0, 0), |wait| (wait.count.into(), wait.longest));
+                let (waits, longest, began) = (filter.kept_wait(sample))
+                    .map_or((0, 0, 0), |wait| {
+                        (wait.count.into(), wait.longest, wait.began)
+                    });
                 let runts = u64::from(sample.weight < runt_limits[usize::from(sample.event)]);
                 *sums.of(key) += Cost {
                     samples: 1,
@@ -195,6 +206,7 @@ impl Tally {
                     weight,
                     waits,
                     longest,
+                    began,
                 };
             }
         })?;
@@ -203,12 +215,14 @@ impl Tally {
             cpus,
             span: earliest..latest,
             wholes,
+            idle_threads,
         })
     }
 
     fn absorb(&mut self, other: Self) {
         self.entries.extend(other.entries);
         self.cpus.extend(other.cpus);
+        self.idle_threads.extend(other.idle_threads);
         self.span = self.span.start.min(other.span.start)..self.span.end.max(other.span.end);
         for (ours, theirs) in std::iter::zip(&mut self.wholes, other.wholes) {
             *ours = ours

@@ -65,6 +65,7 @@ pub(super) fn add_rows(
             cpu: if apart.has_cpus() { UNKNOWN_CPU } else { 0 },
             event: remainder.event,
             cause: None,
+            is_idle: false,
         };
         let cost = Cost {
             weight: remainder.weight,

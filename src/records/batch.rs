@@ -87,6 +87,7 @@ impl Batch {
                 };
                 Record::Blocked(blocked)
             }
+            Record::Clue(clue) => Record::Clue(clue),
             Record::Sampling(is_on) => Record::Sampling(is_on),
             Record::Marker(marker) => {
                 self.owned += marker

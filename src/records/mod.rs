@@ -5,11 +5,13 @@ pub mod event_names;
 mod fields;
 mod marker;
 mod parse;
+mod waiting;
 
 pub use batch::Batch;
 pub use fields::{ByteOrder, Fields};
 pub use marker::{MarkKind, Marker};
 pub use parse::{HEADER_SIZE, Layout, event_id, record_size, record_time};
+pub use waiting::{Awaited, Blocked, Clue, File, Futex, Timeout, WakeContext};
 
 use std::any::Any;
 use std::sync::Arc;
@@ -105,6 +107,7 @@ pub enum Record<'a> {
     },
     /// What the thread was found to be doing during the wait that it is in.
     Blocked(Box<Blocked>),
+    Clue(Clue),
     /// Sampling was switched on or off, and with it the records of switches.
     Sampling(bool),
     Marker(Marker),
@@ -127,30 +130,6 @@ impl PartialEq for Data {
 pub enum Stackless {
     Forbidden,
     Exiting,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Blocked {
-    /// The system doesn't let us look.
-    Forbidden,
-    At {
-        sp: RuntimeAddress,
-        pc: RuntimeAddress,
-        stack: Vec<u8>,
-        awaited: Awaited,
-    },
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub enum Awaited {
-    Time,
-    /// With the name of the file, pipe or socket.
-    Io(Option<Text>),
-    Futex(RuntimeAddress),
-    /// Another kind of lock, with the name of its file.
-    Lock(Option<Text>),
-    Child(Option<i32>),
-    Other(Option<Text>),
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

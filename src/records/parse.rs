@@ -142,10 +142,12 @@ impl Layout {
                 Record::LostSamples(count)
             }
             sys::PERF_RECORD_LOST_SAMPLES => Record::LostSamples(body.u64()?),
-            sys::PERF_RECORD_SWITCH if misc & sys::PERF_RECORD_MISC_SWITCH_OUT == 0 => {
+            sys::PERF_RECORD_SWITCH | sys::PERF_RECORD_SWITCH_CPU_WIDE
+                if misc & sys::PERF_RECORD_MISC_SWITCH_OUT == 0 =>
+            {
                 Record::SwitchIn
             }
-            sys::PERF_RECORD_SWITCH => Record::SwitchOut {
+            sys::PERF_RECORD_SWITCH | sys::PERF_RECORD_SWITCH_CPU_WIDE => Record::SwitchOut {
                 is_preempted: misc & sys::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT != 0,
             },
             sys::PERF_RECORD_THROTTLE => Record::Throttled,

@@ -149,14 +149,16 @@ fn of_thread(tid: i32) -> Option<Usage> {
     })
 }
 
+/// What procfs-core wants to know to parse the files that we give it.
+pub(super) const SYSTEM: ExplicitSystemInfo = ExplicitSystemInfo {
+    boot_time_secs: 0,
+    ticks_per_second: 1_000_000_000 / TICK,
+    page_size: 4096,
+    is_little_endian: true,
+};
+
 pub(super) fn machine_stats() -> Option<KernelStats> {
-    let system = ExplicitSystemInfo {
-        boot_time_secs: 0,
-        ticks_per_second: 1_000_000_000 / TICK,
-        page_size: 4096,
-        is_little_endian: true,
-    };
-    KernelStats::from_file("/proc/stat", &system).ok()
+    KernelStats::from_file("/proc/stat", &SYSTEM).ok()
 }
 
 /// The clock has idle time too, as perf's does. Only times are known for each CPU.

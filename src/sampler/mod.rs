@@ -10,6 +10,7 @@ mod counted;
 mod cpus;
 mod descendants;
 mod doctor;
+mod endpoints;
 mod event;
 mod gaps;
 mod holdings;
@@ -20,12 +21,14 @@ mod options;
 mod orphans;
 mod perf;
 mod proc;
+mod quota;
 mod refusal;
 mod run;
 mod runtimes;
 mod seccomp;
 mod session;
 mod signals;
+mod sockets;
 mod source;
 mod stat;
 mod syscalls;
@@ -36,6 +39,7 @@ pub use calls::{AGENT_NAME, CallCounter, CallOptions, CallUpdate, Counts, STUBS_
 pub use control::{Request, Server, send};
 pub use counted::Counted;
 pub use doctor::{Finding, Support, examine};
+pub use endpoints::Endpoints;
 pub use event::{Catalog, EventSpec};
 pub use gaps::SwitchLoss;
 pub use holdings::{Memory, descriptors, living_thread};
@@ -48,6 +52,7 @@ pub use proc::{
     all_mappings, mappings, parent_of, processes_named, processes_of, read_memory, root_of,
     status_field,
 };
+pub use quota::Quotas;
 pub use run::{Consumer, Controls, Ended, Finished, Limits, OnDescendants, run};
 pub use runtimes::{JAVA_OPTIONS, is_java_launcher, java_environment};
 pub use session::Session;

@@ -208,6 +208,11 @@ pub fn reap(tid: i32) -> bool {
 
 /// Whether a link under `/proc` leads to a socket that keeps no boundaries between messages.
 pub fn is_stream_socket(link: &std::path::Path) -> bool {
+    socket_protocol(link).is_some_and(|name| name.starts_with("TCP") || name == "UNIX-STREAM")
+}
+
+/// As in `TCPv6`.
+pub fn socket_protocol(link: &std::path::Path) -> Option<String> {
     let mut name = [0_u8; 32];
     // SAFETY: both strings end in NUL, and at most the buffer's size is written.
     let ask = |path: &std::ffi::CStr| unsafe {
@@ -218,6 +223,31 @@ pub fn is_stream_socket(link: &std::path::Path) -> bool {
             name.len(),
         )
     };
-    nix::NixPath::with_nix_path(link, ask).is_ok()
-        && (name.starts_with(b"TCP") || name.starts_with(b"UNIX-STREAM"))
+    nix::NixPath::with_nix_path(link, ask)
+        .ok()
+        .filter(|&length| length > 0)?;
+    Some(String::from_utf8_lossy(Cursor(&name).c_string()).into_owned())
+}
+
+/// Mounts a file system where only the descriptor leads to it, and only for as long as that is
+/// open. It takes CAP_SYS_ADMIN.
+pub fn mount_privately(kind: &std::ffi::CStr) -> Option<File> {
+    const CLOEXEC: libc::c_long = 1;
+    const FSCONFIG_CMD_CREATE: libc::c_long = 6;
+    // SAFETY: `kind` ends in NUL, the other arguments are plain numbers, and each new descriptor is
+    // ours alone.
+    unsafe {
+        let own = |result: libc::c_long| (result >= 0).then(|| File::from_raw_fd(result as RawFd));
+        let context = own(libc::syscall(libc::SYS_fsopen, kind.as_ptr(), CLOEXEC))?;
+        let (number, none) = (libc::c_long::from(context.as_raw_fd()), 0 as libc::c_long);
+        libc::syscall(
+            libc::SYS_fsconfig,
+            number,
+            FSCONFIG_CMD_CREATE,
+            none,
+            none,
+            none,
+        );
+        own(libc::syscall(libc::SYS_fsmount, number, CLOEXEC, none))
+    }
 }

@@ -78,7 +78,7 @@ fn called(selection: &Selection<'_>, shape: &Shape) -> Table {
         .map(row)
         .collect();
     rows.sort_by_key(|row| match shape.sort {
-        Sort::Own => Reverse((row.own.weight, row.calls)),
+        Sort::Max | Sort::Own => Reverse((row.own.weight, row.calls)),
         Sort::Total => Reverse((row.total.weight, row.calls)),
         Sort::Calls => Reverse((0, row.calls)),
     });

@@ -7,8 +7,8 @@ use super::report::Report;
 use super::shape::{By, Shape};
 use super::table::Table;
 use super::{
-    call_graph, callers, calls, groups, hotspot, marks, process_tree, shortcomings, sort_keys,
-    summary, tree, waits,
+    blame, call_graph, callers, calls, groups, hotspot, marks, parallelism, process_tree,
+    shortcomings, sort_keys, summary, tree, waits,
 };
 use crate::analyses::calls::Calls;
 use crate::choice::{Choice, Choices};
@@ -64,7 +64,7 @@ const fn view(
 }
 
 #[rustfmt::skip]
-static VIEWS: [View; 16] = [
+static VIEWS: [View; 18] = [
     View { apart: Apart::Threads, shows: Shows::OVERVIEW, is_ranking: false, ..view("summary", &[],
         "What stands out, then the top of the other views",
         Build::Report(summary::summary)) },
@@ -101,6 +101,12 @@ static VIEWS: [View; 16] = [
     View { event: Some(Event::WAIT), ..view("waits", &[],
         "Each kind, object and function of waiting; needs `record --wall`",
         Build::Table(waits::waits)) },
+    View { event: Some(Event::WAIT), shows_idle: true, ..view("blame", &[],
+        "Who made each thread wait, and what that one was doing; needs `record --wall`",
+        Build::Report(blame::blame)) },
+    View { apart: Apart::Threads, shows_idle: true, is_ranking: false, ..view("parallelism", &[],
+        "For how long 0, 1, 2… threads were busy, and the serial hotspots; needs `record --wall`",
+        Build::Report(parallelism::parallelism)) },
     View { shows: Shows::CALLS, ..view("calls", &[],
         "Each counted function, with its calls and their cost; needs `record --calls`",
         Build::Table(calls::calls)) },

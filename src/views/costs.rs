@@ -117,7 +117,7 @@ impl<'a, K: Copy + Ord + Hash> Costs<'a, K> {
     pub fn sorted(mut self, sort: Sort) -> Vec<Row<K>> {
         let event = usize::from(self.selection.event);
         self.rows.sort_unstable_by_key(|row| match sort {
-            Sort::Own | Sort::Calls => (
+            Sort::Own | Sort::Calls | Sort::Max => (
                 Reverse((row.own[event].weight, row.total.weight, row.total_wait)),
                 row.key,
             ),

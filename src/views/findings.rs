@@ -5,11 +5,9 @@ use rustc_hash::FxHashMap;
 use super::commands::Commands;
 use super::report::Finding;
 use super::{activity, process_tree, waits};
-use crate::profile::{
-    Engine, Event, Function, FunctionId, ModuleKind, Profile, ThreadId, WaitKind,
-};
-use crate::query::{Selection, is_runtime};
-use crate::shorten::shorten;
+use crate::profile::{Cause, Engine, Event, Function, FunctionId, ModuleKind, Profile, ThreadId};
+use crate::query::{Manner, Manners, Selection, is_runtime};
+use crate::shorten::{cut, shorten};
 use crate::text::quoted;
 use crate::units::{counted, percent, show_magnitude, show_nanoseconds};
 
@@ -19,6 +17,7 @@ const LEAST_SAMPLES: u64 = 100;
 const LEAST_OVERHEAD: f64 = 25.0;
 /// The same for one that has the top hotspot, which then needs explaining.
 const LEAST_AT_THE_TOP: f64 = 5.0;
+const LEAST_SPINNING: f64 = 15.0;
 const ONE_THREAD: f64 = 80.0;
 /// Where the kernel isn't sampled, faults or switches are worth naming if it has one for every so
 /// many nanoseconds of its time. That is two or three times what one costs on a virtual machine.
@@ -165,46 +164,55 @@ impl Finder<'_> {
             self.weights(wall).into_values().max()?,
         );
         let rows = waits::main_rows(selection);
-        let sum =
-            |part: fn(&waits::Row<'_>) -> u64| rows.iter().map(part).fold(0, u64::saturating_add);
-        let preempted = sum(|row| {
-            if row.kind == WaitKind::Preempted {
-                row.cost.weight
-            } else {
-                0
-            }
+        let sum = |is_counted: &dyn Fn(&waits::Row<'_>) -> bool| {
+            let counted = rows.iter().filter(|row| is_counted(row));
+            counted.fold(0, |sum: u64, row| sum.saturating_add(row.cost.weight))
+        };
+        let is_contended =
+            |row: &waits::Row<'_>| row.manner == Manner::Mutex || row.is_for_a_lock(selection);
+        let throttled = sum(&|row| {
+            row.object
+                .is_some_and(|it| it.bytes() == Cause::QUOTA.as_bytes())
         });
         let top = match () {
-            () if sum(|row| row.contending) > running => {
-                rows.iter().max_by_key(|row| row.contending)?
-            }
-            () if running < elapsed / 2 => rows.first()?,
+            () if sum(&is_contended) > running => rows.iter().find(|row| is_contended(row))?,
+            () if running < elapsed / 2 || throttled > elapsed / 4 => rows.first()?,
             () => return None,
         };
-        let text = if top.kind == WaitKind::Preempted || preempted > top.cost.weight {
-            format!(
-                "Mostly waiting for a CPU: it was ready to run for {}, but had none.",
-                show_nanoseconds(preempted)
-            )
+        let time = show_nanoseconds(top.cost.weight);
+        let summed = if top.cost.weight > elapsed {
+            ", summed over threads"
         } else {
-            let object = top.object.map_or(String::new(), |object| {
-                format!(" {}", shorten(&object.to_string(), 40))
-            });
-            format!(
-                "Mostly waiting: {} in {} ({}{object}){}.",
-                show_nanoseconds(top.cost.weight),
-                self.name(top.function),
-                top.kind.name(),
-                if top.cost.weight > elapsed {
-                    ", summed over threads"
+            ""
+        };
+        let text = match (top.place(selection), top.object) {
+            (None, None) => format!(
+                "Mostly waiting for a CPU: it was ready to run for {time}{summed}, but had none."
+            ),
+            (None, Some(_)) => format!("Held back by its cgroup's CPU quota for {time}{summed}."),
+            (Some(place), object) => {
+                let object = object.map_or(String::new(), |object| {
+                    format!(" {}", cut(&object.to_string(), 40))
+                });
+                let what = if top.is_for_a_lock(selection) {
+                    String::new()
                 } else {
-                    ""
-                }
-            )
+                    format!(" ({}{object})", top.kind.name())
+                };
+                format!(
+                    "Mostly waiting: {time} in {}{what}{summed}.",
+                    cut(&place, 100)
+                )
+            }
+        };
+        let view = if matches!(top.manner, Manner::Mutex | Manner::Barrier | Manner::Join) {
+            "blame"
+        } else {
+            "waits"
         };
         Some(Finding {
             text,
-            next: self.report("--view waits"),
+            next: self.report(&format!("--view {view}")),
         })
     }
 
@@ -246,7 +254,10 @@ impl Finder<'_> {
                     percent(weight, whole).floor(),
                     counted(count.max(working), "thread")
                 ),
-                next: self.report(&format!("--view tree --tid {}", thread.tid)),
+                next: self.report(&match self.selection.wait_event() {
+                    Some(_) => "--view parallelism".to_owned(),
+                    None => format!("--view tree --tid {}", thread.tid),
+                }),
             },
         )
     }
@@ -374,6 +385,24 @@ impl Finder<'_> {
             .collect()
     }
 
+    fn spinning(&self) -> Option<Finding> {
+        let selection = self.selection;
+        let manners = Manners::new(selection.profile);
+        let entries = selection
+            .stacks
+            .entries()
+            .iter()
+            .filter(|(key, _)| key.event == selection.event && manners.is_spinning(key.stack));
+        let share = percent(
+            entries.fold(0, |sum: u64, (_, cost)| sum.saturating_add(cost.weight)),
+            selection.total().weight,
+        );
+        (share >= LEAST_SPINNING).then(|| Finding {
+            text: format!("{} spinning: {share:.0}% of the CPU time is threads at a barrier, or in search of work.", much(share)),
+            next: selection.wait_event().map_or_else(|| self.record("--wall"), |_| self.report("--view parallelism")),
+        })
+    }
+
     fn about_waits(&self) -> String {
         self.selection
             .wait_event()
@@ -465,6 +494,7 @@ impl Findings {
         list.extend(finder.build());
         if activity::is_cpu_time(selection) {
             if selection.total().whole_samples() >= LEAST_SAMPLES {
+                list.extend(finder.spinning());
                 list.extend(finder.overheads());
                 list.extend(finder.one_thread());
             }

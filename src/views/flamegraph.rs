@@ -13,7 +13,7 @@ use inferno::flamegraph::{Direction, Options, TextTruncateDirection};
 
 use super::call_tree::{CallTree, Layout};
 use super::origin::Origin;
-use super::{diff, quality};
+use super::{blame, diff, quality};
 use crate::profile::Unit;
 use crate::query::Selection;
 use crate::text::printable;
@@ -78,10 +78,7 @@ impl Stacks {
             } else {
                 name
             };
-            let frame = name.trim_start().replace(';', SEMICOLON) + origin.tag();
-            self.palette.insert(&frame, origin.color(&name));
-            self.origins
-                .extend(Some(origin).filter(|origin| !self.origins.contains(origin)));
+            let frame = self.frame(&name, origin);
             lengths.truncate(visit.depth + 1);
             line.truncate(lengths[visit.depth]);
             line.extend([if visit.depth > 0 { ";" } else { "" }, &frame]);
@@ -97,6 +94,15 @@ impl Stacks {
         };
         self.palette.insert(rest, Origin::Gap.color(""));
         self.charge(rest, total.saturating_sub(drawn).max((total == 0).into()));
+    }
+
+    /// As a line has it.
+    fn frame(&mut self, name: &str, origin: Origin) -> String {
+        let frame = name.trim_start().replace(';', SEMICOLON) + origin.tag();
+        self.palette.insert(&frame, origin.color(name));
+        self.origins
+            .extend(Some(origin).filter(|origin| !self.origins.contains(origin)));
+        frame
     }
 
     fn charge(&mut self, line: &str, weight: u64) {
@@ -163,6 +169,66 @@ pub fn flamegraph(
             .collect(),
         output,
     )
+}
+
+/// Each wait that has a culprit, with that thread and its stack on top of the waiter's.
+pub fn blame_graph(selection: &Selection<'_>, output: &mut dyn Write) -> io::Result<()> {
+    let (steps, labels) = (&selection.stacks.steps, blame::labels(selection));
+    let (mut stacks, mut sums) = (
+        Stacks::default(),
+        blame::sums(selection, true).map_err(io::Error::other)?,
+    );
+    sums.retain(|blamed, _| blamed.culprit.is_some());
+    for (blamed, cost) in sums {
+        let functions = |stack, cause: Option<_>| {
+            let path = selection
+                .stacks
+                .path_of(stack)
+                .into_iter()
+                .map(|step| step.function);
+            path.chain(cause.map(|cause| steps.wait_label(cause)))
+                .map(|id| (selection.name(id).to_string(), Origin::of(selection, id)))
+        };
+        let mut frames = vec![(
+            labels[blamed.thread.index()]
+                .to_string()
+                .replace("# ", "#\u{a0}"),
+            Origin::Process,
+        )];
+        frames.extend(functions(blamed.stack, Some(blamed.cause)));
+        for culprit in blamed.culprit.iter() {
+            let how = if culprit.is_inferred {
+                ", inferred"
+            } else {
+                ""
+            };
+            frames.push((
+                format!("[because of {}{how}]", labels[culprit.thread.index()]),
+                Origin::Process,
+            ));
+            frames.extend(functions(culprit.doing.stack, culprit.doing.cause));
+        }
+        let line = Vec::from_iter(
+            frames
+                .iter()
+                .map(|(name, origin)| stacks.frame(name, *origin)),
+        )
+        .join(";");
+        stacks.charge(&line, cost.weight);
+    }
+    let unknown = stacks.frame("[no wait has a known culprit]", Origin::Gap);
+    stacks.charge(&unknown, (stacks.charged == 0).into());
+    stacks.palette.insert("", Origin::Process.color(""));
+    let mut options = Options::default();
+    let mut subtitle = vec!["below the pink wait: who waited · above it: who made it wait, and what that thread was doing".to_owned()];
+    subtitle.extend(selection.describe_part());
+    options.subtitle = Some(subtitle.join(" · "));
+    options.palette_map = Some(&mut stacks.palette);
+    let lines = stacks
+        .lines
+        .iter()
+        .map(|(line, weight)| format!("{line} {weight}"));
+    draw(selection, options, lines.collect(), output)
 }
 
 /// The new runs' graph, coloured by how each stack's own cost changed. Processes are left out, as

@@ -131,6 +131,8 @@ struct ThreadTimes {
     running: u64,
     blocked: u64,
     preempted: u64,
+    /// The part of `blocked` that is only for work to come.
+    idle: u64,
 }
 
 pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
@@ -161,6 +163,9 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
             Some(_) => &mut times.blocked,
         };
         *time = time.saturating_add(cost.weight);
+        times.idle = times
+            .idle
+            .saturating_add(if key.is_idle { cost.weight } else { 0 });
     }
     costs::table("Threads", &rows, (selection, shape), false, |mut table| {
         if wall.is_some() {
@@ -174,7 +179,14 @@ pub fn threads(selection: &Selection<'_>, shape: &Shape) -> Table {
             table = table
                 .field("running", |row| of(row).running)
                 .column("Running", style, |row| (!is_clock).then(|| of(row).running))
-                .both("blocked", "Blocked", style, |row| of(row).blocked)
+                .field("blocked", |row| of(row).blocked)
+                .column("Blocked", style, |row| {
+                    of(row).blocked.saturating_sub(of(row).idle)
+                })
+                .column("Idle", style, |row| {
+                    Some(of(row).idle).filter(|&idle| idle > 0)
+                })
+                .last_field("idle", |row| of(row).idle)
                 .both("preempted", "Preempted", style, |row| of(row).preempted);
         }
         if shape.by == By::Name {

@@ -18,6 +18,8 @@ pub struct Shape {
     pub keys: Vec<SortKey>,
     /// What a suggested command needs to read the same recording, as in ` -i FILE`.
     pub input_flags: String,
+    /// The user asked for the idle waits, which the blame view otherwise puts last.
+    pub keeps_idle: bool,
     pub reverse: bool,
     /// The calls view lists these functions instead.
     pub uncalled: bool,
@@ -36,6 +38,7 @@ pub enum Sort {
     Own,
     Total,
     Calls,
+    Max,
 }
 
 impl Choices for Sort {
@@ -47,6 +50,11 @@ impl Choices for Sort {
                 Self::Calls,
                 "calls",
                 "By the number of calls, in the calls view",
+            ),
+            Choice::new(
+                Self::Max,
+                "max",
+                "By the longest wait, in the views of waits",
             ),
         ]
     }

@@ -4,9 +4,9 @@ use super::advice::{Advice, Shows};
 use super::quality::sum;
 use super::{activity, missing_names};
 use crate::profile::{
-    Cut, Engine, Frame, Imported, ModuleKind, Placeholder, Rate, StackMode, Unit,
+    Cause, Cut, Engine, Frame, Imported, ModuleKind, Placeholder, Rate, StackMode, Unit,
 };
-use crate::query::Selection;
+use crate::query::{Cost, Key, Selection};
 use crate::text::{os_text, printable};
 use crate::units::{counted, percent, show_share};
 
@@ -286,14 +286,32 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
 
 fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
     let profile = selection.profile;
-    if let idle @ 1.. = selection.filter.idle_count() {
+    if let idle @ 1.. = selection.idle_threads {
         let threads = counted(idle, "thread");
         advice.push(Advice::Note(format!(
-            "the waits of {threads} that sat idle for the whole run are set apart; --idle \
+            "the waits of {threads} that sat idle, waiting for work, are set apart; --idle \
              includes them"
         )));
     }
-    let whole = selection.total().weight;
+    let is_throttled = |(key, _): &&(Key, Cost)| {
+        let object = key
+            .cause
+            .and_then(|cause| profile.causes[cause.index()].object.as_ref());
+        key.event == selection.event
+            && object.is_some_and(|it| it.bytes() == Cause::QUOTA.as_bytes())
+    };
+    let throttled = selection.stacks.entries().iter().filter(is_throttled);
+    let (throttled, whole) = (
+        throttled.fold(0, |sum: u64, (_, cost)| sum.saturating_add(cost.weight)),
+        selection.total().weight,
+    );
+    advice.extend((percent(throttled, whole) >= 2.0 * LEAST_SHARE).then(|| {
+        Advice::Note(format!(
+            "{} of this time is a cgroup's CPU quota holding the program back; raise its cpu.max, \
+             or the container's CPU limit",
+            show_share(throttled, whole)
+        ))
+    }));
     for (placeholder, explanation) in [
         (
             Placeholder::TooShort,

@@ -10,7 +10,7 @@ use super::shape::Shape;
 use super::table::{Style, Table, show_weight, unit_name};
 use super::{activity, groups, hotspot, quality, waits};
 use crate::profile::{Engine, Event, Profile, Rate, Unit};
-use crate::query::Selection;
+use crate::query::{Apart, Filters, Selection};
 use crate::text::{os_text, printable};
 use crate::units::{counted, show_count, show_nanoseconds};
 
@@ -175,9 +175,18 @@ pub fn extracts(
         tables.insert(0, (waits(), "waits"));
     }
     if !shape.self_only {
-        tables.push((groups::processes(selection, &top(5)), "process"));
+        // As in their own views, tasks have their idle waits.
+        let filters = Filters {
+            with_idle: true,
+            ..selection.filters.clone()
+        };
+        let with_idle = (selection.idle_threads > 0)
+            .then(|| Selection::new(profile, &filters, Apart::Threads).ok())
+            .flatten();
+        let tasks = with_idle.as_ref().unwrap_or(selection);
+        tables.push((groups::processes(tasks, &top(5)), "process"));
         if profile.threads.len() > profile.processes.len() {
-            tables.push((groups::threads(selection, &top(5)), "thread"));
+            tables.push((groups::threads(tasks, &top(5)), "thread"));
         }
         tables.push((groups::modules(selection, &top(5)), "module"));
     }

@@ -27,6 +27,17 @@ pub enum Cell {
     Pairs(Vec<(Text, Text)>),
 }
 
+impl Cell {
+    /// A text whose end says least, unlike a name's.
+    pub fn prose(text: String) -> Self {
+        Self::Abridged {
+            prefix: String::new(),
+            whole: text.as_str().into(),
+            brief: text.into(),
+        }
+    }
+}
+
 /// As `key=value, key=value`.
 pub fn join_pairs(pairs: &[(Text, Text)]) -> String {
     pairs

@@ -1,6 +1,7 @@
 //! Runs the real binary on the programs of `tests/fixtures/`, whose right answers are known.
 
 mod annotate;
+mod blame;
 mod calls;
 mod containers;
 mod control;
@@ -22,6 +23,7 @@ mod merged;
 mod missing_time;
 mod names;
 mod namesakes;
+mod parallelism;
 mod pathless;
 mod perf_data;
 mod processes;

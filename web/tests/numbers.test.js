@@ -105,7 +105,15 @@ test("a drag on the timeline is --time, and cuts the waits at its ends", async (
     ["Time", "Count", "Longest", "Kind", "Object", "Function"],
     ["weight", "count", "max", "kind", "object", "function"],
   ];
-  expectSame(await rowsOf(page, "Waits"), report(`--view waits --time ${from}ns..${to}ns`).rows, fields, "waits");
+  const [shown, { rows }] = [await rowsOf(page, "Waits"), report(`--view waits --time ${from}ns..${to}ns`)];
+  const blocked = rows.filter(({ kind }) => kind !== "preempted");
+  expectSame(
+    shown.filter(({ Kind }) => Kind !== "preempted"),
+    blocked,
+    fields,
+    "waits",
+  );
+  assert.equal(shown.length, blocked.length + Number(blocked.length < rows.length));
 });
 
 test("callers, trees and lines count a recursive sample once", async (t) => {

@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { after, test } from "node:test";
-import { launch, open, rowsOf, settle, sh } from "./scratch.js";
+import { launch, open, report, rowsOf, settle, sh } from "./scratch.js";
 
 const HOSTILE = "</script><img src=x onerror=alert(1)><!--";
 const browser = await launch();
@@ -130,4 +130,15 @@ test("hostile names are text in every view", async (t) => {
     assert.ok(text.includes(HOSTILE) || text.includes("<img src=y>"), await tab.textContent());
     assert.equal(await page.locator("img").count(), 0);
   }
+});
+
+test("a stall is marked on the timeline, and says what it was", async (t) => {
+  sh(`build rare_stall.c; sampler record -q --wall -e cpu-clock -o stall.data -- ./rare_stall 3
+      sampler html -i stall.data -o stall.html`);
+  const { max_start } = report("-i stall.data --sort max").rows.find((row) => row.function === "lookup");
+  const page = await open(browser, t, "stall.html");
+  const box = await page.locator("#timeline canvas").boundingBox();
+  const x = box.x + 190 + ((box.width - 206) * (max_start + 70e6)) / report("-i stall.data").elapsed;
+  await page.mouse.move(x, box.y + 36);
+  await page.getByText(/^stalled for 1\d\d ms at .* in lookup \[wait: lock table_lock\]/).waitFor();
 });

@@ -119,7 +119,7 @@ impl Analysis for Marking {
     }
 
     /// Ends what the thread leaves open.
-    fn thread_ends(&mut self, stamp: Stamp, context: &mut Context) {
+    fn thread_ends(&mut self, stamp: Stamp, _: bool, context: &mut Context) {
         if self.threads.contains_key(&(stamp.pid, stamp.tid)) {
             self.mark(stamp, &Marker::total_gap(), context);
             self.threads.remove(&(stamp.pid, stamp.tid));

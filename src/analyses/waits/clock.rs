@@ -7,18 +7,25 @@
 //!
 //! Of the short waits only some are caught, and the longer ones more often. So they are a fair
 //! sample only of the waits of about their own length, and each stands for those of its thread that
-//! are missed soon after it.
+//! are missed soon after it. A thread that is caught at one place again and again is taken to have
+//! its shorter waits there too.
 
-use crate::profile::{CauseId, StackId, Wait};
+use super::wakers::Wakers;
+use crate::profile::{Blame, CauseId, StackId, Wait};
 
 /// Like parts are gathered for this many nanoseconds, so that the file grows with time and not with
 /// the number of switches.
-const WINDOW: u64 = 20_000_000;
+pub const WINDOW: u64 = 20_000_000;
 /// For how long a wait that was caught stands for others.
 const EXAMPLE_LIFETIME: u64 = 50_000_000;
-/// Waits are alike if their lengths have the same highest bit. From 4 ms on, one that was missed is
+/// Waits are alike if their lengths have the same highest bit. From 8 ms on, one that was missed is
 /// no accident.
-const LENGTHS: usize = 22;
+const LENGTHS: usize = 23;
+/// A place at which so many short waits in a row were caught stands for others for so long, and for
+/// those whose lengths have up to so many bits less.
+const HABIT: u32 = 3;
+const HABIT_LIFETIME: u64 = 1_000_000_000;
+const HABIT_REACH: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Place {
@@ -30,10 +37,18 @@ pub struct Place {
 pub enum Activity {
     Running,
     Preempted,
+    /// Ready to run, and held back by a cgroup's quota.
+    Throttled,
     /// With what was found, once it has been.
     Blocked(Option<Place>),
     /// A wait that was missed, with the place of one like it.
     BlockedLike(Place),
+}
+
+impl Activity {
+    pub fn is_blocked(self) -> bool {
+        matches!(self, Self::Blocked(_) | Self::BlockedLike(_))
+    }
 }
 
 /// Some of the thread's time, ready to become a row.
@@ -45,7 +60,10 @@ pub struct Part {
     /// How many markers came before it.
     epoch: u32,
     count: u32,
-    longest: u64,
+    pub longest: u64,
+    /// When the longest began.
+    pub began: u64,
+    pub blame: Option<Blame>,
 }
 
 /// What is known of where a thread was during some of its running or preempted time.
@@ -65,13 +83,49 @@ impl Part {
             cause,
             count: self.count,
             longest: self.longest,
+            began: self.began,
+            blame: self.blame,
         }
+    }
+
+    pub fn end(&self) -> u64 {
+        self.start + self.duration
+    }
+
+    /// What lies between two times, of a part that is one wait.
+    pub fn between(&self, start: u64, end: u64) -> Self {
+        Self {
+            start,
+            duration: end - start,
+            count: if start == self.start { self.count } else { 0 },
+            ..*self
+        }
+    }
+
+    /// Divides one wait at the moment of its wake-up. The second is its wait for a CPU.
+    pub fn split_at(&self, woke: u64) -> [Self; 2] {
+        let duration = self.end() - woke;
+        [
+            Self {
+                longest: woke - self.began,
+                ..self.between(self.start, woke)
+            },
+            Self {
+                start: woke,
+                began: woke,
+                duration,
+                longest: duration,
+                count: 1,
+                ..*self
+            },
+        ]
     }
 }
 
 #[derive(Clone, Copy)]
 struct State {
     activity: Activity,
+    wakers: Wakers,
     began: u64,
     /// Up to when it is in the parts.
     accounted: u64,
@@ -81,7 +135,23 @@ struct State {
 #[derive(Clone, Copy)]
 struct Example {
     place: Place,
+    wakers: Wakers,
     ended: u64,
+}
+
+#[derive(Clone, Copy)]
+struct Habit {
+    latest: Example,
+    catches: u32,
+    shortest: usize,
+}
+
+/// One thing that a thread did without a break, or what of that wasn't accounted for.
+#[derive(Clone, Copy)]
+pub struct Ended {
+    pub part: Part,
+    /// Only for a wait.
+    pub wakers: Wakers,
 }
 
 #[derive(Default)]
@@ -93,6 +163,7 @@ pub struct ThreadClock {
     epoch: u32,
     /// By length: the latest.
     examples: Vec<Option<Example>>,
+    habit: Option<Habit>,
     pub last_stack: Option<StackId>,
 }
 
@@ -100,6 +171,7 @@ impl State {
     fn since(activity: Activity, time: u64) -> Self {
         Self {
             activity,
+            wakers: Wakers::default(),
             began: time,
             accounted: time,
         }
@@ -111,79 +183,120 @@ impl State {
             activity,
             began,
             accounted: start,
+            ..
         } = self;
         Part {
             activity,
             start,
-            duration: time - start,
+            duration: time.saturating_sub(start),
             epoch,
             count: u32::from(start == began),
-            longest: time - began,
+            longest: time.saturating_sub(began),
+            began,
+            blame: None,
         }
     }
 }
 
 impl ThreadClock {
+    /// What it is doing, and since when.
+    pub fn present(&self) -> Option<(Activity, u64)> {
+        self.state.map(|state| (state.activity, state.began))
+    }
+
     /// `None` is a state that isn't known: the thread has ended, or sampling is off.
-    pub fn enter(&mut self, activity: Option<Activity>, time: u64) {
-        if let Some(ending) = &mut self.state
-            && let Activity::Blocked(found) = ending.activity
-            && let length @ ..LENGTHS = time.saturating_sub(ending.began).max(1).ilog2() as usize
-        {
-            self.examples.resize(LENGTHS, None);
-            match (found, self.examples[length]) {
-                (Some(place), _) => self.examples[length] = Some(Example { place, ended: time }),
-                (None, Some(Example { place, ended })) if time < ended + EXAMPLE_LIFETIME => {
-                    ending.activity = Activity::BlockedLike(place);
-                }
-                (None, _) => {}
-            }
-        }
-        self.catch_up(time);
+    ///
+    /// Gives what ended. If that is a wait, it is only accounted for once it has been [added](Self::add).
+    pub fn enter(&mut self, activity: Option<Activity>, time: u64) -> Option<Ended> {
+        self.compare_with_examples(time);
+        let ended = self.cut(time);
         self.state = activity.map(|activity| State::since(activity, time));
+        ended
     }
 
-    /// The thread is on a CPU at `time`. If we hadn't seen it get there, it has run since
-    /// `known_since`.
-    pub fn is_running(&mut self, time: u64, known_since: u64) {
-        match self.state {
-            Some(State {
-                activity: Activity::Running,
-                ..
-            }) => {}
-            None => self.state = Some(State::since(Activity::Running, known_since.min(time))),
-            Some(_) => self.enter(Some(Activity::Running), time),
+    /// The same for what has passed of the present activity, which goes on.
+    pub fn cut(&mut self, time: u64) -> Option<Ended> {
+        let state = self.state.as_mut()?;
+        let ended = Ended {
+            part: state.part(time, self.epoch),
+            wakers: state.wakers,
+        };
+        state.accounted = state.accounted.max(time);
+        if !ended.part.activity.is_blocked() {
+            self.add(ended.part);
+        }
+        Some(ended)
+    }
+
+    /// Of the wait that is ending: one that was caught becomes an example, and one that was missed
+    /// looks for one.
+    fn compare_with_examples(&mut self, time: u64) {
+        let Some(ending) = &mut self.state else {
+            return;
+        };
+        let length = time.saturating_sub(ending.began).max(1).ilog2() as usize;
+        let (Activity::Blocked(found), ..LENGTHS) = (ending.activity, length) else {
+            return;
+        };
+        self.examples.resize(LENGTHS, None);
+        if let Some(place) = found {
+            let latest = Example {
+                place,
+                wakers: ending.wakers.of_another_wait(),
+                ended: time,
+            };
+            let earlier = self.habit.filter(|habit| habit.latest.place == place);
+            let (catches, shortest) = earlier.map_or((1, length), |it| {
+                (it.catches.saturating_add(1), it.shortest.min(length))
+            });
+            (self.examples[length], self.habit) = (
+                Some(latest),
+                Some(Habit {
+                    latest,
+                    catches,
+                    shortest,
+                }),
+            );
+            return;
+        }
+        let habit = self.habit.filter(|habit| {
+            habit.catches >= HABIT
+                && length + HABIT_REACH >= habit.shortest
+                && time < habit.latest.ended + HABIT_LIFETIME
+        });
+        let example =
+            self.examples[length].filter(|example| time < example.ended + EXAMPLE_LIFETIME);
+        if let Some(Example { place, wakers, .. }) = example.or(habit.map(|habit| habit.latest)) {
+            (ending.activity, ending.wakers) = (Activity::BlockedLike(place), wakers);
         }
     }
 
-    /// `is_rough` says that the switches are only placed to within a tick. The last sample before a
-    /// wait can then seem to come after its start.
-    pub fn sampled(&mut self, time: u64, known_since: u64, is_rough: bool) {
-        let activity = self.state.map(|state| state.activity);
-        if !(is_rough && matches!(activity, Some(Activity::Blocked(_)))) {
-            self.is_running(time, known_since);
-            self.catch_up(time);
-        }
+    /// The present wait for a CPU turns out to be a cgroup's doing.
+    pub fn is_throttled(&mut self) {
+        self.state
+            .iter_mut()
+            .for_each(|state| state.activity = Activity::Throttled);
     }
 
-    pub fn found(&mut self, place: Place) {
+    pub fn found(&mut self, place: Place, found_wakers: Wakers) {
         if let Some(State {
             activity: Activity::Blocked(found),
+            wakers,
             ..
         }) = &mut self.state
         {
-            *found = Some(place);
+            (*found, *wakers) = (Some(place), found_wakers);
         }
     }
 
-    /// Accounts for the present activity up to `time`.
-    pub fn catch_up(&mut self, time: u64) {
-        let Some(state) = self.state.as_mut().filter(|state| state.accounted < time) else {
+    pub fn add(&mut self, new: Part) {
+        if new.duration == 0 {
             return;
-        };
-        let new = state.part(time, self.epoch);
-        state.accounted = time;
-        let is_runnable = matches!(new.activity, Activity::Running | Activity::Preempted);
+        }
+        let is_runnable = matches!(
+            new.activity,
+            Activity::Running | Activity::Preempted | Activity::Throttled
+        );
         let parts = if is_runnable {
             &mut self.runnable
         } else {
@@ -193,18 +306,20 @@ impl ThreadClock {
         let is_open = |part: &&mut Part| {
             part.epoch == new.epoch
                 && new.start < part.start.saturating_add(WINDOW)
-                && new.duration < WINDOW
+                && new.longest.max(part.longest) < WINDOW
         };
         match parts
             .iter_mut()
             .rev()
             .take_while(is_open)
-            .find(|part| part.activity == new.activity)
+            .find(|part| part.activity == new.activity && part.blame == new.blame)
         {
             Some(part) => {
                 part.duration += new.duration;
                 part.count += new.count;
-                part.longest = part.longest.max(new.longest);
+                if new.longest > part.longest {
+                    (part.longest, part.began) = (new.longest, new.began);
+                }
             }
             None => parts.push(new),
         }
@@ -212,15 +327,13 @@ impl ThreadClock {
 
     /// Keeps the time before a marker apart from the time after it, so that every part lies within
     /// one span.
-    pub fn seal(&mut self, time: u64) {
-        if let Some(State {
-            activity: Activity::Running,
-            ..
-        }) = self.state
-        {
-            self.catch_up(time);
-        }
+    pub fn seal(&mut self) {
         self.epoch = self.epoch.wrapping_add(1);
+    }
+
+    /// The thread has ended, or runs another program.
+    pub fn forget_places(&mut self) {
+        (self.examples, self.habit, self.last_stack) = Default::default();
     }
 
     /// The wait that the thread is in, without a length, if its place is known.
@@ -240,14 +353,21 @@ impl ThreadClock {
         {
             *place = place.and_then(&mut carry);
         }
+        let mut carry = |example: Example| {
+            Some(Example {
+                place: carry(example.place)?,
+                ..example
+            })
+        };
         for example in &mut self.examples {
-            *example = example.and_then(|example| {
-                Some(Example {
-                    place: carry(example.place)?,
-                    ..example
-                })
-            });
+            *example = example.and_then(&mut carry);
         }
+        self.habit = self.habit.and_then(|habit| {
+            Some(Habit {
+                latest: carry(habit.latest)?,
+                ..habit
+            })
+        });
     }
 
     /// The blocked time that has been gathered for long enough by `time`.
@@ -308,53 +428,47 @@ mod tests {
 
     use super::*;
 
+    const PLACE: Place = Place {
+        stack: StackId(40),
+        cause: CauseId(0),
+    };
+
+    /// What becomes of waits of these starts and lengths, of which the first few are caught.
+    fn after_catching(caught: usize, waits: &[(u64, u64)]) -> Vec<Activity> {
+        let mut clock = ThreadClock::default();
+        let wait = |(index, &(start, length))| {
+            clock.enter(Some(Activity::Blocked(None)), start);
+            if index < caught {
+                clock.found(PLACE, Wakers::default());
+            }
+            clock
+                .enter(Some(Activity::Running), start + length)
+                .unwrap()
+                .part
+                .activity
+        };
+        waits.iter().enumerate().map(wait).skip(caught).collect()
+    }
+
     #[test]
-    fn a_missed_wait_borrows_only_from_a_recent_one_of_its_own_length() {
-        let (mut clock, place) = (
-            ThreadClock::default(),
-            Place {
-                stack: StackId(40),
-                cause: CauseId(0),
-            },
-        );
-        for (start, length) in [
+    fn a_missed_wait_borrows_only_from_a_recent_one_of_its_own_length_or_from_a_habit() {
+        let (like, missed) = (Activity::BlockedLike(PLACE), Activity::Blocked(None));
+        let waits = [
             (1000, 70),
             (2000, 100),
             (3000, 300),
             (4000 + EXAMPLE_LIFETIME, 80),
-        ] {
-            clock.enter(Some(Activity::Blocked(None)), start);
-            if start == 1000 {
-                clock.found(place);
-            }
-            clock.enter(Some(Activity::Running), start + length);
-        }
-        let parts: Vec<_> = clock
-            .take_blocked(u64::MAX)
-            .map(|part| (part.activity, part.duration))
-            .collect();
-        assert_eq!(
-            parts,
-            [
-                (Activity::Blocked(Some(place)), 70),
-                (Activity::BlockedLike(place), 100),
-                (Activity::Blocked(None), 300),
-                (Activity::Blocked(None), 80)
-            ]
-        );
-    }
-
-    #[test]
-    fn a_sample_ends_a_wait_only_where_the_switches_are_exact() {
-        let blocked = |is_rough| {
-            let mut clock = ThreadClock::default();
-            clock.enter(Some(Activity::Blocked(None)), 100);
-            clock.sampled(110, 0, is_rough);
-            clock.enter(Some(Activity::Running), 900);
-            let parts = clock.take_blocked(u64::MAX);
-            parts.map(|part| part.duration).sum::<u64>()
-        };
-        assert_eq!([blocked(false), blocked(true)], [10, 800]);
+        ];
+        assert_eq!(after_catching(1, &waits), [like, missed, missed]);
+        let waits = [
+            (1000, 70),
+            (2000, 70),
+            (3000, 70),
+            (4000, 300),
+            (5000, 2),
+            (4000 + HABIT_LIFETIME, 70),
+        ];
+        assert_eq!(after_catching(3, &waits), [like, missed, missed]);
     }
 
     #[test]
@@ -362,11 +476,9 @@ mod tests {
         let taken = |running: u64, reach| {
             let mut clock = ThreadClock::default();
             clock.enter(Some(Activity::Running), 100);
-            clock.catch_up(100 + running);
-            clock
-                .take_runnable(reach)
-                .map(|(part, evidence)| (part.start, part.duration, evidence))
-                .collect::<Vec<_>>()
+            clock.cut(100 + running);
+            let parts = clock.take_runnable(reach);
+            Vec::from_iter(parts.map(|(part, evidence)| (part.start, part.duration, evidence)))
         };
         assert_eq!(taken(14, 10), [(100, 14, Evidence::Sample)]);
         assert_eq!(
@@ -383,49 +495,41 @@ mod tests {
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]
-        fn the_parts_add_up_and_each_wait_counts_once(steps in prop::collection::vec(
-            (0..5_u8, 1..3 * WINDOW),
-            0..40,
-        )) {
+        fn the_parts_add_up_and_each_wait_counts_once(
+            steps in prop::collection::vec((0..5_usize, 1..3 * WINDOW), 0..40),
+        ) {
             let (mut clock, mut time, mut parts, mut waits) =
                 (ThreadClock::default(), 5, Vec::new(), 0);
+            let activities = [Activity::Running, Activity::Preempted, Activity::Blocked(None)];
+            let add_wait = |clock: &mut ThreadClock, ended: Option<Ended>| {
+                if let Some(Ended { part, .. }) = ended.filter(|it| it.part.activity.is_blocked()) {
+                    let middle = part.start + part.duration.div_ceil(2);
+                    clock.add(part.between(part.start, middle));
+                    clock.add(part.between(middle, part.end()));
+                }
+            };
             clock.enter(Some(Activity::Running), time);
             for (step, pause) in steps {
                 time += pause;
-                match step {
-                    0 => clock.is_running(time, 0),
-                    1 | 2 => clock.enter(
-                        Some(if step == 1 {
-                            Activity::Preempted
-                        } else {
-                            Activity::Blocked(None)
-                        }),
-                        time,
-                    ),
-                    3 => clock.found(Place {
-                        stack: StackId(40),
-                        cause: CauseId(0),
-                    }),
-                    _ => clock.catch_up(time),
-                }
+                let ended = match activities.get(step) {
+                    Some(&activity) => clock.enter(Some(activity), time),
+                    None if step == 3 => clock.cut(time),
+                    None => {
+                        clock.found(PLACE, Wakers::default());
+                        None
+                    }
+                };
+                add_wait(&mut clock, ended);
                 waits += u32::from(step == 1 || step == 2);
                 parts.extend(clock.take_blocked(time));
             }
-            clock.enter(None, time + 1);
+            let ended = clock.enter(None, time + 1);
+            add_wait(&mut clock, ended);
             parts.extend(clock.take_blocked(u64::MAX));
             parts.extend(clock.take_runnable(WINDOW).map(|(part, _)| part));
-            prop_assert_eq!(
-                parts.iter().map(|part| part.duration).sum::<u64>(),
-                time + 1 - 5
-            );
-            prop_assert_eq!(
-                parts
-                    .iter()
-                    .filter(|part| part.activity != Activity::Running)
-                    .map(|part| part.count)
-                    .sum::<u32>(),
-                waits
-            );
+            prop_assert_eq!(parts.iter().map(|part| part.duration).sum::<u64>(), time + 1 - 5);
+            parts.retain(|part| part.activity != Activity::Running);
+            prop_assert_eq!(parts.iter().map(|part| part.count).sum::<u32>(), waits);
         }
     }
 }

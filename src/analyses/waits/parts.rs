@@ -1,10 +1,10 @@
 //! Turns the parts of one thread's time into rows.
 
 use super::clock::{Activity, Evidence, Part, Place, ThreadClock};
-use super::streams::{OpenWait, WaitRow};
+use super::streams::{OpenWait, WaitRow, Waited};
 use crate::analyses::samples::SampleRow;
 use crate::collect::Context;
-use crate::profile::{Cause, Placeholder, StackId, ThreadId, WaitKind};
+use crate::profile::{Cause, CauseId, Placeholder, StackId, ThreadId, Wait, WaitKind};
 
 pub struct PartWriter<'a> {
     pub thread: ThreadId,
@@ -53,26 +53,22 @@ impl PartWriter<'_> {
     }
 
     pub fn write_over(&mut self) {
-        let so_far = WaitRow {
-            thread: self.thread,
-            ..WaitRow::default()
-        };
-        self.context.segment.push(OpenWait {
-            so_far,
-            is_over: true,
-        });
+        self.context.segment.push(OpenWait::over(self.thread));
     }
 
     fn wait_row(&mut self, part: Part, Place { stack, cause }: Place) -> WaitRow {
-        let start = self.context.segment.time(part.start);
-        WaitRow {
-            start,
+        let began = self.context.segment.since_start(part.began);
+        WaitRow::from(Waited {
+            start: self.context.segment.time(part.start),
             length: part.duration,
             thread: self.thread,
             stack,
             cpu: self.cpu,
-            wait: part.wait(cause),
-        }
+            wait: Wait {
+                began,
+                ..part.wait(cause)
+            },
+        })
     }
 
     fn runnable_stack(&mut self, sampled: Option<StackId>, evidence: Evidence) -> StackId {
@@ -83,13 +79,6 @@ impl PartWriter<'_> {
                 self.context.placeholder(callers, Placeholder::Unsampled)
             }
             (_, Evidence::None) => self.context.placeholder(None, Placeholder::Unsampled),
-        }
-    }
-
-    fn unexplained(&mut self, stack: StackId, kind: WaitKind) -> Place {
-        Place {
-            stack,
-            cause: self.context.segment.cause(Cause { kind, object: None }),
         }
     }
 
@@ -111,23 +100,36 @@ impl PartWriter<'_> {
                     event,
                 });
             }
-            Activity::Preempted => {
-                let stack = self.runnable_stack(sampled, evidence);
-                self.unexplained(stack, WaitKind::Preempted)
-            }
-            Activity::Blocked(None) => {
-                let stack = self.context.placeholder(None, Placeholder::TooShort);
-                self.unexplained(stack, WaitKind::Other)
-            }
-            Activity::Blocked(Some(place)) => place,
-            Activity::BlockedLike(place) => Place {
-                stack: self
-                    .context
-                    .placeholder(Some(place.stack), Placeholder::TooShort),
-                ..place
+            Activity::Preempted | Activity::Throttled => Place {
+                stack: self.runnable_stack(sampled, evidence),
+                cause: preempted(part.activity == Activity::Throttled, self.context),
             },
+            blocked => place_of_wait(blocked, self.context),
         };
         let row = self.wait_row(part, place);
         self.context.segment.push(row);
+    }
+}
+
+pub fn preempted(is_throttled: bool, context: &mut Context) -> CauseId {
+    let object = is_throttled.then(|| Cause::QUOTA.into());
+    context.segment.cause(Cause {
+        kind: WaitKind::Preempted,
+        object,
+    })
+}
+
+/// With a frame that says so, if it was missed.
+pub fn place_of_wait(activity: Activity, context: &mut Context) -> Place {
+    match activity {
+        Activity::Blocked(Some(place)) => place,
+        Activity::BlockedLike(place) => Place {
+            stack: context.placeholder(Some(place.stack), Placeholder::TooShort),
+            ..place
+        },
+        _ => Place {
+            stack: context.placeholder(None, Placeholder::TooShort),
+            cause: context.segment.cause(Cause::default()),
+        },
     }
 }

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use perf_event_open_sys::bindings as sys;
 
 use self::pmu::Pmu;
-use self::tracepoints::Tracepoints;
+pub use self::tracepoints::Tracepoints;
 use crate::profile::{Rate, Unit};
 use crate::records::event_names;
 

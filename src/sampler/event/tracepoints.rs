@@ -2,10 +2,12 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 
 use super::pmu::names_in;
 use crate::pattern::Pattern;
+use crate::sampler::syscalls::mount_privately;
 
 /// Where tracefs is mounted, and where older systems have it.
 pub const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing"];
@@ -13,27 +15,46 @@ pub const MOUNTS: [&str; 2] = ["/sys/kernel/tracing", "/sys/kernel/debug/tracing
 pub struct Tracepoints {
     /// The folder `events`.
     folder: PathBuf,
+    /// Keeps a mount of our own.
+    _mount: Option<fs::File>,
 }
 
 impl Tracepoints {
+    pub fn of_this_machine() -> Result<Self, String> {
+        Self::find(&MOUNTS.map(PathBuf::from))
+    }
+
     /// The error says why there are none, and ends with a hint.
     pub fn find(mounts: &[PathBuf]) -> Result<Self, String> {
         let mut forbidden = None;
         for mount in mounts {
             let folder = mount.join("events");
             match fs::read_dir(&folder) {
-                Ok(_) => return Ok(Self { folder }),
+                Ok(_) => {
+                    return Ok(Self {
+                        folder,
+                        _mount: None,
+                    });
+                }
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     forbidden.get_or_insert(mount);
                 }
                 Err(_) => {}
             }
         }
+        let mount = (mounts == MOUNTS.map(PathBuf::from)).then(|| mount_privately(c"tracefs"));
+        if let Some(mount) = mount.flatten() {
+            let folder = format!("/proc/self/fd/{}/events", mount.as_raw_fd()).into();
+            return Ok(Self {
+                folder,
+                _mount: Some(mount),
+            });
+        }
         Err(match forbidden {
             Some(mount) => needs_privilege(mount),
             None => format!(
-                "tracepoints need privilege and tracefs, which isn't mounted\nhint: `sudo mount \
-                 -t tracefs none {}`, and run sampler under sudo",
+                "tracepoints need privilege, and tracefs isn't mounted\nhint: run sampler under sudo; \
+                 a container also needs CAP_SYS_ADMIN, or the host's `mount -t tracefs none {}`",
                 MOUNTS[0]
             ),
         })
@@ -54,6 +75,14 @@ impl Tracepoints {
         };
         let subsystems = folders_in(&self.folder, subsystem);
         subsystems.into_iter().flat_map(of_subsystem).collect()
+    }
+
+    /// Where a field is in a tracepoint's raw data.
+    pub fn offset(&self, name: &str, field: &str) -> Option<usize> {
+        let format =
+            fs::read_to_string(self.folder.join(name.replace(':', "/")).join("format")).ok()?;
+        let (_, rest) = format.split_once(&format!(" {field};\toffset:"))?;
+        rest.split(';').next()?.parse().ok()
     }
 
     /// What `perf_event_open` knows one of those by.

@@ -9,6 +9,7 @@ mod counters;
 mod counting;
 mod fine;
 mod outsiders;
+mod queueing;
 mod ring;
 mod rings;
 mod short_tasks;
@@ -16,6 +17,7 @@ mod templates;
 mod totals;
 mod trial;
 mod trim;
+mod wakeups;
 mod watcher;
 
 use std::fs::File;
@@ -50,9 +52,6 @@ use super::syscalls::{Counter, Scope};
 use crate::machine;
 use crate::profile::{Count, Event, Rate};
 use crate::records::{self, Batch, Input, Record, Stamp};
-
-/// How often to look for blocked threads. A wait that is longer than this gets a stack.
-const WAIT_TICK: Duration = Duration::from_millis(1);
 
 struct Open {
     counter: Counter,
@@ -134,11 +133,15 @@ impl Perf {
             .events
             .extend(options.wall.then(Event::waits).into_iter().flatten());
 
-        let watcher = match target {
-            Target::Launched(pid) if options.wall => Some(Watcher::new(vec![*pid])),
-            Target::Processes(pids) if options.wall => Some(Watcher::new(pids.clone())),
-            _ => None,
-        };
+        let has_wakeups = templates.iter().any(|template| template.wakeups.is_some());
+        let watcher = options.wall.then(|| {
+            let roots = match target {
+                Target::Launched(pid) => Some(vec![*pid]),
+                Target::Processes(pids) => Some(pids.clone()),
+                Target::Machine(_) | Target::Cgroup(_) => None,
+            };
+            Watcher::new(roots, has_wakeups)
+        });
         let has_chosen_cpus = matches!(target, Target::Machine(Some(_)));
         let mut perf = Self {
             events: setup.events.clone(),
@@ -201,6 +204,7 @@ impl Perf {
                 prepared,
                 lane,
                 group,
+                wakeups,
                 ..
             } = &self.templates[index];
             let Some(scope) = (*lane == Lane::Tasks).then_some(tracked).or(sampled) else {
@@ -210,7 +214,17 @@ impl Perf {
                 let leader =
                     group.map(|group| *leaders.entry((group, cpu)).or_insert(self.open.len()));
                 let leader = leader.and_then(|at| Some(&self.open.get(at)?.counter));
-                let counter = Counter::open_in(leader, prepared.attributes, scope, Some(cpu))?;
+                let counter = match Counter::open_in(leader, prepared.attributes, scope, Some(cpu))
+                {
+                    // Lockdown and security modules forbid it even to root.
+                    Err(Errno::EPERM | Errno::EACCES) if wakeups.is_some() => {
+                        self.watcher
+                            .iter_mut()
+                            .for_each(Watcher::do_without_wakeups);
+                        break;
+                    }
+                    outcome => outcome?,
+                };
                 self.rings.connect(&counter, *lane, cpu)?;
                 self.ids.insert(counter.id()?, index);
                 if *lane == Lane::Tasks && prepared.attributes.enable_on_exec() == 0 {
@@ -242,6 +256,12 @@ impl Perf {
             else {
                 return;
             };
+            if let Some(input) = self.templates[template]
+                .wakeups
+                .and_then(|it| it.parse(bytes))
+            {
+                return accept(input);
+            }
             let Some(mut input) = self.templates[template].layout.parse(bytes) else {
                 return;
             };
@@ -343,7 +363,10 @@ impl Source for Perf {
     }
 
     fn tick(&self) -> Option<Duration> {
-        (self.is_on && self.watcher.is_some()).then_some(WAIT_TICK)
+        self.watcher
+            .as_ref()
+            .filter(|_| self.is_on)
+            .map(Watcher::tick)
     }
 
     fn set_sampling(&mut self, enabled: bool) {

@@ -4,6 +4,7 @@ use super::budget::{Demand, LARGEST_STACK, Plan};
 use super::choice::{self, Chosen, DEFAULT_RATE};
 use super::counters::{self, Abilities, Prepared};
 use super::rings::Lane;
+use super::wakeups::Wakeups;
 use crate::machine;
 use crate::profile::{Event, StackMode, Unit};
 use crate::records::Layout;
@@ -13,12 +14,14 @@ use crate::sampler::refusal::Facts;
 /// With frame pointers, enough stack to get out of a leaf function that keeps none.
 const LEAF_STACK: u64 = 512;
 
-/// The tracker, the switches, or one core type's form of a sampled event.
+/// The tracker, the switches, the wake-ups, or one core type's form of a sampled event.
 pub struct Template {
     pub prepared: Prepared,
     pub lane: Lane,
     pub layout: Layout,
     pub group: Option<usize>,
+    /// Only for the event that reports them.
+    pub wakeups: Option<Wakeups>,
 }
 
 /// `events` are the sampled ones. Of the default, all but the first are companions.
@@ -72,6 +75,7 @@ pub fn list(
         },
         lane,
         group: None,
+        wakeups: None,
     };
     let mut templates = vec![everywhere(abilities.tracker(), Lane::Tasks)];
     for (
@@ -96,6 +100,7 @@ pub fn list(
                 lane: Lane::Samples,
                 layout,
                 group,
+                wakeups: None,
             });
         }
     }
@@ -104,6 +109,11 @@ pub fn list(
             .wall
             .then(|| everywhere(abilities.switches(), Lane::Switches)),
     );
+    let wakeups = options.wall.then(|| Wakeups::find(abilities)).flatten();
+    templates.extend(wakeups.map(|found| Template {
+        wakeups,
+        ..everywhere(found.attributes, Lane::Switches)
+    }));
     let is_launched = matches!(target, Target::Launched(_));
     for Template { prepared, lane, .. } in &mut templates {
         let is_inherited = options.threads.is_empty() || *lane == Lane::Tasks;

@@ -9,13 +9,38 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::queueing::Queueing;
+use crate::address::RuntimeAddress;
 use crate::machine;
-use crate::records::{Blocked, Input, Record, Stamp};
+use crate::records::{Awaited, Blocked, Clue, Futex, Input, Record, Stamp};
 use crate::sampler::gaps::SwitchLoss;
 use crate::sampler::{blocked, proc};
 
 /// The most time that one round spends looking, so that the rings aren't neglected.
 const BUDGET: Duration = Duration::from_millis(2);
+
+/// How often to look. A wait that is longer than this gets a stack.
+const TICK: Duration = Duration::from_millis(1);
+
+/// Each round takes a CPU from someone. Where threads block this many times a second, the waits that
+/// are caught stand for the others anyway, and rounds come less often.
+const BUSY_RATE: u64 = 5000;
+const BUSY_TICK: Duration = Duration::from_millis(5);
+/// In nanoseconds: how often that is judged.
+const RATE_INTERVAL: u64 = 50_000_000;
+
+/// The holders of more mutexes than this aren't followed.
+const MOST_MUTEXES: usize = 64;
+
+/// One that a thread is waiting for.
+struct Mutex {
+    found_at: u64,
+    /// With the time when its holder last changed.
+    waiter: Stamp,
+    address: RuntimeAddress,
+    holder: i32,
+    read_at: u64,
+}
 
 struct Look {
     began: u64,
@@ -35,30 +60,53 @@ impl Look {
 
 #[derive(Default)]
 pub struct Watcher {
-    /// The processes whose families are recorded.
-    roots: Vec<i32>,
+    /// The processes whose families are recorded. `None` is the whole machine.
+    roots: Option<Vec<i32>>,
     /// When each blocked thread that hasn't been looked at switched out, and those threads in
     /// order.
     unseen: FxHashMap<i32, Stamp>,
     queue: VecDeque<Stamp>,
     looks: FxHashMap<i32, Look>,
     buffer: Vec<u8>,
+    /// By the thread that waits.
+    mutexes: FxHashMap<i32, Mutex>,
+    /// `None` where the scheduler reports its wake-ups.
+    queueing: Option<Queueing>,
+    /// How many waits have begun since this time.
+    waits: u64,
+    counted_from: u64,
+    is_busy: bool,
+    us: i32,
 }
 
 impl Watcher {
-    pub fn new(roots: Vec<i32>) -> Self {
+    pub fn new(roots: Option<Vec<i32>>, has_wakeups: bool) -> Self {
         Self {
             roots,
+            us: std::process::id() as i32,
+            queueing: (!has_wakeups).then(Queueing::default),
             ..Self::default()
         }
+    }
+
+    pub fn do_without_wakeups(&mut self) {
+        self.queueing.get_or_insert_default();
+    }
+
+    pub fn tick(&self) -> Duration {
+        if self.is_busy { BUSY_TICK } else { TICK }
     }
 
     /// Records for the threads that were waiting when sampling came on. `now` is a moment before it
     /// did.
     pub fn already_blocked(&self, now: u64) -> Vec<Input<'static>> {
-        let threads = proc::family(&self.roots)
-            .into_iter()
-            .flat_map(|pid| proc::threads_of(pid).into_iter().map(move |tid| (pid, tid)));
+        let threads = (self
+            .roots
+            .as_deref()
+            .map_or_else(proc::all_processes, proc::family))
+        .into_iter()
+        .filter(|&pid| pid != self.us)
+        .flat_map(|pid| proc::threads_of(pid).into_iter().map(move |tid| (pid, tid)));
         let blocked = threads.filter(|(_, tid)| {
             proc::status_field(tid, "State")
                 .is_some_and(|state| state.starts_with(['S', 'D', 'T', 't']))
@@ -81,6 +129,14 @@ impl Watcher {
     /// Passes an input on, after the look that it vouches for, if there is one.
     pub fn pass(&mut self, input: Input<'_>, accept: &mut impl FnMut(Input<'_>)) {
         let stamp = input.stamp;
+        // On a whole machine: a CPU that goes idle, and the rounds of the recorder itself.
+        let is_switch = matches!(input.record, Record::SwitchIn | Record::SwitchOut { .. });
+        if is_switch && self.roots.is_none() && (stamp.pid <= 0 || stamp.pid == self.us) {
+            return;
+        }
+        if let Some(queueing) = &mut self.queueing {
+            queueing.follow(&input, accept);
+        }
         // A busy thread has often gone on to another wait by the time that we look, which is as
         // good.
         let mut take_look = || match self.looks.entry(stamp.tid) {
@@ -92,16 +148,28 @@ impl Watcher {
                 is_preempted: false,
             } => {
                 take_look();
+                self.waits += 1;
                 self.unseen.insert(stamp.tid, stamp);
                 self.queue.push_back(stamp);
             }
             Record::SwitchIn | Record::SwitchOut { .. } | Record::Exit => {
                 self.unseen.remove(&stamp.tid);
+                // Like a look, it is of a later wait if that wait had begun by then.
+                if self
+                    .mutexes
+                    .get(&stamp.tid)
+                    .is_some_and(|it| it.found_at <= stamp.time)
+                {
+                    self.mutexes.remove(&stamp.tid);
+                }
                 if let Some(look) = take_look().filter(|look| look.stamp.time < stamp.time) {
                     accept(look.into_input());
                 }
             }
-            Record::Sampling(false) => self.unseen.clear(),
+            Record::Sampling(false) => {
+                self.unseen.clear();
+                self.mutexes.clear();
+            }
             // Nothing can vouch for the looks any more.
             ref record if SwitchLoss::of(record) == Some(SwitchLoss::GapOpens) => {
                 self.looks.clear()
@@ -111,12 +179,49 @@ impl Watcher {
         accept(input);
     }
 
+    /// A mutex can change hands many times during one wait. One that has long had the same holder is
+    /// read less often.
+    fn follow_holders(&mut self, now: u64, accept: &mut impl FnMut(Input<'_>)) {
+        let mut found = FxHashMap::default();
+        for Mutex {
+            waiter,
+            address,
+            holder,
+            read_at,
+            ..
+        } in self.mutexes.values_mut()
+        {
+            if now.saturating_sub(*read_at) < read_at.saturating_sub(waiter.time) / 32 {
+                continue;
+            }
+            let read = || blocked::holder_of(waiter.tid, *address);
+            let present = *found.entry((waiter.pid, *address)).or_insert_with(read);
+            *read_at = now;
+            if let Some(next) = present.filter(|next| next != holder && *next != waiter.tid) {
+                (*holder, waiter.time) = (next, now);
+                accept(Input {
+                    stamp: *waiter,
+                    record: Record::Clue(Clue::Holder(next)),
+                });
+            }
+        }
+    }
+
     /// The threads of the last round's looks haven't run since. Passes those on, and takes new
     /// ones.
     pub fn end_round(&mut self, accept: &mut impl FnMut(Input<'_>)) {
         self.looks
             .drain()
             .for_each(|(_, look)| accept(look.into_input()));
+        self.queueing
+            .iter_mut()
+            .for_each(|queueing| queueing.end_round(accept));
+        let now = machine::monotonic_now();
+        if now > self.counted_from + RATE_INTERVAL {
+            let elapsed = now - std::mem::replace(&mut self.counted_from, now);
+            self.is_busy = std::mem::take(&mut self.waits) * 1_000_000_000 / elapsed >= BUSY_RATE;
+        }
+        self.follow_holders(now, accept);
         self.queue
             .retain(|stamp| self.unseen.get(&stamp.tid) == Some(stamp));
         let start = Instant::now();
@@ -129,6 +234,32 @@ impl Watcher {
                     time: machine::monotonic_now(),
                     ..stamp
                 };
+                if let Blocked::At {
+                    awaited:
+                        Awaited::Futex(Futex {
+                            address,
+                            holder: Some(holder),
+                            ..
+                        }),
+                    ..
+                } = found
+                    && self.mutexes.len() < MOST_MUTEXES
+                {
+                    let waiter = Stamp {
+                        time: began,
+                        ..stamp
+                    };
+                    self.mutexes.insert(
+                        stamp.tid,
+                        Mutex {
+                            found_at: began,
+                            waiter,
+                            address,
+                            holder,
+                            read_at: began,
+                        },
+                    );
+                }
                 self.looks.insert(
                     stamp.tid,
                     Look {

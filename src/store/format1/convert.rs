@@ -4,7 +4,7 @@ use super::disk;
 use crate::analyses::calls::streams::*;
 use crate::analyses::marks::streams::*;
 use crate::analyses::samples::SampleRow;
-use crate::analyses::waits::WaitRow;
+use crate::analyses::waits::{WaitRow, Waited};
 use crate::format::Content;
 use crate::profile::*;
 
@@ -228,15 +228,22 @@ pub fn samples(samples: disk::Samples, content: &mut Content) -> Option<()> {
                     cause: CauseId(cause),
                     count,
                     longest,
+                    // A long wait came in parts, each with its length so far.
+                    began: if count == 0 {
+                        time.saturating_add(weight).saturating_sub(longest)
+                    } else {
+                        time
+                    },
+                    blame: None,
                 };
-                wait_rows.push(WaitRow {
+                wait_rows.push(WaitRow::from(Waited {
                     start: time,
                     length: weight,
                     thread,
                     stack,
                     cpu,
                     wait,
-                });
+                }));
             }
         }
     }

@@ -7,6 +7,7 @@
 mod code;
 mod samples;
 mod spans;
+mod stalls;
 mod tables;
 
 use std::io::Write;
@@ -71,7 +72,7 @@ impl Page {
         search: &Search,
     ) -> Result<Self> {
         let spans = spans::Spans::new(selection)?;
-        let packed = samples::pack(selection, &spans)?;
+        let packed = samples::pack(selection, &spans, wanted.with_idle)?;
         let code = code::gather(
             selection,
             packed.items.iter().filter_map(|item| item.frame()),

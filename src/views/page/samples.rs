@@ -7,6 +7,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::Serialize;
 
 use super::spans::Spans;
+use super::stalls::{self, Stall};
 use crate::machine::UNKNOWN_CPU;
 use crate::profile::{Event, Sample};
 use crate::query::{Item, Selection};
@@ -22,6 +23,7 @@ pub struct Packed {
     pub samples: usize,
     pub columns: Vec<u8>,
     pub unsampled: Vec<UnsampledRow>,
+    pub stalls: Vec<Stall>,
 }
 
 /// A weight without a sample, and so without a time.
@@ -33,7 +35,7 @@ pub struct UnsampledRow {
     weight: u64,
 }
 
-pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
+pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>, with_idle: bool) -> Result<Packed> {
     if selection
         .totals
         .iter()
@@ -114,6 +116,12 @@ pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
             .filter_map(|sample| sample.wait)
             .map(|wait| wait.longest),
     );
+    let is_idle = |sample: &Sample| !with_idle && selection.filter.waiting.is_idle(sample);
+    column(
+        &mut all()
+            .filter(|sample| sample.wait.is_some())
+            .map(|sample| is_idle(sample).into()),
+    );
     let entries = selection.stacks.entries().iter();
     let unsampled = entries
         .filter(|(_, cost)| cost.samples == 0)
@@ -125,6 +133,7 @@ pub fn pack(selection: &Selection<'_>, spans: &Spans<'_>) -> Result<Packed> {
         });
     Ok(Packed {
         unsampled: unsampled.collect(),
+        stalls: stalls::among(selection, &samples),
         items,
         nodes: order.len(),
         samples: samples.len(),

@@ -8,7 +8,7 @@ use super::Wanted;
 use super::code::Code;
 use super::samples::Packed;
 use crate::profile::{Event, Function, FunctionId, Life, ModuleId, ProcessId, Thread};
-use crate::query::{Item, Selection, is_runtime};
+use crate::query::{Item, Selection};
 use crate::shorten::shorten;
 use crate::views::advice::Advice;
 use crate::views::commands::Commands;
@@ -38,11 +38,7 @@ pub fn describe(
     spans: Value,
 ) -> Result<Value> {
     let profile = selection.profile;
-    let idle = if wanted.with_idle {
-        vec![false; profile.threads.len()]
-    } else {
-        crate::query::idle_threads(profile)?
-    };
+    let waiters = selection.waiters();
     // Only the functions that passed the filters are named, because the page may be handed to
     // someone else.
     let mut functions = indexmap::IndexSet::new();
@@ -107,7 +103,8 @@ pub fn describe(
             "file": function.and_then(|it| it.file),
             "line": function.map_or(0, |it| it.line),
             "origin": Origin::of(selection, id).name(),
-            "isRuntime": is_runtime(profile, id),
+            "isRuntime": waiters.manners.is_runtime.get(id.index()) != Some(&false),
+            "isGeneric": waiters.is_generic(id),
             "wait": cause.map(|it| json!({
                 "kind": it.kind.name(),
                 "object": it.object.as_ref().map(ToString::to_string),
@@ -126,12 +123,11 @@ pub fn describe(
             "names": source.map_or("", |it| &it.description),
         })
     };
-    let thread = |(thread, is_idle): (&Thread, bool)| {
+    let thread = |thread: &Thread| {
         json!({
             "process": thread.process,
             "tid": thread.tid,
             "name": thread.name.to_string(),
-            "isIdle": is_idle,
         })
     };
     let commands = Commands::of(profile);
@@ -189,7 +185,7 @@ pub fn describe(
         "wallEvent": Event::find_measured(&profile.events, Event::WALL),
         "ratios": ratios(&profile.events).into_iter().map(ratio).collect::<Value>(),
         "processes": (0..profile.processes.len()).map(process).collect::<Value>(),
-        "threads": profile.threads.iter().zip(idle).map(thread).collect::<Value>(),
+        "threads": profile.threads.iter().map(thread).collect::<Value>(),
         "modules": (0..profile.modules.len()).map(module).collect::<Value>(),
         "files": profile.files.iter().map(|file| file.path.to_string()).collect::<Value>(),
         "functions": functions.iter().map(function).collect::<Value>(),
@@ -199,6 +195,7 @@ pub fn describe(
         "texts": code.texts,
         "withSource": wanted.sources.map(|_| code.with_source),
         "unsampled": packed.unsampled,
+        "stalls": packed.stalls,
         "nodeCount": packed.nodes,
         "sampleCount": packed.samples,
     }))
