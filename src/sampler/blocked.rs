@@ -71,7 +71,12 @@ pub fn holder_of(tid: i32, address: RuntimeAddress) -> Option<i32> {
 }
 
 fn futex(tid: i32, [address, operation, value, timeout, ..]: [u64; 6]) -> Futex {
-    let (address, value) = (RuntimeAddress(address), value as u32);
+    // glibc's condition variable, known by this clock, takes turns between two adjacent futexes.
+    let has_twin = operation as i32 & libc::FUTEX_CLOCK_REALTIME != 0;
+    let (address, value) = (
+        RuntimeAddress(if has_twin { address & !7 } else { address }),
+        value as u32,
+    );
     // Rust's mutex waits for a 2 as well, but with a bit set, and keeps its data where the owner is.
     let may_be_mutex = match operation as i32 & libc::FUTEX_CMD_MASK {
         libc::FUTEX_WAIT => value == 2 || value & libc::FUTEX_WAITERS != 0,

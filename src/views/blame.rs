@@ -16,6 +16,9 @@ use crate::query::{Cost, Selection};
 use crate::text::Text;
 use crate::units::{percent, show_nanoseconds, show_share};
 
+/// In percent. Each hand-over of a lock leaves a few microseconds in odd places.
+const LEAST_SHOWN: f64 = 0.05;
+
 /// The end of a chain of waits.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Culprit {
@@ -222,6 +225,9 @@ pub fn blame(selection: &Selection<'_>, shape: &Shape) -> Result<Report> {
         sum(|row| row.by.is_some()),
         sum(|row| row.by.is_some_and(|by| by.is_inferred)),
     );
+    if shape.for_people && shape.sort != Sort::Max {
+        rows.retain(|(_, cost)| percent(cost.weight, whole) >= LEAST_SHOWN);
+    }
     let time = Style::Weight(Unit::Nanoseconds);
     let thread = |row: &Row<'_>| Some(&profile.threads[row.by?.thread?.index()]);
     let state = |by: By<'_>| by.state.map_or("running", WaitKind::name);

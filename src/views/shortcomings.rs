@@ -3,9 +3,7 @@
 use super::advice::{Advice, Shows};
 use super::quality::sum;
 use super::{activity, missing_names};
-use crate::profile::{
-    Cause, Cut, Engine, Frame, Imported, ModuleKind, Placeholder, Rate, StackMode, Unit,
-};
+use crate::profile::{Cause, Cut, Engine, Imported, Placeholder, Rate, StackMode, Unit};
 use crate::query::{Cost, Key, Selection};
 use crate::text::{os_text, printable};
 use crate::units::{counted, percent, show_share};
@@ -332,11 +330,7 @@ fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             ))
         }));
     }
-    let is_forbidden = |frame: &Frame| {
-        profile.modules[frame.module.index()].kind == ModuleKind::NoStack
-            && frame.address == Placeholder::Forbidden as u64
-    };
-    if profile.frames.iter().any(is_forbidden) {
+    if selection.quality.placeholders[Placeholder::Forbidden as usize] > 0 {
         advice.push(Advice::Warning(
             "the system forbade reading the stacks of some waits; their durations are exact, and \
              `sampler doctor` says how to get the rest"

@@ -10,7 +10,7 @@ use super::table::{Builder, Cell, Style, Table};
 use crate::profile::{FunctionId, Location, Unit, WaitKind};
 use crate::query::{Cost, Manner, Selection, Waiter, Waiters};
 use crate::text::Text;
-use crate::units::percent;
+use crate::units::{percent, show_nanoseconds};
 
 pub struct Row<'a> {
     pub kind: WaitKind,
@@ -190,7 +190,8 @@ impl Row<'_> {
 /// An extract has no shares, since it may leave out much of the whole.
 pub fn table(rows: &[Row<'_>], selection: &Selection<'_>, shape: &Shape) -> Table {
     let (whole, time) = (selection.total().weight, Style::Weight(Unit::Nanoseconds));
-    let share = |row: &Row<'_>| (!shape.is_brief).then(|| percent(row.cost.weight, whole));
+    let (is_full, by_max) = (!shape.is_brief, shape.sort == Sort::Max);
+    let share = |row: &Row<'_>| (is_full && !by_max).then(|| percent(row.cost.weight, whole));
     let builder = Builder::new("Waits", rows, shape)
         .column("Share", Style::Percent, share)
         .column("", Style::Bar, share)
@@ -199,9 +200,11 @@ pub fn table(rows: &[Row<'_>], selection: &Selection<'_>, shape: &Shape) -> Tabl
             row.cost.waits
         })
         .both("max", "Longest", time, |row| row.cost.longest)
-        .column("At", time, |row| {
-            (!shape.is_brief).then_some(row.cost.began)
-        })
+        .column(
+            "At",
+            if by_max { Style::Plain } else { Style::Aside },
+            |row| is_full.then(|| format!("{:>7}", show_nanoseconds(row.cost.began))),
+        )
         .both("kind", "Kind", Style::Plain, |row| row.kind.name())
         .field("object", |row| row.object)
         .column("Function", Style::Name, |row| {

@@ -15,6 +15,7 @@ fn text<'a>(row: &'a Value, field: &str) -> &'a str {
     row.at(field).as_str().unwrap_or("")
 }
 
+/// A child's events are gone by the time that it wakes its parent, so that is inferred for root too.
 fn check_kinds(scratch: &Scratch, record: &str, is_exact: Option<bool>) {
     scratch.ok(&format!(
         "rm -f sampler.data*; {record} -q --wall -- ./culprits kinds"
@@ -42,7 +43,9 @@ fn check_kinds(scratch: &Scratch, record: &str, is_exact: Option<bool>) {
             "{record}: {kind}: {own:#?}"
         );
         assert!(
-            is_exact.is_none_or(|is_exact| own[0]["inferred"] == !(is_exact || kind == "join")),
+            is_exact
+                .is_none_or(|is_exact| own[0]["inferred"]
+                    == !((is_exact && kind != "child") || kind == "join")),
             "{record}: {own:#?}"
         );
     }

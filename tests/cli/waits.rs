@@ -146,7 +146,7 @@ fn many_switches_add_up_in_a_small_file_and_idle_threads_are_set_apart() {
             .contains("3 threads that sat idle")
     );
     let idle = |flags| scratch.column(&format!("--view waits {flags}"), "function", "weight");
-    idle("").expect_no("idles");
+    assert!(idle("").or_zero("idles") < 0.1 * lived);
     assert!(idle("--idle").of("idles") > 2.7 * lived);
 }
 

@@ -10,6 +10,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::clock::{Activity, Place};
 use super::history::{Culprit, DEPTH, PastWait};
+use super::suspects::Suspects;
 use super::threads::{Thread, Threads};
 use super::wakers::Circle;
 use crate::profile::{CauseId, StackId, ThreadId};
@@ -18,6 +19,8 @@ use crate::records::WakeContext;
 /// In nanoseconds. A thread enters an idle CPU's queue only once that has woken, and by then its
 /// waker may have left its own.
 const WAKING: u64 = 150_000;
+/// It can be this much earlier or later, though seldom.
+const DOUBT: [u64; 2] = [1_500_000, 300_000];
 /// The timer engine places switches only this well.
 const ROUGHNESS: u64 = 6_000_000;
 /// A parent is woken as late as this after its child's exit is reported: first its memory is freed.
@@ -54,7 +57,7 @@ pub enum State {
 impl Inquiry<'_> {
     fn is_in(&self, circle: Circle, waiter: &Thread, other: &Thread) -> bool {
         match circle {
-            Circle::Siblings => other.pid == waiter.pid,
+            Circle::Siblings | Circle::Users(_) => other.pid == waiter.pid,
             Circle::Anyone => !other.is_kernels,
             Circle::Processes(pids) => {
                 let is_peer = |pid| pid > 0 && pids.contains(&pid);
@@ -78,23 +81,28 @@ impl Inquiry<'_> {
         (start + DEPTH >= self.now).then(|| start..part.end() - bounds.start + slack)
     }
 
-    fn only_one_running(&self, tid: i32, wait: &PastWait) -> Option<i32> {
+    fn only_one_running(&self, tid: i32, wait: &PastWait, suspects: &mut Suspects) -> Option<i32> {
         let (waiter, window) = (&self.threads[&tid], self.window(wait)?);
         let is_estimate = matches!(wait.ended.part.activity, Activity::BlockedLike(_));
         if !self.sees_all || (is_estimate && self.active.len() > MOST_ACTIVE) {
             return None;
         }
-        let could_have = |other: &&i32| {
-            let thread = self.threads.get(other).filter(|_| **other != tid);
-            thread.is_some_and(|it| {
-                self.is_in(wait.ended.wakers.circle, waiter, it) && it.ran_within(&window)
-            })
-        };
-        let mut candidates = self.active.iter().filter(could_have);
-        candidates
-            .next()
-            .copied()
-            .filter(|_| candidates.next().is_none())
+        let (part, circle) = (wait.ended.part, wait.ended.wakers.circle);
+        let wider = window.start.saturating_sub(DOUBT[0]).max(part.began)
+            ..(window.end + DOUBT[1]).min(part.end()).max(window.end);
+        let others = self.active.iter().filter(|other| **other != tid);
+        let mut around: SmallVec<[_; 8]> = others
+            .filter_map(|other| Some((*other, self.threads.get(other)?)))
+            .filter(|(_, it)| self.is_in(circle, waiter, it) && it.ran_within(&wider))
+            .collect();
+        if let Circle::Users(lock) = circle
+            && around.iter().any(|(_, it)| it.locks.contains(&lock))
+        {
+            around.retain(|(_, it)| it.locks.contains(&lock));
+        }
+        let near = around.iter().filter(|(_, it)| it.ran_within(&window));
+        let near: SmallVec<[_; 8]> = near.map(|(other, _)| *other).collect();
+        suspects.judge(&near, around.len())
     }
 
     /// The child whose end came last before the wake-up.
@@ -124,7 +132,12 @@ impl Inquiry<'_> {
     }
 
     /// For a wait of `tid`'s that has ended.
-    pub fn culprits(&self, tid: i32, wait: &PastWait) -> SmallVec<[Culprit; 1]> {
+    pub fn culprits(
+        &self,
+        tid: i32,
+        wait: &PastWait,
+        suspects: &mut Suspects,
+    ) -> SmallVec<[Culprit; 1]> {
         let (part, wakers) = (wait.ended.part, wait.ended.wakers);
         let is_known = |other: &i32| {
             *other != tid && self.threads.get(other).is_some_and(|it| it.id.is_some())
@@ -163,7 +176,9 @@ impl Inquiry<'_> {
                 None
             }
             (Circle::Child(None), None) => self.last_child(tid, wait).map(|child| (child, true)),
-            (_, None) => self.only_one_running(tid, wait).map(|other| (other, true)),
+            (_, None) => self
+                .only_one_running(tid, wait, suspects)
+                .map(|other| (other, true)),
         };
         match found.filter(|(other, _)| is_known(other)) {
             Some((tid, is_inferred)) => smallvec![Culprit {

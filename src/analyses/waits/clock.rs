@@ -267,7 +267,10 @@ impl ThreadClock {
         let example =
             self.examples[length].filter(|example| time < example.ended + EXAMPLE_LIFETIME);
         if let Some(Example { place, wakers, .. }) = example.or(habit.map(|habit| habit.latest)) {
-            (ending.activity, ending.wakers) = (Activity::BlockedLike(place), wakers);
+            // Among waits of several kinds, an estimate is too weak a ground to blame anyone on.
+            let is_usual = habit.is_some_and(|habit| habit.latest.place == place);
+            ending.activity = Activity::BlockedLike(place);
+            ending.wakers = if is_usual { wakers } else { Wakers::default() };
         }
     }
 

@@ -10,7 +10,7 @@ use super::objects::{self, Object};
 use super::parts::PartWriter;
 use super::settle::{LEAST_THROTTLE, Settler};
 use super::threads::{Thread, Threads};
-use super::wakers::Wakers;
+use super::wakers::{Circle, Wakers};
 use crate::arch::Arch;
 use crate::collect::{Analysis, Context, Sampled, Segment, Settings};
 use crate::machine::UNKNOWN_CPU;
@@ -29,6 +29,7 @@ pub fn start(settings: &Settings) -> Option<Box<dyn Analysis>> {
     let wall = Event::find_measured(&settings.run.events, Event::WALL)?;
     Some(Box::new(Waits {
         wall,
+        us: std::process::id() as i32,
         ..Waits::default()
     }))
 }
@@ -37,6 +38,7 @@ pub fn start(settings: &Settings) -> Option<Box<dyn Analysis>> {
 struct Waits {
     /// The index of the event `wall`.
     wall: u16,
+    us: i32,
     is_on: bool,
     /// How many gaps in the switches are open. The rings and the queue can each have one.
     gaps: u32,
@@ -109,7 +111,10 @@ impl Waits {
 
     /// `None` unless switches are being seen, and the thread is wanted.
     fn thread(&mut self, stamp: Stamp, context: &mut Context) -> Option<&mut Thread> {
+        // On a whole machine, the recorder's own switches aren't followed.
+        let is_ours = !context.settings.run.follows_tasks && stamp.pid == self.us;
         if self.on_since().is_none()
+            || is_ours
             || stamp.pid <= 0
             || context.tasks.has_exited(stamp.pid, stamp.tid)
         {
@@ -339,9 +344,12 @@ impl Waits {
             stack,
             cause: context.segment.cause(cause),
         };
-        self.threads
-            .entry(stamp.tid)
-            .and_modify(|thread| thread.clock.found(place, wakers));
+        self.threads.entry(stamp.tid).and_modify(|thread| {
+            thread.clock.found(place, wakers);
+            if let Circle::Users(lock) = wakers.circle {
+                thread.uses(lock);
+            }
+        });
         holder
             .into_iter()
             .for_each(|holder| self.follow(Clue::Holder(holder), stamp));
@@ -452,10 +460,7 @@ impl Analysis for Waits {
         }: &Sampled,
         context: &mut Context,
     ) {
-        // The recorder's own switches aren't followed.
-        if event != 0
-            || (!context.settings.run.follows_tasks && stamp.pid as u32 == std::process::id())
-        {
+        if event != 0 {
             return;
         }
         let Some(present) = self

@@ -159,14 +159,20 @@ impl History {
         let first = self
             .waits
             .partition_point(|wait| wait.ended.part.end() <= since);
-        let is_alone = first + 1 == self.waits.len();
-        let sum: u64 = self
-            .waits
-            .range(first..)
-            .map(|wait| wait.ended.part.duration)
-            .sum();
+        let (mut delay, mut sum, mut count) = (delay, 0, 0);
+        for wait in self.waits.range(first..) {
+            match wait.wake {
+                Some(_) => delay = delay.saturating_sub(wait.delay),
+                None => (sum, count) = (sum + wait.ended.part.duration, count + 1),
+            }
+        }
+        let is_alone = count == 1;
         let first = first.max(self.waits.len() - self.unsettled);
-        for wait in self.waits.range_mut(first..).filter(|wait| wait.was_woken) {
+        for wait in self
+            .waits
+            .range_mut(first..)
+            .filter(|wait| wait.was_woken && wait.wake.is_none())
+        {
             let length = wait.ended.part.duration;
             wait.delay =
                 (u128::from(length) * u128::from(delay.min(sum)) / u128::from(sum.max(1))) as u64;

@@ -11,6 +11,7 @@ mod objects;
 mod parts;
 mod settle;
 mod streams;
+mod suspects;
 mod threads;
 mod wakers;
 

@@ -8,6 +8,9 @@ use crate::records::{Awaited, Futex, Stamp};
 use crate::sampler::Endpoints;
 use crate::text::Text;
 
+/// What glibc's mutex and Rust's hold while a thread waits for them.
+const CONTENDED: u32 = 2;
+
 pub struct Object {
     pub cause: Cause,
     pub circle: Circle,
@@ -62,10 +65,10 @@ pub fn identify(
                     (
                         WaitKind::Lock,
                         Some(name),
-                        if is_shared {
-                            Circle::Anyone
-                        } else {
-                            Circle::Siblings
+                        match (is_shared, value) {
+                            (true, _) => Circle::Anyone,
+                            (false, CONTENDED) => Circle::Users(address),
+                            (false, _) => Circle::Siblings,
                         },
                     )
                 }

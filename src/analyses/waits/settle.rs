@@ -41,7 +41,8 @@ impl Settler<'_> {
         let history = &self.threads.get(&tid)?.history;
         let at = history.waits.len() - history.unsettled;
         let wait = history.waits.get(at)?;
-        let culprits = self.inquiry().culprits(tid, wait);
+        let mut suspects = self.threads[&tid].suspects;
+        let culprits = self.inquiry().culprits(tid, wait, &mut suspects);
         let [mut blocked, mut queued] = wait.ended.part.split_at(wait.woke());
         if let Some(name) = self.child_name(blocked.activity, culprits.first()) {
             let cause = self.context.segment.cause(objects::child(name));
@@ -75,7 +76,7 @@ impl Settler<'_> {
         }
 
         let thread = self.threads.get_mut(&tid)?;
-        thread.history.waits[at].culprits = culprits;
+        (thread.history.waits[at].culprits, thread.suspects) = (culprits, suspects);
         thread.history.unsettled -= 1;
         if queued.duration > 0 {
             let stretch = queued.start..queued.end();

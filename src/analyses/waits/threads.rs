@@ -8,7 +8,11 @@ use smallvec::SmallVec;
 use super::busy::BusyRun;
 use super::clock::{Activity, ThreadClock};
 use super::history::{Culprit, History, Wake};
+use super::suspects::Suspects;
+use crate::address::RuntimeAddress;
 use crate::profile::ThreadId;
+
+const MOST_LOCKS: usize = 4;
 
 /// By tid.
 pub type Threads = FxHashMap<i32, Thread>;
@@ -26,6 +30,9 @@ pub struct Thread {
     /// Of the wait that it is in: its wake-up, and the holders of its mutex so far.
     pub wake: Option<Wake>,
     pub holders: SmallVec<[Culprit; 1]>,
+    pub suspects: Suspects,
+    /// The last few that it was found waiting for.
+    pub locks: SmallVec<[RuntimeAddress; MOST_LOCKS]>,
     /// The start of the wait that the segment has as open.
     pub open: Option<u64>,
     /// For its running and preempted time, and for that after wake-ups, which is known later.
@@ -40,6 +47,12 @@ pub struct Thread {
 }
 
 impl Thread {
+    pub fn uses(&mut self, lock: RuntimeAddress) {
+        self.locks.retain(|known| *known != lock);
+        self.locks.truncate(MOST_LOCKS - 1);
+        self.locks.insert(0, lock);
+    }
+
     pub fn ran_within(&self, stretch: &Range<u64>) -> bool {
         matches!(self.clock.present(), Some((Activity::Running, since)) if since <= stretch.end)
             || self.history.ran_within(stretch)

@@ -1,5 +1,6 @@
 //! What a wait's object says about who can end it.
 
+use crate::address::RuntimeAddress;
 use crate::records::Timeout;
 
 /// With more processes at the other end, there would hardly ever be only one to choose from.
@@ -22,6 +23,8 @@ pub enum Circle {
     Processes([i32; MOST_PEERS]),
     /// A thread of the same process.
     Siblings,
+    /// The same, for a lock that names no holder. Those that have waited for it too come first.
+    Users(RuntimeAddress),
     /// A thread of any process that shares the memory.
     Anyone,
     /// The thread that is being joined.

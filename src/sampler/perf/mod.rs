@@ -133,14 +133,13 @@ impl Perf {
             .events
             .extend(options.wall.then(Event::waits).into_iter().flatten());
 
-        let has_wakeups = templates.iter().any(|template| template.wakeups.is_some());
         let watcher = options.wall.then(|| {
             let roots = match target {
                 Target::Launched(pid) => Some(vec![*pid]),
                 Target::Processes(pids) => Some(pids.clone()),
                 Target::Machine(_) | Target::Cgroup(_) => None,
             };
-            Watcher::new(roots, has_wakeups)
+            Watcher::new(roots)
         });
         let has_chosen_cpus = matches!(target, Target::Machine(Some(_)));
         let mut perf = Self {
@@ -217,12 +216,7 @@ impl Perf {
                 let counter = match Counter::open_in(leader, prepared.attributes, scope, Some(cpu))
                 {
                     // Lockdown and security modules forbid it even to root.
-                    Err(Errno::EPERM | Errno::EACCES) if wakeups.is_some() => {
-                        self.watcher
-                            .iter_mut()
-                            .for_each(Watcher::do_without_wakeups);
-                        break;
-                    }
+                    Err(Errno::EPERM | Errno::EACCES) if wakeups.is_some() => break,
                     outcome => outcome?,
                 };
                 self.rings.connect(&counter, *lane, cpu)?;

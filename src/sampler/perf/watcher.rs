@@ -70,8 +70,8 @@ pub struct Watcher {
     buffer: Vec<u8>,
     /// By the thread that waits.
     mutexes: FxHashMap<i32, Mutex>,
-    /// `None` where the scheduler reports its wake-ups.
-    queueing: Option<Queueing>,
+    /// Needed beside the scheduler's wake-ups too, which miss those by unrecorded tasks and timers.
+    queueing: Queueing,
     /// How many waits have begun since this time.
     waits: u64,
     counted_from: u64,
@@ -80,17 +80,12 @@ pub struct Watcher {
 }
 
 impl Watcher {
-    pub fn new(roots: Option<Vec<i32>>, has_wakeups: bool) -> Self {
+    pub fn new(roots: Option<Vec<i32>>) -> Self {
         Self {
             roots,
             us: std::process::id() as i32,
-            queueing: (!has_wakeups).then(Queueing::default),
             ..Self::default()
         }
-    }
-
-    pub fn do_without_wakeups(&mut self) {
-        self.queueing.get_or_insert_default();
     }
 
     pub fn tick(&self) -> Duration {
@@ -134,9 +129,7 @@ impl Watcher {
         if is_switch && self.roots.is_none() && (stamp.pid <= 0 || stamp.pid == self.us) {
             return;
         }
-        if let Some(queueing) = &mut self.queueing {
-            queueing.follow(&input, accept);
-        }
+        self.queueing.follow(&input, accept);
         // A busy thread has often gone on to another wait by the time that we look, which is as
         // good.
         let mut take_look = || match self.looks.entry(stamp.tid) {
@@ -213,9 +206,7 @@ impl Watcher {
         self.looks
             .drain()
             .for_each(|(_, look)| accept(look.into_input()));
-        self.queueing
-            .iter_mut()
-            .for_each(|queueing| queueing.end_round(accept));
+        self.queueing.end_round(accept);
         let now = machine::monotonic_now();
         if now > self.counted_from + RATE_INTERVAL {
             let elapsed = now - std::mem::replace(&mut self.counted_from, now);

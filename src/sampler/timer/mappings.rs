@@ -58,8 +58,11 @@ impl Mappings {
 
     /// A new library may only be among the callers, where no instruction pointer gives it away.
     pub fn has_grown(&self, tid: i32) -> bool {
-        self.has_paused(URGENT_READ_BACKOFF, machine::monotonic_now())
-            && code_size(tid) != self.code_size
+        self.has_paused(URGENT_READ_BACKOFF, machine::monotonic_now()) && self.has_other_code(tid)
+    }
+
+    pub fn has_other_code(&self, tid: i32) -> bool {
+        code_size(tid) != self.code_size
     }
 
     fn code_at(&self, address: u64) -> Option<usize> {

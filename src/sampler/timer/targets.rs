@@ -594,6 +594,11 @@ impl Targets {
         }
         self.update_usage(tid);
         self.settle(tid, Some(true));
+        // A wait is looked at once, and a young process may have loaded its libraries since.
+        let mappings = self.processes.get(&pid).map(|process| &process.mappings);
+        if mappings.is_some_and(|mappings| mappings.is_stale && mappings.has_other_code(tid)) {
+            self.read_mappings(tid, true);
+        }
         let look = blocked::look(pid, tid, &mut self.buffer);
         // A look only counts if the thread didn't run while it lasted.
         let is_sound = self.update_usage(tid) == Some(false);
