@@ -1,4 +1,4 @@
-//! Runs commands and times them, for both benchmarks.
+//! Runs commands and times them, for all the benchmarks.
 #![allow(dead_code, reason = "each benchmark uses a part")]
 
 use std::path::Path;
@@ -68,5 +68,29 @@ pub fn interpreter(rounds: u32) -> String {
     format!(
         "{} {FIXTURES}/interpreter.py {rounds}",
         String::from_utf8_lossy(&python.stdout).trim()
+    )
+}
+
+pub fn row(label: &str, cells: impl IntoIterator<Item = String>) {
+    println!(
+        "{label:44}{}",
+        cells
+            .into_iter()
+            .map(|cell| format!("{cell:>20}"))
+            .collect::<String>()
+    );
+}
+
+pub fn median_and_error(mut percentages: Vec<f64>) -> String {
+    percentages.sort_by(f64::total_cmp);
+    // The order statistics that bound a median with 95% confidence.
+    let (middle, reach) = (
+        percentages.len() / 2,
+        (0.98 * (percentages.len() as f64).sqrt()).round() as usize,
+    );
+    format!(
+        "{:.1}% ± {:.1}",
+        percentages[middle],
+        (percentages[middle + reach] - percentages[middle - reach]) / 2.0
     )
 }

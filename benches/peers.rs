@@ -5,7 +5,7 @@ mod measure;
 use std::fs;
 use std::path::Path;
 
-use measure::{FIXTURES, Ran, SAMPLER, interpreter, median, run, try_run};
+use measure::{FIXTURES, Ran, SAMPLER, interpreter, median, median_and_error, row, run, try_run};
 
 struct Tool {
     name: &'static str,
@@ -80,16 +80,6 @@ fn own_figure(ran: &Ran) -> f64 {
         .unwrap()
         .parse()
         .unwrap()
-}
-
-fn row(label: &str, cells: impl IntoIterator<Item = String>) {
-    println!(
-        "{label:44}{}",
-        cells
-            .into_iter()
-            .map(|cell| format!("{cell:>20}"))
-            .collect::<String>()
-    );
 }
 
 /// A row of medians, each after the first with sampler's ratio to it.
@@ -183,20 +173,6 @@ fn costs(folder: &Path, tools: &[Tool]) {
         "",
         &in_turns(3, tools, lost),
     );
-}
-
-fn median_and_error(mut percentages: Vec<f64>) -> String {
-    percentages.sort_by(f64::total_cmp);
-    // The order statistics that bound a median with 95% confidence.
-    let (middle, reach) = (
-        percentages.len() / 2,
-        (0.98 * (percentages.len() as f64).sqrt()).round() as usize,
-    );
-    format!(
-        "{:.1}% ± {:.1}",
-        percentages[middle],
-        (percentages[middle + reach] - percentages[middle - reach]) / 2.0
-    )
 }
 
 /// At the default rate. perf without stacks is the floor.

@@ -26,7 +26,8 @@ Examples:
   sampler annotate Parser::next --asm
   sampler annotate libfoo.so+0x1a20")]
 pub struct Flags {
-    /// The function, by its name in the hotspot view or the last parts of that [default: the top one]
+    /// The function, by its name in the hotspot view or the last parts of that [default: the top
+    /// one]
     function: Option<Pattern>,
     /// perf's way to name it
     #[arg(short, long, hide = true, conflicts_with = "function")]

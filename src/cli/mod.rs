@@ -76,8 +76,8 @@ enum Command {
 #[error("{0}")]
 struct WrongCall(String);
 
-/// `record` and `stat` pass on their command's status, so they keep their own failures to the numbers that `env`
-/// and `timeout` use.
+/// `record` and `stat` pass on their command's status, so they keep their own failures to the
+/// numbers that `env` and `timeout` use.
 const RECORD_FAILED: u8 = 125;
 
 /// Returns the exit status.

@@ -74,8 +74,8 @@ impl<'a> Chains<'a> {
         Ok(Self { profile, lanes })
     }
 
-    /// Visits the links of `waiter`'s wait during `span`. The weights of the last ones add up to its
-    /// length, less the time in which the culprit wasn't watched.
+    /// Visits the links of `waiter`'s wait during `span`. The weights of the last ones add up to
+    /// its length, less the time in which the culprit wasn't watched.
     pub fn follow(
         &self,
         waiter: ThreadId,
@@ -119,8 +119,8 @@ impl<'a> Chains<'a> {
         let lane = self.lanes.get(&tid).map_or(&[][..], Vec::as_slice);
         let first =
             lane.partition_point(|part| part.span.start.saturating_add(OVERLAP) < span.start);
-        // A long wait is followed by its time in the run queue, and may have the same start as a sum
-        // of short ones.
+        // A long wait is followed by its time in the run queue, and may have the same start as a
+        // sum of short ones.
         let parts =
             &lane[first.saturating_sub(4)..lane.partition_point(|part| part.span.start < span.end)];
         let within = |part: &Part| {

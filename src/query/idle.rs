@@ -10,8 +10,8 @@ use super::manners::{Manner, Manners};
 use crate::profile::{CauseId, Doing, ProcessId, Profile, Sample, StackId, ThreadId, WaitKind};
 use crate::units::percent;
 
-/// In percent of the run: a thread hardly has work if it waits for that long, and runs for less than
-/// that.
+/// In percent of the run: a thread hardly has work if it waits for that long, and runs for less
+/// than that.
 const LEAST_WAITING: f64 = 80.0;
 const MOST_RUNNING: f64 = 5.0;
 /// In percent of its time. At shutdown every idle thread holds up its join for a moment.
@@ -122,7 +122,8 @@ impl Judge {
             .map(|place| (*place, manner_of(place)))
             .collect();
 
-        // By thread: all its time, that spent waiting for work, and that on locks of unknown holders.
+        // By thread: all its time, that spent waiting for work, and that on locks of unknown
+        // holders.
         let mut times: Vec<_> = sums
             .running
             .iter()

@@ -130,8 +130,8 @@ pub(super) fn own_functions(profile: &Profile) -> Vec<bool> {
     with(&|module| is_file(module) && !is_system_library(module))
 }
 
-/// Whether a function only carries out a wait for its caller: it belongs to a language's runtime, or
-/// to a library of threads.
+/// Whether a function only carries out a wait for its caller: it belongs to a language's runtime,
+/// or to a library of threads.
 pub fn is_runtime(profile: &Profile, id: FunctionId) -> bool {
     let Some(function) = profile.functions.get(id.index()) else {
         return true;

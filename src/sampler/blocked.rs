@@ -58,8 +58,9 @@ fn read<const N: usize>(tid: i32, address: u64) -> Option<[u8; N]> {
     bytes.first_chunk().copied()
 }
 
-/// The thread that glibc's `pthread_mutex_t` names, if there is a locked one at `address`: it begins
-/// with the futex, a count, the owner and a number of users. A robust one has its owner in the futex.
+/// The thread that glibc's `pthread_mutex_t` names, if there is a locked one at `address`: it
+/// begins with the futex, a count, the owner and a number of users. A robust one has its owner in
+/// the futex.
 pub fn holder_of(tid: i32, address: RuntimeAddress) -> Option<i32> {
     let bytes = read::<16>(tid, address.0)?;
     let [word, count, owner, users] =
@@ -77,7 +78,8 @@ fn futex(tid: i32, [address, operation, value, timeout, ..]: [u64; 6]) -> Futex 
         RuntimeAddress(if has_twin { address & !7 } else { address }),
         value as u32,
     );
-    // Rust's mutex waits for a 2 as well, but with a bit set, and keeps its data where the owner is.
+    // Rust's mutex waits for a 2 as well, but with a bit set, and keeps its data where the owner
+    // is.
     let may_be_mutex = match operation as i32 & libc::FUTEX_CMD_MASK {
         libc::FUTEX_WAIT => value == 2 || value & libc::FUTEX_WAITERS != 0,
         libc::FUTEX_WAIT_BITSET => timeout != 0 && value == 2,

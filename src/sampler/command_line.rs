@@ -59,8 +59,8 @@ fn tidy(bytes: &[u8]) -> Option<Text> {
     })
 }
 
-/// Finds them in a copy of a main thread's stack that begins at `sp`. That serves for a process that
-/// ended before it could be asked.
+/// Finds them in a copy of a main thread's stack that begins at `sp`. That serves for a process
+/// that ended before it could be asked.
 ///
 /// The kernel puts at the top: their number, a pointer to each and a null, the same for the
 /// variables, the auxiliary vector, and the strings. A copy can end a few bytes short of the top.

@@ -292,5 +292,8 @@ pub fn blame(selection: &Selection<'_>, shape: &Shape) -> Result<Report> {
                 .to_owned(),
         )
     }));
+    report.last_facts.extend((percent(whole - known, whole) >= 25.0).then(|| {
+        ("Nobody", "a disk, a timer or an unrecorded task, or one of several threads that were running; root can tell which".to_owned())
+    }));
     Ok(report)
 }

@@ -48,7 +48,8 @@ impl<'a> Commands<'a> {
         };
         let is_operand = |word: &[u8]| !word.starts_with(b"-") && !word.starts_with(b"/tmp/cc");
         let length: usize = arguments.iter().map(|word| word.len() + 1).sum();
-        let tests: [&dyn Fn(&[u8]) -> bool; 4] = [
+        type Test<'a> = &'a dyn Fn(&[u8]) -> bool;
+        let tests: [Test<'_>; 4] = [
             &|_| length <= SHORT,
             &|word| is_rare(word) && is_operand(word),
             &is_rare,

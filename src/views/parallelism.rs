@@ -1,5 +1,5 @@
-//! The parallelism view: for how long so many threads were busy, what ran while only one was, and how
-//! evenly each OpenMP region shared its work.
+//! The parallelism view: for how long so many threads were busy, what ran while only one was, and
+//! how evenly each OpenMP region shared its work.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};

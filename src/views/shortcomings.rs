@@ -330,7 +330,20 @@ fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
             ))
         }));
     }
-    if selection.quality.placeholders[Placeholder::Forbidden as usize] > 0 {
+    let is_forbidden = |(key, _): &(Key, Cost)| {
+        let leaf = profile.frames_of(key.stack, false).next();
+        leaf.is_some_and(|leaf| {
+            profile.is_placeholder(leaf)
+                && profile.frames[leaf.index()].address == Placeholder::Forbidden as u64
+        })
+    };
+    if selection
+        .stacks
+        .entries()
+        .iter()
+        .filter(|(key, _)| key.cause.is_some())
+        .any(is_forbidden)
+    {
         advice.push(Advice::Warning(
             "the system forbade reading the stacks of some waits; their durations are exact, and \
              `sampler doctor` says how to get the rest"

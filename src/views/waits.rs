@@ -208,11 +208,14 @@ pub fn table(rows: &[Row<'_>], selection: &Selection<'_>, shape: &Shape) -> Tabl
         .both("kind", "Kind", Style::Plain, |row| row.kind.name())
         .field("object", |row| row.object)
         .column("Function", Style::Name, |row| {
-            let place = row.place(selection).filter(|_| row.purpose.is_some());
-            place.map_or_else(
-                || row.waiter.map(|it| selection.name(it.function)).into(),
-                Cell::prose,
-            )
+            match row.place(selection).zip(row.purpose) {
+                Some((place, [layer, _])) => Cell::Abridged {
+                    prefix: String::new(),
+                    whole: place.into(),
+                    brief: selection.name(layer).to_string().into(),
+                },
+                None => row.waiter.map(|it| selection.name(it.function)).into(),
+            }
         })
         .column("Object", Style::Name, |row| {
             row.objects().map_or(Cell::Null, Cell::prose)

@@ -15,7 +15,8 @@ fn text<'a>(row: &'a Value, field: &str) -> &'a str {
     row.at(field).as_str().unwrap_or("")
 }
 
-/// A child's events are gone by the time that it wakes its parent, so that is inferred for root too.
+/// A child's events are gone by the time that it wakes its parent, so that is inferred for root
+/// too.
 fn check_kinds(scratch: &Scratch, record: &str, is_exact: Option<bool>) {
     scratch.ok(&format!(
         "rm -f sampler.data*; {record} -q --wall -- ./culprits kinds"

@@ -206,7 +206,8 @@ impl ThreadClock {
 
     /// `None` is a state that isn't known: the thread has ended, or sampling is off.
     ///
-    /// Gives what ended. If that is a wait, it is only accounted for once it has been [added](Self::add).
+    /// Gives what ended. If that is a wait, it is only accounted for once it has been
+    /// [added](Self::add).
     pub fn enter(&mut self, activity: Option<Activity>, time: u64) -> Option<Ended> {
         self.compare_with_examples(time);
         let ended = self.cut(time);

@@ -18,8 +18,8 @@ use crate::profile::{Cause, Engine, Event, Placeholder, StackId};
 use crate::records::{Blocked, Clue, Input, MOST_LAG, MarkKind, Record, Sample, Stamp, Words};
 use crate::sampler::{Endpoints, Quotas, SwitchLoss};
 
-/// A wait is settled this many nanoseconds after its end. By then its thread's time in the run queue
-/// has been read, and its culprit's last sample has come.
+/// A wait is settled this many nanoseconds after its end. By then its thread's time in the run
+/// queue has been read, and its culprit's last sample has come.
 const HOLD: u64 = 25_000_000;
 
 /// A thread can be woken this long before it has left its CPU.

@@ -2,11 +2,11 @@
 //!
 //! The moment of a wake-up is known to some tens of microseconds, but about one in forty comes much
 //! later than its waker's call, as when a virtual CPU has to be woken first. Where the waker seldom
-//! runs alone, those are a large part of the times that a single thread is found, and that thread is
-//! then a bystander. So it has to be the only one for a good while around, or to be found often.
+//! runs alone, those are a large part of the times that a single thread is found, and that thread
+//! is then a bystander. So it has to be the only one for a good while around, or to be found often.
 
-/// How many of a thread's last waits are remembered, and in how many of them the same suspect has to
-/// have been alone.
+/// How many of a thread's last waits are remembered, and in how many of them the same suspect has
+/// to have been alone.
 const REMEMBERED: usize = 32;
 const OFTEN: usize = 3;
 

@@ -9,6 +9,7 @@ mod counters;
 mod counting;
 mod fine;
 mod outsiders;
+mod pace;
 mod queueing;
 mod ring;
 mod rings;

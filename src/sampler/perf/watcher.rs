@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::pace::Pace;
 use super::queueing::Queueing;
 use crate::address::RuntimeAddress;
 use crate::machine;
@@ -18,16 +19,6 @@ use crate::sampler::{blocked, proc};
 
 /// The most time that one round spends looking, so that the rings aren't neglected.
 const BUDGET: Duration = Duration::from_millis(2);
-
-/// How often to look. A wait that is longer than this gets a stack.
-const TICK: Duration = Duration::from_millis(1);
-
-/// Each round takes a CPU from someone. Where threads block this many times a second, the waits that
-/// are caught stand for the others anyway, and rounds come less often.
-const BUSY_RATE: u64 = 5000;
-const BUSY_TICK: Duration = Duration::from_millis(5);
-/// In nanoseconds: how often that is judged.
-const RATE_INTERVAL: u64 = 50_000_000;
 
 /// The holders of more mutexes than this aren't followed.
 const MOST_MUTEXES: usize = 64;
@@ -72,10 +63,7 @@ pub struct Watcher {
     mutexes: FxHashMap<i32, Mutex>,
     /// Needed beside the scheduler's wake-ups too, which miss those by unrecorded tasks and timers.
     queueing: Queueing,
-    /// How many waits have begun since this time.
-    waits: u64,
-    counted_from: u64,
-    is_busy: bool,
+    pace: Pace,
     us: i32,
 }
 
@@ -89,7 +77,7 @@ impl Watcher {
     }
 
     pub fn tick(&self) -> Duration {
-        if self.is_busy { BUSY_TICK } else { TICK }
+        self.pace.tick()
     }
 
     /// Records for the threads that were waiting when sampling came on. `now` is a moment before it
@@ -130,6 +118,9 @@ impl Watcher {
             return;
         }
         self.queueing.follow(&input, accept);
+        if matches!(input.record, Record::Exit) {
+            self.pace.forget(stamp.tid);
+        }
         // A busy thread has often gone on to another wait by the time that we look, which is as
         // good.
         let mut take_look = || match self.looks.entry(stamp.tid) {
@@ -141,7 +132,7 @@ impl Watcher {
                 is_preempted: false,
             } => {
                 take_look();
-                self.waits += 1;
+                self.pace.count_wait();
                 self.unseen.insert(stamp.tid, stamp);
                 self.queue.push_back(stamp);
             }
@@ -172,8 +163,8 @@ impl Watcher {
         accept(input);
     }
 
-    /// A mutex can change hands many times during one wait. One that has long had the same holder is
-    /// read less often.
+    /// A mutex can change hands many times during one wait. One that has long had the same holder
+    /// is read less often.
     fn follow_holders(&mut self, now: u64, accept: &mut impl FnMut(Input<'_>)) {
         let mut found = FxHashMap::default();
         for Mutex {
@@ -208,10 +199,7 @@ impl Watcher {
             .for_each(|(_, look)| accept(look.into_input()));
         self.queueing.end_round(accept);
         let now = machine::monotonic_now();
-        if now > self.counted_from + RATE_INTERVAL {
-            let elapsed = now - std::mem::replace(&mut self.counted_from, now);
-            self.is_busy = std::mem::take(&mut self.waits) * 1_000_000_000 / elapsed >= BUSY_RATE;
-        }
+        self.pace.end_round(now);
         self.follow_holders(now, accept);
         self.queue
             .retain(|stamp| self.unseen.get(&stamp.tid) == Some(stamp));
@@ -221,6 +209,7 @@ impl Watcher {
             self.unseen.remove(&stamp.tid);
             let began = machine::monotonic_now();
             if let Some(found) = blocked::look(stamp.pid, stamp.tid, &mut self.buffer) {
+                self.pace.note(stamp.tid, &found);
                 let stamp = Stamp {
                     time: machine::monotonic_now(),
                     ..stamp
