@@ -91,6 +91,7 @@ class Timeline {
       tinted("program", hasWaits ? "running" : profile.events[runningEvent(scene)].name),
       hasWaits && tinted("blocked", "blocked"),
       hasWaits && tinted("gap", "preempted"),
+      profile.stalls.length > 0 && tinted("stall", "stall"),
     );
     part("timeline").hidden = this.busiest.length === 0;
     this.canvas.setHeight(RULER_HEIGHT + this.threads.length * this.rowHeight + 4);

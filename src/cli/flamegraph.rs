@@ -68,7 +68,11 @@ pub fn run(flags: Flags) -> Result<()> {
         true => views::blame_graph(&selection, output),
         false => views::flamegraph(&selection, flags.reverse, output),
     })?;
-    console::advise(&views::advise(&selection, Shows::STACKS));
+    let shows = Shows {
+        blame: flags.blame,
+        ..Shows::STACKS
+    };
+    console::advise(&views::advise(&selection, shows));
     console::advise(views::about_secrets(&profile, "its title", false).as_slice());
     if flags.output != Path::new("-") {
         console::say(&format!(

@@ -26,6 +26,11 @@ impl WaitKind {
             Self::Other => "other",
         }
     }
+
+    /// Whether another thread can be the cause.
+    pub fn may_have_culprit(self) -> bool {
+        !matches!(self, Self::Sleep | Self::Preempted)
+    }
 }
 
 /// Why a thread waited.

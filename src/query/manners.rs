@@ -32,7 +32,7 @@ impl Manner {
 /// By parts of their names. The outermost on a stack decides, as a barrier may be made of a mutex.
 #[rustfmt::skip]
 const NAMES: [(Manner, &str); 5] = [
-    (Manner::Join, "pthread_join pthread_clockjoin pthread_timedjoin thread::join JoinInner LockLatch::wait"),
+    (Manner::Join, "pthread_join pthread_clockjoin pthread_timedjoin thread::join JoinInner scoped::scope LockLatch::wait"),
     (Manner::Mutex, "mutex_lock mutex_timedlock mutex_clocklock rwlock_ lock_contended read_contended write_contended lock_slow lll_lock_wait GOMP_critical __kmpc_critical"),
     (Manner::Barrier, "pthread_barrier_wait barrier::Barrier::wait GOMP_barrier __kmpc_barrier __kmp_join_barrier"),
     (Manner::Pool, "rayon_core::sleep multi_thread::park blocking::pool::Inner::run __kmp_fork_barrier"),

@@ -23,6 +23,8 @@ pub struct Shows {
     pub callers: bool,
     pub lines: bool,
     pub waits: bool,
+    /// Of the waits, only those that another thread can cause.
+    pub blame: bool,
     pub calls: bool,
     pub markers: bool,
     /// It begins with the findings, which needn't be repeated.
@@ -36,6 +38,7 @@ impl Shows {
         callers: false,
         lines: false,
         waits: false,
+        blame: false,
         calls: false,
         markers: false,
         findings: false,
@@ -55,6 +58,10 @@ impl Shows {
     };
     pub const CALLS: Self = Self {
         calls: true,
+        ..Self::STACKS
+    };
+    pub const BLAME: Self = Self {
+        blame: true,
         ..Self::STACKS
     };
     pub const MARKERS: Self = Self {

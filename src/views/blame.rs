@@ -85,11 +85,8 @@ pub fn sums(selection: &Selection<'_>, keeps_idle: bool) -> Result<FxHashMap<Bla
                 },
             );
         }
-        let has_no_culprit = matches!(
-            profile.causes[wait.cause.index()].kind,
-            WaitKind::Sleep | WaitKind::Preempted
-        );
-        if left > sample.weight / 1000 && !is_idle && !has_no_culprit {
+        let kind = profile.causes[wait.cause.index()].kind;
+        if left > sample.weight / 1000 && !is_idle && kind.may_have_culprit() {
             add(None, left);
         }
     })?;

@@ -101,7 +101,7 @@ static VIEWS: [View; 18] = [
     View { event: Some(Event::WAIT), ..view("waits", &[],
         "Each kind, object and function of waiting; needs `record --wall`",
         Build::Table(waits::waits)) },
-    View { event: Some(Event::WAIT), shows_idle: true, ..view("blame", &[],
+    View { event: Some(Event::WAIT), shows: Shows::BLAME, shows_idle: true, ..view("blame", &[],
         "Who made each thread wait, and what that one was doing; needs `record --wall`",
         Build::Report(blame::blame)) },
     View { apart: Apart::Threads, shows_idle: true, is_ranking: false, ..view("parallelism", &[],

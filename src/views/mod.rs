@@ -37,6 +37,7 @@ mod table;
 mod tests;
 mod tree;
 mod waits;
+mod waits_advice;
 
 pub use advice::{Advice, Shows};
 pub use calls::problems as call_problems;

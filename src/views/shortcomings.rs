@@ -3,8 +3,8 @@
 use super::advice::{Advice, Shows};
 use super::quality::sum;
 use super::{activity, missing_names};
-use crate::profile::{Cause, Cut, Engine, Imported, Placeholder, Rate, StackMode, Unit};
-use crate::query::{Cost, Key, Selection};
+use crate::profile::{Cut, Engine, Imported, Rate, StackMode, Unit};
+use crate::query::Selection;
 use crate::text::{os_text, printable};
 use crate::units::{counted, percent, show_share};
 
@@ -36,7 +36,7 @@ pub fn advise(selection: &Selection<'_>, shows: Shows) -> Vec<Advice> {
         advice.extend(super::missing_time::about_switches(profile));
     }
     if shows_waits {
-        about_waits(selection, &mut advice);
+        advice.extend(super::waits_advice::advise(selection, shows.blame));
     }
     advice.extend(super::calls::problems(profile));
     if shows.calls {
@@ -280,74 +280,4 @@ fn about_stacks(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
         show_share(cut, samples),
         reason.reason()
     )));
-}
-
-fn about_waits(selection: &Selection<'_>, advice: &mut Vec<Advice>) {
-    let profile = selection.profile;
-    if let idle @ 1.. = selection.idle_threads {
-        let threads = counted(idle, "thread");
-        advice.push(Advice::Note(format!(
-            "the waits of {threads} that sat idle, waiting for work, are set apart; --idle \
-             includes them"
-        )));
-    }
-    let is_throttled = |(key, _): &&(Key, Cost)| {
-        let object = key
-            .cause
-            .and_then(|cause| profile.causes[cause.index()].object.as_ref());
-        key.event == selection.event
-            && object.is_some_and(|it| it.bytes() == Cause::QUOTA.as_bytes())
-    };
-    let throttled = selection.stacks.entries().iter().filter(is_throttled);
-    let (throttled, whole) = (
-        throttled.fold(0, |sum: u64, (_, cost)| sum.saturating_add(cost.weight)),
-        selection.total().weight,
-    );
-    advice.extend((percent(throttled, whole) >= 2.0 * LEAST_SHARE).then(|| {
-        Advice::Note(format!(
-            "{} of this time is a cgroup's CPU quota holding the program back; raise its cpu.max, \
-             or the container's CPU limit",
-            show_share(throttled, whole)
-        ))
-    }));
-    for (placeholder, explanation) in [
-        (
-            Placeholder::TooShort,
-            "was in waits too short to catch: their sum is exact, but their kinds, counts and \
-             stacks are estimated",
-        ),
-        (
-            Placeholder::Unsampled,
-            "ran where it wasn't sampled, as in the kernel, and has no stack of its own; `sampler \
-             doctor` says how to include the kernel",
-        ),
-    ] {
-        let part = selection.quality.placeholders[placeholder as usize];
-        advice.extend((percent(part, whole) >= 2.0).then(|| {
-            Advice::Note(format!(
-                "{} of this time {explanation}",
-                show_share(part, whole)
-            ))
-        }));
-    }
-    let is_forbidden = |(key, _): &(Key, Cost)| {
-        let leaf = profile.frames_of(key.stack, false).next();
-        leaf.is_some_and(|leaf| {
-            profile.is_placeholder(leaf)
-                && profile.frames[leaf.index()].address == Placeholder::Forbidden as u64
-        })
-    };
-    if selection
-        .stacks
-        .entries()
-        .iter()
-        .filter(|(key, _)| key.cause.is_some())
-        .any(is_forbidden)
-    {
-        advice.push(Advice::Warning(
-            "the system forbade reading the stacks of some waits; their durations are exact, and \
-             `sampler doctor` says how to get the rest"
-                .to_owned(),
-        ));
-    }
 }

@@ -265,6 +265,9 @@ fn an_ordinary_user_is_told_of_the_run_queue_and_of_a_quota() {
             .of("cgroup CPU quota")
             > 7e8
     );
+    // No thread is to blame for that time, so the note isn't about that view.
+    let notes = |view| scratch.ok(&format!("sampler report --view {view}")).stderr;
+    assert!(notes("waits").contains("CPU quota") && !notes("blame").contains("CPU quota"));
 }
 
 #[test]

@@ -141,4 +141,5 @@ test("a stall is marked on the timeline, and says what it was", async (t) => {
   const x = box.x + 190 + ((box.width - 206) * (max_start + 70e6)) / report("-i stall.data").elapsed;
   await page.mouse.move(x, box.y + 36);
   await page.getByText(/^stalled for 1\d\d ms at .* in lookup \[wait: lock table_lock\]/).waitFor();
+  await page.getByText("stall", { exact: true }).waitFor();
 });

@@ -22,16 +22,18 @@ pub struct Stall {
     text: String,
 }
 
-/// A sleep was asked for, and a join or an idle wait is no delay.
+/// A sleep was asked for, and a join or an idle wait is no delay. One that lasts for most of the run
+/// shows without a mark.
 pub fn among(selection: &Selection<'_>, samples: &[Sample]) -> Vec<Stall> {
     let (profile, mut places) = (selection.profile, FxHashMap::<_, Vec<_>>::default());
+    let lengths = SHORTEST..profile.elapsed() / 2;
     for sample in samples
         .iter()
         .filter(|sample| !selection.filter.waiting.is_idle(sample))
     {
         if let Some(wait) = sample
             .wait
-            .filter(|wait| wait.longest >= SHORTEST && wait.count > 0)
+            .filter(|wait| lengths.contains(&wait.longest) && wait.count > 0)
         {
             places
                 .entry((sample.stack, wait.cause))
