@@ -2,15 +2,21 @@
 
 mod measure;
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use measure::{SAMPLER, median, median_and_error, row, run, try_run};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 
 const ROUNDS: usize = 41;
+/// Short, so that the windows before and after a recording see the same noise as the one in it.
+const WINDOW: Duration = Duration::from_millis(150);
+/// Time for a process to start, and for a recorder to read the symbols.
+const START: Duration = Duration::from_millis(300);
 
 /// Is interrupted when it is dropped.
 struct Background(Child);
@@ -24,13 +30,14 @@ impl Background {
             .stdout(Stdio::null())
             .stderr(Stdio::null())
             .spawn();
-        std::thread::sleep(Duration::from_millis(250));
+        std::thread::sleep(START);
         Self(child.unwrap_or_else(|error| panic!("`{line}`: {error}")))
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
+        assert!(self.0.try_wait().unwrap().is_none(), "it ended early");
         kill(Pid::from_raw(self.0.id() as i32), Signal::SIGINT).unwrap();
         self.0.wait().unwrap();
     }
@@ -55,26 +62,48 @@ fn unplaced(folder: &Path) -> f64 {
     100.0 * missed.map(weight).sum::<f64>() / rows.map(weight).sum::<f64>()
 }
 
+/// The requests a second that the server answers, by its own count.
+fn throughput(server: &mut TcpStream) -> f64 {
+    let mut count = || {
+        let mut reply = [0; 1 << 16];
+        server.write_all(b"INFO stats\r\n").unwrap();
+        let length = server.read(&mut reply).unwrap();
+        let reply = String::from_utf8_lossy(&reply[..length]);
+        let count = (reply.lines()).find_map(|line| line.strip_prefix("total_commands_processed:"));
+        (count.unwrap().parse::<f64>().unwrap(), Instant::now())
+    };
+    let (before, start) = count();
+    std::thread::sleep(WINDOW);
+    let (after, end) = count();
+    (after - before) / (end - start).as_secs_f64()
+}
+
 fn main() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
-    let port = std::net::TcpListener::bind("127.0.0.1:0")
+    let address = TcpListener::bind("127.0.0.1:0")
         .and_then(|it| it.local_addr())
-        .unwrap()
-        .port();
+        .unwrap();
+    let port = address.port();
     let server = Background::start(
         folder,
         &format!("redis-server --bind 127.0.0.1 --port {port}"),
     );
+    let (mut connection, pid) = (TcpStream::connect(address).unwrap(), server.0.id());
+    let perf = "perf record --no-bpf-event --no-buildid --no-buildid-cache";
     let mut recorders = vec![
         ("without --wall", format!("{SAMPLER} record")),
         ("--wall", format!("{SAMPLER} record --wall")),
+        (
+            "perf, no stacks",
+            format!("{perf} -e cpu-clock -F 997 --switch-events"),
+        ),
+        (
+            "perf, each wait's",
+            format!("{perf} -e context-switches:k -c 1 --call-graph dwarf"),
+        ),
     ];
-    let perf =
-        "perf record --no-bpf-event --no-buildid-cache -e context-switches -c 1 --call-graph dwarf";
-    if try_run(folder, &format!("{perf} -o recorded true")).is_some() {
-        recorders.push(("perf, each switch", perf.to_owned()));
-    }
+    recorders.retain(|(_, line)| try_run(folder, &format!("{line} -o recorded true")).is_some());
     row(
         "throughput lost",
         recorders
@@ -82,34 +111,29 @@ fn main() {
             .map(|(name, _)| name.to_string())
             .chain(["without a place".to_owned()]),
     );
-    for (clients, requests) in [(50, 40_000), (1, 10_000)] {
-        let rate = || {
-            let load = run(
-                folder,
-                &format!("redis-benchmark -p {port} -t get -n {requests} -c {clients} --csv"),
-            );
-            load.stdout
-                .lines()
-                .last()
-                .unwrap()
-                .split('"')
-                .nth(3)
-                .unwrap()
-                .parse::<f64>()
-                .unwrap()
-        };
-        let (mut losses, mut missed) = (vec![Vec::new(); recorders.len()], Vec::new());
+    for clients in [50, 1] {
+        let _load = Background::start(
+            folder,
+            &format!("redis-benchmark -p {port} -t get -n 2000000000 -c {clients} -q"),
+        );
+        let mut losses = vec![Vec::new(); recorders.len()];
         for _ in 0..ROUNDS {
-            let alone = rate();
-            for ((name, line), losses) in recorders.iter().zip(&mut losses) {
+            for ((_, line), losses) in recorders.iter().zip(&mut losses) {
                 let _ = std::fs::remove_file(folder.join("recorded"));
-                let recorder =
-                    Background::start(folder, &format!("{line} -o recorded -p {}", server.0.id()));
-                losses.push(100.0 * (1.0 - rate() / alone));
+                let before = throughput(&mut connection);
+                let recorder = Background::start(folder, &format!("{line} -o recorded -p {pid}"));
+                let recorded = throughput(&mut connection);
                 drop(recorder);
-                missed.extend((*name == "--wall").then(|| unplaced(folder)));
+                let alone = (before + throughput(&mut connection)) / 2.0;
+                losses.push(100.0 * (1.0 - recorded / alone));
             }
         }
+        let missed = (0..5).map(|_| {
+            let _ = std::fs::remove_file(folder.join("recorded"));
+            let record = format!("{SAMPLER} record --wall --duration 3s -o recorded -p {pid}");
+            run(folder, &record);
+            unplaced(folder)
+        });
         row(
             &format!("  with {clients} at a time"),
             losses

@@ -340,7 +340,7 @@ impl Perf {
         self.commands.end_round(horizon, &mut pass);
         watcher
             .iter_mut()
-            .for_each(|watcher| watcher.end_round(&mut accept));
+            .for_each(|watcher| watcher.end_round(horizon, &mut accept));
         self.watcher = watcher;
         if let Some(text) = self
             .hotplug
@@ -408,6 +408,7 @@ impl Source for Perf {
     }
 
     fn drain(&mut self, now: u64, accept: Accept<'_>) -> u64 {
+        self.watcher.iter_mut().for_each(Watcher::begin_round);
         self.round(now, accept);
         if self.gap == Gap::Open {
             self.close_gap();

@@ -42,6 +42,10 @@ impl Pace {
         }
     }
 
+    pub fn is_busy(&self) -> bool {
+        self.rate >= BUSY.0
+    }
+
     pub fn count_wait(&mut self) {
         self.waits += 1;
     }

@@ -57,6 +57,7 @@ pub struct Watcher {
     /// order.
     unseen: FxHashMap<i32, Stamp>,
     queue: VecDeque<Stamp>,
+    last_blocked: Option<Stamp>,
     looks: FxHashMap<i32, Look>,
     buffer: Vec<u8>,
     /// By the thread that waits.
@@ -135,6 +136,7 @@ impl Watcher {
                 self.pace.count_wait();
                 self.unseen.insert(stamp.tid, stamp);
                 self.queue.push_back(stamp);
+                self.last_blocked = Some(stamp);
             }
             Record::SwitchIn | Record::SwitchOut { .. } | Record::Exit => {
                 self.unseen.remove(&stamp.tid);
@@ -153,6 +155,7 @@ impl Watcher {
             Record::Sampling(false) => {
                 self.unseen.clear();
                 self.mutexes.clear();
+                self.last_blocked = None;
             }
             // Nothing can vouch for the looks any more.
             ref record if SwitchLoss::of(record) == Some(SwitchLoss::GapOpens) => {
@@ -191,11 +194,19 @@ impl Watcher {
         }
     }
 
-    /// The threads of the last round's looks haven't run since. Passes those on, and takes new
-    /// ones.
-    pub fn end_round(&mut self, accept: &mut impl FnMut(Input<'_>)) {
+    /// A busy thread leaves its CPU to us only for microseconds, and is ready to run again long
+    /// before the rings are drained. So one of them gets a look before that.
+    pub fn begin_round(&mut self) {
+        if let Some(stamp) = self.last_blocked.take().filter(|_| self.pace.is_busy()) {
+            self.look_at(stamp);
+        }
+    }
+
+    /// The threads that were looked at before `horizon` haven't run since. Passes those looks on,
+    /// and takes new ones.
+    pub fn end_round(&mut self, horizon: u64, accept: &mut impl FnMut(Input<'_>)) {
         self.looks
-            .drain()
+            .extract_if(|_, look| look.stamp.time <= horizon)
             .for_each(|(_, look)| accept(look.into_input()));
         self.queueing.end_round(accept);
         let now = machine::monotonic_now();
@@ -207,55 +218,70 @@ impl Watcher {
         // The newest first: a wait that has lasted a while will probably still be there next time.
         while let Some(stamp) = self.queue.pop_back_if(|_| start.elapsed() < BUDGET) {
             self.unseen.remove(&stamp.tid);
-            let began = machine::monotonic_now();
-            if let Some(found) = blocked::look(stamp.pid, stamp.tid, &mut self.buffer) {
-                self.pace.note(stamp.tid, &found);
-                let stamp = Stamp {
-                    time: machine::monotonic_now(),
-                    ..stamp
-                };
-                if let Blocked::At {
-                    awaited:
-                        Awaited::Futex(Futex {
-                            address,
-                            holder: Some(holder),
-                            ..
-                        }),
-                    ..
-                } = found
-                    && self.mutexes.len() < MOST_MUTEXES
-                {
-                    let waiter = Stamp {
-                        time: began,
-                        ..stamp
-                    };
-                    self.mutexes.insert(
-                        stamp.tid,
-                        Mutex {
-                            found_at: began,
-                            waiter,
-                            address,
-                            holder,
-                            read_at: began,
-                        },
-                    );
-                }
-                self.looks.insert(
-                    stamp.tid,
-                    Look {
-                        began,
-                        stamp,
-                        found,
-                    },
-                );
-            }
+            self.look_at(stamp);
         }
+    }
+
+    fn look_at(&mut self, stamp: Stamp) {
+        let Entry::Vacant(entry) = self.looks.entry(stamp.tid) else {
+            return;
+        };
+        let began = machine::monotonic_now();
+        let Some(found) = blocked::look(stamp.pid, stamp.tid, &mut self.buffer) else {
+            return;
+        };
+        let at = |time| Stamp { time, ..stamp };
+        let stamp = at(machine::monotonic_now());
+        self.pace.note(stamp.tid, &found);
+        if let Blocked::At {
+            awaited:
+                Awaited::Futex(Futex {
+                    address,
+                    holder: Some(holder),
+                    ..
+                }),
+            ..
+        } = found
+            && self.mutexes.len() < MOST_MUTEXES
+        {
+            let mutex = Mutex {
+                found_at: began,
+                waiter: at(began),
+                address,
+                holder,
+                read_at: began,
+            };
+            self.mutexes.insert(stamp.tid, mutex);
+        }
+        entry.insert(Look {
+            began,
+            stamp,
+            found,
+        });
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_look_is_held_until_the_records_have_caught_up_with_it() {
+        let (mut watcher, mut passed) = (Watcher::default(), Vec::new());
+        let look = Look {
+            began: 90,
+            stamp: Stamp {
+                time: 100,
+                ..Stamp::default()
+            },
+            found: Blocked::Forbidden,
+        };
+        watcher.looks.insert(0, look);
+        for horizon in [80, 99, 100, 120] {
+            watcher.end_round(horizon, &mut |_| passed.push(horizon));
+        }
+        assert_eq!(passed, [100]);
+    }
 
     #[test]
     fn a_look_counts_only_if_it_was_over_before_the_thread_ran() {
@@ -284,7 +310,7 @@ mod tests {
                 },
                 &mut accept,
             );
-            watcher.end_round(&mut accept);
+            watcher.end_round(200, &mut accept);
             assert_eq!(
                 passed,
                 if counts {
