@@ -154,9 +154,13 @@ fn is_stopped(tid: i32) -> bool {
     proc::status_field(tid, "State").is_some_and(|state| state.starts_with(['T', 't']))
 }
 
-/// A call that goes on after a stop has lost its number, but not its arguments. Where the kernel
-/// sleeps tells its kind.
-fn restarted(tid: i32) -> Option<libc::c_long> {
+/// A call that goes on after a stop has lost its number, but not its arguments. A sleep begins with
+/// the small number of its clock. Otherwise where the kernel sleeps tells the kind, though not for
+/// a thread that has only just blocked.
+fn restarted(tid: i32, first_argument: u64) -> Option<libc::c_long> {
+    if first_argument < 16 {
+        return Some(libc::SYS_clock_nanosleep);
+    }
     let place = fs::read_to_string(format!("/proc/{tid}/wchan")).ok()?;
     let kinds = [
         ("nanosleep", libc::SYS_nanosleep),
@@ -178,7 +182,7 @@ fn classify(
     let [first, second, third, ..] = arguments;
     use libc::*;
     let number = (number == SYS_restart_syscall)
-        .then(|| restarted(tid))
+        .then(|| restarted(tid, first))
         .flatten()
         .unwrap_or(number);
     let file = |descriptor: i32| {

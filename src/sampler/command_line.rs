@@ -64,6 +64,8 @@ fn tidy(bytes: &[u8]) -> Option<Text> {
 ///
 /// The kernel puts at the top: their number, a pointer to each and a null, the same for the
 /// variables, the auxiliary vector, and the strings. A copy can end a few bytes short of the top.
+/// It also ends at a page that was never touched, and the random gap below the strings holds one
+/// for about a quarter of all processes.
 pub fn arguments_on_stack(sp: u64, stack: &[u8]) -> Option<Text> {
     let page_size = [nix::libc::AT_PAGESZ, crate::machine::page_size() as u64];
     let aligned = stack.get(sp.wrapping_neg() as usize % 8..)?;

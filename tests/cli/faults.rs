@@ -88,7 +88,9 @@ fn two_thousand_threads_each_have_their_time() {
     let scratch = Scratch::after("build churn.c; sampler record --wall -- ./churn threads");
     let threads = scratch.rows("--view thread --event wall --process churn");
     assert_eq!(threads.len(), 2001);
-    assert!(scratch.shares("").of("in_thread") > 70.0);
+    // Each computes for 1.5 ms, and ends with less than a period's worth unsampled.
+    let time = scratch.column("--view hotspot", "function", "total_weight");
+    assert!((2e9..3.5e9).contains(&time.of("in_thread")), "{:?}", time.0);
 }
 
 #[test]

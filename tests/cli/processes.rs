@@ -65,15 +65,18 @@ fn a_title_is_kept_without_the_state_at_its_end() {
     }
 }
 
+/// That fails for a quarter of them, whose arguments lie beyond a page that was never touched.
 #[test]
 fn a_process_that_ends_before_it_can_be_asked_has_its_command_line_from_a_sample() {
     let scratch = Scratch::after(
         "build split.c
-         sampler record -q -- sh -c 'kill -STOP $PPID; ./split 100 1 unasked; kill -CONT $PPID'",
+         sampler record -q -- sh -c 'kill -STOP $PPID; for run in $(seq 12); do ./split 4 1 unasked; done; kill -CONT $PPID'",
     );
-    assert_eq!(
-        scratch.rows("--view process --process split")[0]["command"],
-        "./split 100 1 unasked"
+    let rows = scratch.rows("--view process --process split");
+    let known = Vec::from_iter(rows.iter().filter_map(|row| row.at("command").as_str()));
+    assert!(
+        !known.is_empty() && known.iter().all(|&line| line == "./split 4 1 unasked"),
+        "{rows:?}"
     );
 }
 

@@ -38,7 +38,12 @@ pub fn expect_waits(scratch: &Scratch, script: &str) {
             .unwrap()
             .starts_with("pipe:[")
     );
-    assert!((45..=60).contains(&row("naps", "sleep")["count"].as_u64().unwrap()));
+    // The timer engine can interrupt a nap that has just begun, which makes two waits of it.
+    let naps = row("naps", "sleep");
+    assert!(
+        (45..=66).contains(&naps["count"].as_u64().unwrap()),
+        "{naps}"
+    );
 }
 
 #[test]

@@ -22,8 +22,8 @@ pub struct Stall {
     text: String,
 }
 
-/// A sleep was asked for, and a join or an idle wait is no delay. One that lasts for most of the run
-/// shows without a mark.
+/// A sleep was asked for, and a join or an idle wait is no delay. One that lasts for most of the
+/// run shows without a mark.
 pub fn among(selection: &Selection<'_>, samples: &[Sample]) -> Vec<Stall> {
     let (profile, mut places) = (selection.profile, FxHashMap::<_, Vec<_>>::default());
     let lengths = SHORTEST..profile.elapsed() / 2;
