@@ -47,7 +47,10 @@ async function expectEveryTable(page, flags) {
     await page.getByRole("link", { name: label, exact: true }).click();
     const { rows } = report(`--view ${view} ${flags}`);
     for (const row of rows) if ("detail" in row) row.function += row.detail ?? "";
-    expectSame(await rowsOf(page, label), rows, fields, `${view} ${flags}`);
+    const shown = await rowsOf(page, label);
+    // The page adds a process's arguments to its name.
+    for (const row of shown) if (view === "process" && row.PID > 0) row.Process = row.Process.split(" ")[0];
+    expectSame(shown, rows, fields, `${view} ${flags}`);
   }
 }
 

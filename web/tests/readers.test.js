@@ -102,18 +102,18 @@ test("speedscope gets threads, names and units", async (t) => {
 });
 
 test("speedscope reads the text of `script` as perf's", async (t) => {
-  sh("sampler script > perf.txt");
+  sh("sampler script --process split > perf.txt");
   const browser = await launch();
   t.after(() => browser.close());
   const page = await browser.newPage();
   await page.goto(pathToFileURL(join(import.meta.dirname, "../node_modules/speedscope/dist/release/index.html")).href);
   await page.setInputFiles("input[type=file]", join(folder, "perf.txt"));
   await page
-    .getByText(/^(split|chain|sh) \(pid: \d+/)
+    .getByText(/^split pid: \d+ tid: \d+/)
     .first()
     .waitFor();
   await page.getByText("Sandwich").click();
-  await page.locator("tr", { hasText: "__libc_start_main" }).first().waitFor();
+  await page.locator("tr", { hasText: "half" }).first().waitFor();
 });
 
 test("the Firefox Profiler gets each process's command line", (t) => {
