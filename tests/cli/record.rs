@@ -269,8 +269,9 @@ fn an_ordinary_user_needs_no_setting_and_no_locked_memory() {
     let said = scratch
         .ok("build chain.c; ulimit -l 0; nobody sampler record -o inner -- ./chain")
         .stderr;
+    // The program hardly enters the kernel, so the lack of its frames needs no word.
     assert!(
-        said.contains("time in the kernel is left out") && said.contains("ulimit -l"),
+        !said.contains("kernel") && said.contains("ulimit -l"),
         "{said}"
     );
     scratch.stacks("-i inner").expect(&[";main;outer;middle;"]);

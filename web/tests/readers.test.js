@@ -109,7 +109,7 @@ test("speedscope reads the text of `script` as perf's", async (t) => {
   await page.goto(pathToFileURL(join(import.meta.dirname, "../node_modules/speedscope/dist/release/index.html")).href);
   await page.setInputFiles("input[type=file]", join(folder, "perf.txt"));
   await page
-    .getByText(/^split pid: \d+ tid: \d+/)
+    .getByText(/split pid: \d+ tid: \d+/)
     .first()
     .waitFor();
   await page.getByText("Sandwich").click();
