@@ -8,7 +8,7 @@ fn weight(rows: &[Value], is_counted: impl Fn(&Value) -> bool) -> f64 {
     rows.iter()
         .filter(|row| is_counted(row))
         .map(|row| row.number("weight"))
-        .sum()
+        .fold(0.0, |sum, weight| sum + weight)
 }
 
 fn text<'a>(row: &'a Value, field: &str) -> &'a str {

@@ -163,7 +163,7 @@ impl Perf {
             watcher,
             hotplug: (!has_chosen_cpus).then(|| Hotplug::new(online, !target.follows_tasks())),
             outsiders: (!target.follows_tasks()).then(Outsiders::if_any).flatten(),
-            is_on: false,
+            is_on: matches!(target, Target::Launched(_)) && options.from_exec,
         };
         match target {
             Target::Launched(pid) => perf
@@ -376,7 +376,31 @@ impl Source for Perf {
             // This only fails for an event whose CPU has gone.
             let _ = open.counter.set_enabled(enabled);
         }
-        self.is_on = enabled;
+        let was_on = std::mem::replace(&mut self.is_on, enabled);
+        // The events change one by one, and in between some CPUs' switches go unseen.
+        let time = if enabled && !was_on {
+            machine::monotonic_now()
+        } else {
+            before
+        };
+        if self.watcher.is_some() {
+            let mut backlog = std::mem::take(&mut self.backlog);
+            // Unless an exec has turned them on already, the records so far are of the old state.
+            if enabled != was_on {
+                self.read_rings(time, |input| backlog.push(input));
+            }
+            backlog.push(Input {
+                stamp: Stamp {
+                    time,
+                    ..Stamp::default()
+                },
+                record: Record::Sampling(enabled),
+            });
+            if enabled {
+                self.list_blocked(time, &mut backlog);
+            }
+            self.backlog = backlog;
+        }
         if !self.fine.is_empty() {
             // Their records can only be read while they are open.
             let mut backlog = std::mem::take(&mut self.backlog);
@@ -386,25 +410,6 @@ impl Source for Perf {
         if let Some(change) = self.short_tasks.as_mut().map(ShortTasks::close) {
             self.change_fine_events(change);
         }
-        if self.watcher.is_none() {
-            return;
-        }
-        let change = |time| Input {
-            stamp: Stamp {
-                time,
-                ..Stamp::default()
-            },
-            record: Record::Sampling(enabled),
-        };
-        let mut backlog = std::mem::take(&mut self.backlog);
-        if enabled {
-            backlog.push(change(before));
-            self.list_blocked(before, &mut backlog);
-        } else {
-            self.read_rings(u64::MAX, |input| backlog.push(input));
-            backlog.push(change(machine::monotonic_now()));
-        }
-        self.backlog = backlog;
     }
 
     fn drain(&mut self, now: u64, accept: Accept<'_>) -> u64 {

@@ -81,8 +81,7 @@ impl Watcher {
         self.pace.tick()
     }
 
-    /// Records for the threads that were waiting when sampling came on. `now` is a moment before it
-    /// did.
+    /// Records for the threads that were waiting when sampling came on. `now` is when it did.
     pub fn already_blocked(&self, now: u64) -> Vec<Input<'static>> {
         let threads = (self
             .roots
@@ -152,7 +151,9 @@ impl Watcher {
                     accept(look.into_input());
                 }
             }
-            Record::Sampling(false) => {
+            Record::Sampling(is_on) => {
+                // A switch that would have spoilt one may have gone unseen.
+                self.looks.retain(|_, _| !is_on);
                 self.unseen.clear();
                 self.mutexes.clear();
                 self.last_blocked = None;
