@@ -211,6 +211,18 @@ fn waits_add_up_to_each_functions_time() {
 }
 
 #[test]
+fn waits_have_names_in_a_process_that_has_only_just_loaded_its_code() {
+    let scratch = after("timed --wall -- sh -c 'for run in $(seq 20); do sleep 0.05; done'");
+    let waits = scratch.column("--view waits --process sleep", "function", "count");
+    let all: f64 = waits.0.values().sum();
+    assert!(
+        all >= 20.0 && waits.or_zero("[unknown]") == 0.0,
+        "{:?}",
+        waits.0
+    );
+}
+
+#[test]
 fn markers_are_all_kept_even_of_threads_that_no_tick_meets() {
     let scratch = after("build marked.c; timed --wall -- ./marked");
     scratch

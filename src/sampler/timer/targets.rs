@@ -599,6 +599,8 @@ impl Targets {
         if mappings.is_some_and(|mappings| mappings.is_stale && mappings.has_other_code(tid)) {
             self.read_mappings(tid, true);
         }
+        // The stack has to come after the mappings that name it, and before the wait's end.
+        let time = machine::monotonic_now();
         let look = blocked::look(pid, tid, &mut self.buffer);
         // A look only counts if the thread didn't run while it lasted.
         let is_sound = self.update_usage(tid) == Some(false);
@@ -607,8 +609,9 @@ impl Targets {
         };
         match look.filter(|_| is_sound) {
             Some(look) => {
+                thread.timeline.iter_mut().for_each(|it| it.stay(time));
                 let stamp = Stamp {
-                    time: thread.timeline.as_ref().map_or(0, Timeline::settled_at),
+                    time,
                     ..thread.stamp
                 };
                 self.queue.push(stamp, Record::Blocked(Box::new(look)));

@@ -46,10 +46,6 @@ impl Timeline {
         }
     }
 
-    pub fn settled_at(&self) -> u64 {
-        self.last.time
-    }
-
     /// It hasn't run since it was last found.
     pub fn stay(&mut self, now: u64) {
         self.quiet_until = now;
