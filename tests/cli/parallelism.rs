@@ -61,8 +61,9 @@ fn threads_that_take_turns_are_one_busy_thread() {
 
 fn check_regions(scratch: &Scratch) {
     for policy in ["active", "passive"] {
+        // As it spins, libomp would hand its CPU to any other program.
         scratch.ok(&format!(
-            "OMP_WAIT_POLICY={policy} sampler record -q --wall -- ./uneven"
+            "KMP_USE_YIELD=0 OMP_WAIT_POLICY={policy} sampler record -q --wall -- ./uneven"
         ));
         let report = scratch.report("--view parallelism");
         let imbalances = Vec::from_iter(

@@ -65,12 +65,13 @@ fn a_title_is_kept_without_the_state_at_its_end() {
     }
 }
 
-/// That fails for a quarter of them, whose arguments lie beyond a page that was never touched.
+/// That fails for a quarter of them, whose arguments lie beyond a page that was never touched. At
+/// this rate, the samples of all twelve fit in the ring of the stopped recorder.
 #[test]
 fn a_process_that_ends_before_it_can_be_asked_has_its_command_line_from_a_sample() {
     let scratch = Scratch::after(
         "build split.c
-         sampler record -q -- sh -c 'kill -STOP $PPID; for run in $(seq 12); do ./split 4 1 unasked; done; kill -CONT $PPID'",
+         sampler record -q -F 30 -- sh -c 'kill -STOP $PPID; for run in $(seq 12); do ./split 4 1 unasked; done; kill -CONT $PPID'",
     );
     let rows = scratch.rows("--view process --process split");
     let known = Vec::from_iter(rows.iter().filter_map(|row| row.at("command").as_str()));
