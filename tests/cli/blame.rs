@@ -4,6 +4,7 @@ use serde_json::Value;
 
 use crate::scratch::{Fields, Scratch};
 
+/// An empty `sum` of floats would be -0, and print as that.
 fn weight(rows: &[Value], is_counted: impl Fn(&Value) -> bool) -> f64 {
     rows.iter()
         .filter(|row| is_counted(row))
@@ -213,18 +214,21 @@ fn a_pool_that_waits_for_work_is_idle_and_a_generic_wait_goes_to_its_caller() {
     );
 }
 
-/// The program prints the kernel's own figure.
+/// The program prints the kernel's own figures.
 fn check_starved(scratch: &Scratch, record: &str) {
     let script = format!(
         "cpu=$(taskset -pc $$ | grep -o '[0-9]*$'); taskset -c $cpu sh -c 'while :; do :; done' & trap 'kill $!' EXIT
          rm -f sampler.data*; {record} -q --wall -- taskset -c $cpu chrt -b 0 nice -n 19 ./starved"
     );
-    let queued = scratch.ok(&script).stdout.trim().parse::<f64>().unwrap() * 1e6;
+    let printed = scratch.ok(&script).stdout;
+    let (queued, slept) = printed.trim().split_once(' ').unwrap();
+    let [queued, slept] = [queued, slept].map(|sum| sum.parse::<f64>().unwrap());
     let kinds = scratch.column("--view waits", "kind", "weight");
-    assert!(queued > 2e8, "it only waited for {queued} ns");
+    assert!(queued >= 4e8, "it only waited for {queued} ns");
     assert!(
-        (kinds.of("preempted") / queued - 1.0).abs() < 0.25 && kinds.of("sleep") < 5.5e8,
-        "{record}: {queued} {:?}",
+        (kinds.of("preempted") / queued - 1.0).abs() < 0.25
+            && kinds.of("sleep") < slept + 0.25 * queued,
+        "{record}: {queued} queued, {slept} slept: {:?}",
         kinds.0
     );
     assert_eq!(
