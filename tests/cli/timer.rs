@@ -223,6 +223,20 @@ fn waits_have_names_in_a_process_that_has_only_just_loaded_its_code() {
 }
 
 #[test]
+fn a_thread_that_is_named_while_it_sleeps_has_that_name_with_either_engine() {
+    let scratch = Scratch::after("build named_asleep.c");
+    for engine in ["perf", "timer"] {
+        scratch.ok(&format!(
+            "sampler record -q --wall --engine {engine} -- ./named_asleep"
+        ));
+        let rows = scratch.rows("--view thread");
+        let mut names = Vec::from_iter(rows.iter().map(|row| row["thread"].as_str().unwrap()));
+        names.sort_unstable();
+        assert_eq!(names, ["named_asleep", "sleeper"], "{engine}");
+    }
+}
+
+#[test]
 fn markers_are_all_kept_even_of_threads_that_no_tick_meets() {
     let scratch = after("build marked.c; timed --wall -- ./marked");
     scratch

@@ -439,6 +439,10 @@ impl Targets {
                 .timeline
                 .iter_mut()
                 .for_each(|timeline| timeline.stay(now));
+            // Its creator may name it after it has fallen asleep.
+            if thread.quiet.is_power_of_two() {
+                self.read_state(tid);
+            }
             return Look::Other;
         }
         let activity = self.read_state(tid).unwrap_or(Activity::Ended);
