@@ -42,6 +42,11 @@ pub struct Options {
 }
 
 impl Options {
+    /// Whether sampling is on before the target runs at all.
+    pub fn samples_whole_run(&self, target: &Target) -> bool {
+        matches!(target, Target::Launched(_)) && self.from_exec
+    }
+
     /// Asks for the most that the engine allows.
     pub const HIGHEST_RATE: Rate = Rate::Hertz(u64::MAX);
 

@@ -163,7 +163,7 @@ impl Perf {
             watcher,
             hotplug: (!has_chosen_cpus).then(|| Hotplug::new(online, !target.follows_tasks())),
             outsiders: (!target.follows_tasks()).then(Outsiders::if_any).flatten(),
-            is_on: matches!(target, Target::Launched(_)) && options.from_exec,
+            is_on: options.samples_whole_run(target),
         };
         match target {
             Target::Launched(pid) => perf
@@ -298,9 +298,15 @@ impl Perf {
         });
     }
 
-    /// Adds the threads that were waiting at `time`, and then what has happened since. Asking
-    /// thousands of them takes longer than the rings can wait.
-    fn list_blocked(&mut self, time: u64, backlog: &mut Batch) {
+    fn read_into_backlog(&mut self, horizon: u64) {
+        let mut backlog = std::mem::take(&mut self.backlog);
+        self.read_rings(horizon, |input| backlog.push(input));
+        self.backlog = backlog;
+    }
+
+    /// Adds the threads that were waiting at `time` to the backlog, and then what has happened
+    /// since. Asking thousands of them takes longer than the rings can wait.
+    fn list_blocked(&mut self, time: u64) {
         let Some(watcher) = self.watcher.take() else {
             return;
         };
@@ -309,24 +315,25 @@ impl Perf {
             || watcher.already_blocked(time),
             || self.read_rings(machine::monotonic_now(), |input| since.push(input)),
         );
-        blocked.into_iter().for_each(|input| backlog.push(input));
-        since.drain(|input| backlog.push(input));
+        blocked
+            .into_iter()
+            .for_each(|input| self.backlog.push(input));
+        since.drain(|input| self.backlog.push(input));
         self.watcher = Some(watcher);
     }
 
     /// The rings have room again. What the threads are doing is found out as on a resume.
     fn close_gap(&mut self) {
-        let (mut backlog, now) = (std::mem::take(&mut self.backlog), machine::monotonic_now());
+        let now = machine::monotonic_now();
         self.gap = Gap::Closing;
-        self.read_rings(now, |input| backlog.push(input));
+        self.read_into_backlog(now);
         if self.gap == Gap::Closing {
             self.gap = Gap::None;
-            backlog.push(SwitchLoss::GapCloses.at(now));
+            self.backlog.push(SwitchLoss::GapCloses.at(now));
             if self.is_on {
-                self.list_blocked(now, &mut backlog);
+                self.list_blocked(now);
             }
         }
-        self.backlog = backlog;
     }
 
     fn round(&mut self, horizon: u64, mut accept: Accept<'_>) {
@@ -377,19 +384,18 @@ impl Source for Perf {
             let _ = open.counter.set_enabled(enabled);
         }
         let was_on = std::mem::replace(&mut self.is_on, enabled);
-        // The events change one by one, and in between some CPUs' switches go unseen.
-        let time = if enabled && !was_on {
-            machine::monotonic_now()
-        } else {
-            before
-        };
         if self.watcher.is_some() {
-            let mut backlog = std::mem::take(&mut self.backlog);
+            // The events change one by one, and in between some CPUs' switches go unseen.
+            let time = if enabled && !was_on {
+                machine::monotonic_now()
+            } else {
+                before
+            };
             // Unless an exec has turned them on already, the records so far are of the old state.
             if enabled != was_on {
-                self.read_rings(time, |input| backlog.push(input));
+                self.read_into_backlog(time);
             }
-            backlog.push(Input {
+            self.backlog.push(Input {
                 stamp: Stamp {
                     time,
                     ..Stamp::default()
@@ -397,15 +403,12 @@ impl Source for Perf {
                 record: Record::Sampling(enabled),
             });
             if enabled {
-                self.list_blocked(time, &mut backlog);
+                self.list_blocked(time);
             }
-            self.backlog = backlog;
         }
         if !self.fine.is_empty() {
             // Their records can only be read while they are open.
-            let mut backlog = std::mem::take(&mut self.backlog);
-            self.read_rings(machine::monotonic_now(), |input| backlog.push(input));
-            self.backlog = backlog;
+            self.read_into_backlog(machine::monotonic_now());
         }
         if let Some(change) = self.short_tasks.as_mut().map(ShortTasks::close) {
             self.change_fine_events(change);

@@ -153,7 +153,9 @@ impl Watcher {
             }
             Record::Sampling(is_on) => {
                 // A switch that would have spoilt one may have gone unseen.
-                self.looks.retain(|_, _| !is_on);
+                if is_on {
+                    self.looks.clear();
+                }
                 self.unseen.clear();
                 self.mutexes.clear();
                 self.last_blocked = None;

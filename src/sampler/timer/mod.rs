@@ -215,7 +215,7 @@ impl Timer {
             .events
             .extend(options.wall.then(Event::waits).into_iter().flatten());
 
-        let is_whole_run = matches!(target, Target::Launched(_)) && options.from_exec;
+        let is_whole_run = options.samples_whole_run(target);
         let mut targets = Targets::new(discovery, options.wall, is_whole_run);
         targets.chosen.clone_from(&options.threads);
         let shared = Arc::new(Shared::new(targets)?);

@@ -1,0 +1,121 @@
+//! With `--wall`: keeps each thread's timeline, and looks at where a blocked one waits.
+
+use super::{Targets, Thread};
+use crate::machine;
+use crate::records::{Record, Stamp};
+use crate::sampler::timer::task::Activity;
+use crate::sampler::timer::timeline::{Observation, Timeline};
+use crate::sampler::{blocked, proc};
+
+impl Targets {
+    pub(super) fn found_blocked(&mut self, tid: i32, pid: i32) {
+        if cfg!(target_arch = "aarch64") && self.is_on {
+            self.threads.entry(tid).and_modify(|thread| {
+                thread.last_wait = proc::system_call(tid).or(thread.last_wait)
+            });
+        }
+        if !self.is_wall || !self.is_on {
+            return;
+        }
+        self.update_usage(tid);
+        self.settle(tid, Some(true));
+        // A wait is looked at once, and a young process may have loaded its libraries since.
+        let mappings = self.processes.get(&pid).map(|process| &process.mappings);
+        if mappings.is_some_and(|mappings| mappings.is_stale && mappings.has_other_code(tid)) {
+            self.read_mappings(tid, true);
+        }
+        // The stack has to come after the mappings that name it, and before the wait's end.
+        let time = machine::monotonic_now();
+        let look = blocked::look(pid, tid, &mut self.buffer);
+        // A look only counts if the thread didn't run while it lasted.
+        let is_sound = self.update_usage(tid) == Some(false);
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return;
+        };
+        match look.filter(|_| is_sound) {
+            Some(look) => {
+                thread.timeline.iter_mut().for_each(|it| it.stay(time));
+                let stamp = Stamp {
+                    time,
+                    ..thread.stamp
+                };
+                self.queue.push(stamp, Record::Blocked(Box::new(look)));
+            }
+            None => thread.quiet = 0,
+        }
+    }
+
+    fn observe(&self, tid: i32, is_blocked: Option<bool>) -> Option<Observation> {
+        let thread = self.threads.get(&tid)?;
+        let is_blocked =
+            is_blocked.or_else(|| Some(thread.files.state()?.activity == Activity::Blocked))?;
+        let waits = proc::status_field(tid, "voluntary_ctxt_switches")?
+            .parse()
+            .ok()?;
+        Some(Observation {
+            time: machine::monotonic_now(),
+            usage: thread.usage,
+            waits,
+            is_blocked,
+        })
+    }
+
+    /// From a thread's birth, or else from now.
+    pub(super) fn begin_timeline(&mut self, tid: i32, born: Option<u64>) {
+        let is_wanted = self.is_wall && self.is_on;
+        let first = is_wanted.then(|| {
+            born.map(|time| Observation {
+                time,
+                ..Observation::default()
+            })
+            .or_else(|| self.observe(tid, None))
+        });
+        let Some(thread) = self.threads.get_mut(&tid) else {
+            return;
+        };
+        let (stamp, queue) = (thread.stamp, &mut self.queue);
+        let mut emit = |time, record| queue.push(Stamp { time, ..stamp }, record);
+        (thread.timeline, thread.quiet) = (
+            first
+                .flatten()
+                .map(|first| Timeline::begin(first, &mut emit)),
+            0,
+        );
+    }
+
+    /// Accounts for a thread's time up to now. `is_blocked` is asked if it isn't given.
+    pub(super) fn settle(&mut self, tid: i32, is_blocked: Option<bool>) {
+        let has_timeline = self
+            .threads
+            .get(&tid)
+            .is_some_and(|thread| thread.timeline.is_some());
+        let Some(now) = has_timeline
+            .then(|| self.observe(tid, is_blocked))
+            .flatten()
+        else {
+            return;
+        };
+        let Some(Thread {
+            stamp,
+            timeline: Some(timeline),
+            ..
+        }) = self.threads.get_mut(&tid)
+        else {
+            return;
+        };
+        timeline.advance(now, &mut |time, record| {
+            self.queue.push(Stamp { time, ..*stamp }, record)
+        });
+    }
+
+    /// We have stopped the thread.
+    pub fn found_stopped(&mut self, tid: i32) {
+        self.threads
+            .get_mut(&tid)
+            .and_then(|thread| thread.timeline.as_mut())
+            .into_iter()
+            .for_each(Timeline::discount_stop);
+        self.update_usage(tid);
+        self.settle(tid, Some(false));
+    }
+}
