@@ -214,15 +214,20 @@ fn a_pool_that_waits_for_work_is_idle_and_a_generic_wait_goes_to_its_caller() {
     );
 }
 
-/// The program prints the kernel's own figures.
-fn check_starved(scratch: &Scratch, record: &str) {
+/// Records a program that shares its CPU with a rival, `$!`, and never preempts it on waking. Gives
+/// the kernel's figures, which the program prints.
+fn beside_a_rival<const N: usize>(scratch: &Scratch, record: &str, program: &str) -> [f64; N] {
     let script = format!(
         "cpu=$(taskset -pc $$ | grep -o '[0-9]*$'); taskset -c $cpu sh -c 'while :; do :; done' & trap 'kill $!' EXIT
-         rm -f sampler.data*; {record} -q --wall -- taskset -c $cpu chrt -b 0 nice -n 19 ./starved"
+         rm -f sampler.data*; {record} -q --wall -- taskset -c $cpu chrt -b 0 {program}"
     );
     let printed = scratch.ok(&script).stdout;
-    let (queued, slept) = printed.trim().split_once(' ').unwrap();
-    let [queued, slept] = [queued, slept].map(|sum| sum.parse::<f64>().unwrap());
+    let figures = printed.split_whitespace().map(|sum| sum.parse().unwrap());
+    Vec::from_iter(figures).try_into().unwrap()
+}
+
+fn check_starved(scratch: &Scratch, record: &str) {
+    let [queued, slept] = beside_a_rival(scratch, record, "nice -n 19 ./starved");
     let kinds = scratch.column("--view waits", "kind", "weight");
     assert!(queued >= 4e8, "it only waited for {queued} ns");
     assert!(
@@ -246,6 +251,28 @@ fn waiting_for_a_cpu_is_not_sleep() {
     let scratch = Scratch::after("build starved.c");
     check_starved(&scratch, "sampler record");
     check_starved(&scratch, "sampler record --engine timer");
+}
+
+#[test]
+fn waiting_for_a_cpu_is_not_running_and_the_program_keeps_its_share() {
+    let scratch = Scratch::after("build crowded.c");
+    for record in ["sampler record", "sampler record --engine timer"] {
+        let [ran, queued, rival] = beside_a_rival(&scratch, record, "./crowded $!");
+        assert!(rival < 2.0 * ran, "{record}: {ran} against {rival}");
+        let preempted = scratch
+            .column("--view waits", "kind", "weight")
+            .of("preempted");
+        // What a virtual machine's host takes is in neither of the kernel's sums.
+        let wall: f64 = scratch
+            .column("--view thread --event wall", "tid", "weight")
+            .0
+            .values()
+            .sum();
+        assert!(
+            preempted > 0.85 * queued && wall - preempted > 0.85 * ran,
+            "{record}: {ran} run and {queued} queued, shown as {preempted} of {wall}"
+        );
+    }
 }
 
 #[test]

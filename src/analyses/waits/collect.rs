@@ -387,6 +387,12 @@ impl Waits {
     }
 }
 
+/// The timer engine tells of a stretch's switches once that is over, and places them only roughly.
+/// So nothing else may move a thread's clock: what seems to be running may turn out to have queued.
+fn has_late_switches(context: &Context) -> bool {
+    context.settings.run.engine == Engine::Timer
+}
+
 fn every_thread(time: u64, context: &Context) -> Vec<Stamp> {
     let living = context.tasks.living().into_iter();
     living
@@ -413,6 +419,7 @@ impl Analysis for Waits {
             }
             Record::Blocked(blocked) => self.blocked(stamp, blocked, context),
             &Record::Clue(clue) => self.follow(clue, stamp),
+            Record::Name { exec: true, .. } if has_late_switches(context) => {}
             Record::SwitchIn | Record::Name { exec: true, .. } => {
                 self.enter(Some(Activity::Running), stamp, context)
             }
@@ -469,10 +476,8 @@ impl Analysis for Waits {
         else {
             return;
         };
-        // The timer places switches only to within a tick, so the last sample before a wait can
-        // seem to come after its start.
-        let is_rough = context.settings.run.engine == Engine::Timer;
-        if !(is_rough && present.is_some_and(|(activity, _)| activity.is_blocked())) {
+        let is_off_cpu = present.is_some_and(|(activity, _)| activity != Activity::Running);
+        if !(is_off_cpu && has_late_switches(context)) {
             self.is_running(stamp, context);
             self.cut(stamp, context);
         }
@@ -485,7 +490,9 @@ impl Analysis for Waits {
 
     /// It may still be blamed, and its last waits have yet to be settled.
     fn thread_ends(&mut self, stamp: Stamp, is_exec: bool, context: &mut Context) {
-        self.enter(None, stamp, context);
+        if !(is_exec && has_late_switches(context)) {
+            self.enter(None, stamp, context);
+        }
         if is_exec {
             // They are of the program that is ending.
             let last = self.unsettled.iter().rfind(|&&(_, tid)| tid == stamp.tid);
@@ -508,7 +515,7 @@ impl Analysis for Waits {
             let present = self
                 .thread(stamp, context)
                 .and_then(|thread| thread.clock.present());
-            if let Some((Activity::Running, _)) = present {
+            if matches!(present, Some((Activity::Running, _))) && !has_late_switches(context) {
                 self.cut(stamp, context);
             }
         }

@@ -25,7 +25,7 @@ pub struct Observation {
 
 pub struct Timeline {
     last: Observation,
-    /// It was still in the same wait at this time.
+    /// It was still in the same wait, or still in the run queue, at this time.
     quiet_until: u64,
 }
 
@@ -54,6 +54,36 @@ impl Timeline {
     /// Stopping a thread counts as one of its waits, and shouldn't.
     pub fn discount_stop(&mut self) {
         self.last.waits += 1;
+    }
+
+    /// The thread has gone, and its last sums with it.
+    pub fn end(self, emit: &mut impl FnMut(u64, Record<'static>)) {
+        if !self.last.is_blocked && self.quiet_until > self.last.time {
+            emit(self.last.time, Record::SwitchOut { is_preempted: true });
+            emit(self.quiet_until, Record::SwitchIn);
+        }
+    }
+
+    /// For a thread that has run, and may be in the run queue now. The sums only have that time once
+    /// it is over, so whatever they don't explain is left for the next stretch.
+    pub fn advance_as_far_as_known(
+        &mut self,
+        now: u64,
+        usage: Usage,
+        emit: &mut impl FnMut(u64, Record<'static>),
+    ) {
+        let last = self.last;
+        let queued = usage.queued.saturating_sub(last.usage.queued);
+        let running = usage.running.saturating_sub(last.usage.running);
+        let time = now.min(self.quiet_until.max(last.time + queued) + running);
+        let known = Observation {
+            time,
+            usage,
+            waits: last.waits,
+            is_blocked: false,
+        };
+        self.advance(known, emit);
+        emit(time, Record::SwitchIn);
     }
 
     pub fn advance(&mut self, now: Observation, emit: &mut impl FnMut(u64, Record<'static>)) {
@@ -120,6 +150,33 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+
+    #[test]
+    fn an_exec_that_is_noticed_in_the_run_queue_makes_no_wait_of_it() {
+        const MS: u64 = 1_000_000;
+        let usage = |running, queued| Usage {
+            running: running * MS,
+            queued: queued * MS,
+            turns: 0,
+        };
+        let mut records = Vec::new();
+        let mut emit = |time, record| records.push((time / MS, record));
+        let mut timeline = Timeline::begin(Observation::default(), &mut emit);
+        timeline.advance_as_far_as_known(300 * MS, usage(4, 150), &mut emit);
+        let stopped = Observation {
+            time: 606 * MS,
+            usage: usage(4, 600),
+            waits: 1,
+            is_blocked: false,
+        };
+        timeline.advance(stopped, &mut emit);
+        let sum = |is_preempted| -> u64 {
+            let spans = records.windows(2);
+            let own = spans.filter(|pair| pair[0].1 == Record::SwitchOut { is_preempted });
+            own.map(|pair| pair[1].0 - pair[0].0).sum()
+        };
+        assert_eq!([sum(true), sum(false)], [600, 2]);
+    }
 
     proptest! {
         #![proptest_config(crate::seeded())]

@@ -263,6 +263,10 @@ impl Tracer {
         let Some(thread) = targets.threads.get_mut(&tid).filter(|_| is_wanted) else {
             return false;
         };
+        // Another stop would take its next turn too, and on a crowded CPU it might never get on.
+        if thread.is_queued_since_stop() {
+            return false;
+        }
         let Ok(tracee) = Tracee::seize(tid) else {
             history.refusals += 1;
             if history.refusals > TOLERATED_REFUSALS {

@@ -4,6 +4,7 @@ mod waits;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::waits::emitter;
 use super::discovery::{self, Discovery, Parentage};
 use super::mappings::Mappings;
 use super::meter::Meter;
@@ -44,6 +45,21 @@ pub struct Thread {
     quiet: u32,
     /// Only with `--wall`, while sampling is on.
     timeline: Option<Timeline>,
+    /// How often it had got a CPU when we last stopped it.
+    turns_at_stop: Option<u64>,
+}
+
+impl Thread {
+    /// Of a runnable thread: whether it has had no CPU since we let it go.
+    pub fn is_queued_since_stop(&self) -> bool {
+        self.turns_at_stop == Some(self.usage.turns)
+    }
+
+    fn stay(&mut self, now: u64) {
+        if let Some(timeline) = &mut self.timeline {
+            timeline.stay(now);
+        }
+    }
 }
 
 pub struct Process {
@@ -286,6 +302,7 @@ impl Targets {
                 faults: 0,
                 quiet: 0,
                 timeline: None,
+                turns_at_stop: None,
             },
         );
         self.begin_timeline(tid, is_newborn.then_some(born));
@@ -374,6 +391,9 @@ impl Targets {
             return;
         };
         let pid = thread.stamp.pid;
+        if let Some(timeline) = thread.timeline {
+            timeline.end(&mut emitter(&mut self.queue, thread.stamp));
+        }
         self.queue.push(
             Stamp {
                 time: now,
@@ -437,10 +457,7 @@ impl Targets {
         };
         if has_run == Some(false) && thread.quiet > 0 {
             thread.quiet = thread.quiet.saturating_add(1);
-            thread
-                .timeline
-                .iter_mut()
-                .for_each(|timeline| timeline.stay(now));
+            thread.stay(now);
             // Its creator may name it after it has fallen asleep.
             if thread.quiet.is_power_of_two() {
                 self.read_state(tid);
@@ -452,6 +469,9 @@ impl Targets {
             return Look::Skipped;
         };
         thread.quiet = u32::from(activity == Activity::Blocked);
+        if activity == Activity::Runnable && thread.is_queued_since_stop() {
+            thread.stay(now);
+        }
         self.read_command(tid, pid);
         match activity {
             Activity::Runnable => return Look::Runnable,
@@ -496,7 +516,7 @@ impl Targets {
     }
 
     fn note_exec(&mut self, pid: i32) {
-        self.settle(pid, Some(false));
+        self.settle_before_exec(pid);
         let (Some(process), Some(thread)) = (self.processes.get_mut(&pid), self.threads.get(&pid))
         else {
             return;

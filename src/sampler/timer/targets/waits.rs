@@ -3,9 +3,15 @@
 use super::{Targets, Thread};
 use crate::machine;
 use crate::records::{Record, Stamp};
+use crate::sampler::timer::reorder::ReorderQueue;
 use crate::sampler::timer::task::Activity;
 use crate::sampler::timer::timeline::{Observation, Timeline};
 use crate::sampler::{blocked, proc};
+
+/// Where the timeline of the thread with that stamp sends its switches.
+pub fn emitter(queue: &mut ReorderQueue, stamp: Stamp) -> impl FnMut(u64, Record<'static>) {
+    move |time, record| queue.push(Stamp { time, ..stamp }, record)
+}
 
 impl Targets {
     pub(super) fn found_blocked(&mut self, tid: i32, pid: i32) {
@@ -34,7 +40,7 @@ impl Targets {
         };
         match look.filter(|_| is_sound) {
             Some(look) => {
-                thread.timeline.iter_mut().for_each(|it| it.stay(time));
+                thread.stay(time);
                 let stamp = Stamp {
                     time,
                     ..thread.stamp
@@ -73,8 +79,7 @@ impl Targets {
         let Some(thread) = self.threads.get_mut(&tid) else {
             return;
         };
-        let (stamp, queue) = (thread.stamp, &mut self.queue);
-        let mut emit = |time, record| queue.push(Stamp { time, ..stamp }, record);
+        let mut emit = emitter(&mut self.queue, thread.stamp);
         (thread.timeline, thread.quiet) = (
             first
                 .flatten()
@@ -103,19 +108,31 @@ impl Targets {
         else {
             return;
         };
-        timeline.advance(now, &mut |time, record| {
-            self.queue.push(Stamp { time, ..*stamp }, record)
-        });
+        log::trace!("thread {tid} has come to {now:?}");
+        timeline.advance(now, &mut emitter(&mut self.queue, *stamp));
+    }
+
+    /// Accounts for the old program's time.
+    pub(super) fn settle_before_exec(&mut self, tid: i32) {
+        if let Some(Thread {
+            stamp,
+            usage,
+            timeline: Some(timeline),
+            ..
+        }) = self.threads.get_mut(&tid)
+        {
+            let mut emit = emitter(&mut self.queue, *stamp);
+            timeline.advance_as_far_as_known(machine::monotonic_now(), *usage, &mut emit);
+        }
     }
 
     /// We have stopped the thread.
     pub fn found_stopped(&mut self, tid: i32) {
-        self.threads
-            .get_mut(&tid)
-            .and_then(|thread| thread.timeline.as_mut())
-            .into_iter()
-            .for_each(Timeline::discount_stop);
         self.update_usage(tid);
+        if let Some(thread) = self.threads.get_mut(&tid) {
+            thread.turns_at_stop = Some(thread.usage.turns);
+            thread.timeline.iter_mut().for_each(Timeline::discount_stop);
+        }
         self.settle(tid, Some(false));
     }
 }
