@@ -64,8 +64,8 @@ impl Timeline {
         }
     }
 
-    /// For a thread that has run, and may be in the run queue now. The sums only have that time once
-    /// it is over, so whatever they don't explain is left for the next stretch.
+    /// For a thread that has run, and may be in the run queue now. The sums only have that time
+    /// once it is over, so whatever they don't explain is left for the next stretch.
     pub fn advance_as_far_as_known(
         &mut self,
         now: u64,
