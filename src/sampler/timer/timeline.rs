@@ -178,6 +178,16 @@ mod tests {
         assert_eq!([sum(true), sum(false)], [600, 2]);
     }
 
+    #[test]
+    fn a_thread_that_goes_unobserved_keeps_the_time_that_it_was_seen_in_the_queue() {
+        let mut records = Vec::new();
+        let mut timeline = Timeline::begin(Observation::default(), &mut |_, _| {});
+        timeline.stay(400);
+        timeline.end(&mut |time, record| records.push((time, record)));
+        let preempted = Record::SwitchOut { is_preempted: true };
+        assert_eq!(records, [(0, preempted), (400, Record::SwitchIn)]);
+    }
+
     proptest! {
         #![proptest_config(crate::seeded())]
         #[test]

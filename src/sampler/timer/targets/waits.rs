@@ -1,4 +1,4 @@
-//! With `--wall`: keeps each thread's timeline, and looks at where a blocked one waits.
+//! Looks at where a blocked thread waits, and with `--wall` keeps each thread's timeline.
 
 use super::{Targets, Thread};
 use crate::machine;
